@@ -1,0 +1,169 @@
+package ring
+
+import (
+	"cmp"
+	"iter"
+	"slices"
+	"strconv"
+)
+
+// Arc is a stretch of the keyspace, which runs from 0 to 1, and its owner.
+type Arc struct {
+	Start, End float64
+	Member     int
+}
+
+// Arcs yields the keyspace in order. The Caddy layout has no arcs.
+func (r *Ring) Arcs() iter.Seq[Arc] {
+	return func(yield func(Arc) bool) {
+		space, ok := r.order.(keyspace)
+		if !ok {
+			return
+		}
+		var start uint64
+		for i := range space.arcCount() {
+			end, member := space.arc(i)
+			if end > start && !yield(Arc{fraction(start), fraction(end), member}) {
+				return
+			}
+			start = end
+		}
+	}
+}
+
+// fraction is exact, and so are sums of its results: positions have 52 bits.
+func fraction(length uint64) float64 { return float64(int64(length)) / fullCircle }
+
+// Shares returns each member's exact share of the keyspace.
+func (r *Ring) Shares() []float64 {
+	shares := make([]float64, len(r.members))
+	if contenders, ok := r.order.(rendezvous); ok {
+		for _, c := range contenders {
+			shares[c.member] = 1 / float64(len(contenders))
+		}
+	}
+	for arc := range r.Arcs() {
+		shares[arc.Member] += arc.End - arc.Start
+	}
+	return shares
+}
+
+// Flow is the share of keys that one member owns in the first ring and one in
+// the second. A side is None if its ring has no member left.
+type Flow struct {
+	From, To int
+	Share    float64
+}
+
+// Difference says what becomes of the keys when one ring replaces another.
+type Difference struct {
+	// Moved is the share of keys whose owner has another identity afterwards.
+	Moved float64
+	// Flows accounts for all keys, moved or not, ordered by From and To.
+	Flows []Flow
+	// Samples is 0 if the figures are exact, else the number of keys they are estimated from.
+	Samples int
+}
+
+// Diff compares two rings. It is exact, except with the Caddy layout and
+// between two layouts, where there are no common arcs to compare.
+func Diff(from, to *Ring) Difference {
+	t := newFlowTally(from, to)
+	fromSpace, fromHasArcs := from.order.(keyspace)
+	toSpace, toHasArcs := to.order.(keyspace)
+	switch {
+	case from.Points() == 0:
+		for member, share := range to.Shares() {
+			t.add(None, member, share)
+		}
+	case to.Points() == 0:
+		for member, share := range from.Shares() {
+			t.add(member, None, share)
+		}
+	case fromHasArcs && toHasArcs && from.layout.String() == to.layout.String():
+		t.overlay(fromSpace, toSpace)
+	default:
+		return t.sample(from, to)
+	}
+	return t.difference(0)
+}
+
+// flowTally keeps the keys that stay, which are most of them, out of the map.
+type flowTally struct {
+	counterpart []int
+	stayed      []float64
+	moved       map[[2]int]float64
+}
+
+func newFlowTally(from, to *Ring) *flowTally {
+	byIdentity := make(map[string]int, len(to.members))
+	for i, m := range to.members {
+		byIdentity[m.Identity] = i
+	}
+	t := &flowTally{make([]int, len(from.members)), make([]float64, len(from.members)), map[[2]int]float64{}}
+	for i, m := range from.members {
+		var found bool
+		if t.counterpart[i], found = byIdentity[m.Identity]; !found {
+			t.counterpart[i] = None
+		}
+	}
+	return t
+}
+
+func (t *flowTally) add(from, to int, share float64) {
+	if from != None && to != None && t.counterpart[from] == to {
+		t.stayed[from] += share
+	} else if share > 0 {
+		t.moved[[2]int{from, to}] += share
+	}
+}
+
+func (t *flowTally) overlay(from, to keyspace) {
+	i, j := 0, 0
+	fromEnd, fromMember := from.arc(i)
+	toEnd, toMember := to.arc(j)
+	for start := uint64(0); start < fullCircle; {
+		for fromEnd <= start {
+			i++
+			fromEnd, fromMember = from.arc(i)
+		}
+		for toEnd <= start {
+			j++
+			toEnd, toMember = to.arc(j)
+		}
+		end := min(fromEnd, toEnd)
+		t.add(fromMember, toMember, fraction(end-start))
+		start = end
+	}
+}
+
+func (t *flowTally) sample(from, to *Ring) Difference {
+	samples := 1 << 17
+	// A rendezvous lookup costs a hash per member, so large pools get fewer samples.
+	for _, r := range []*Ring{from, to} {
+		contenders, _ := r.order.(rendezvous)
+		for samples*len(contenders) > 1<<24 {
+			samples /= 2
+		}
+	}
+	for i := range samples {
+		key := NewKey(strconv.FormatUint(combine(0, uint64(i)), 36))
+		t.add(from.Owner(key), to.Owner(key), 1/float64(samples))
+	}
+	return t.difference(samples)
+}
+
+func (t *flowTally) difference(samples int) Difference {
+	d := Difference{Samples: samples}
+	for pair, share := range t.moved {
+		d.Moved += share
+		d.Flows = append(d.Flows, Flow{pair[0], pair[1], share})
+	}
+	for member, share := range t.stayed {
+		if share > 0 {
+			d.Flows = append(d.Flows, Flow{member, t.counterpart[member], share})
+		}
+	}
+	slices.SortFunc(d.Flows, func(a, b Flow) int { return cmp.Or(a.From-b.From, a.To-b.To) })
+	return d
+}
