@@ -1,0 +1,193 @@
+// Package placement joins a ring to a pool of dial addresses, as configured.
+package placement
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+// Spec is everything in a config, apart from the pool, that decides placement.
+type Spec struct {
+	Layout string `json:"layout"`
+	// VNodes is 0 for the layout's default.
+	VNodes   int `json:"vnodes,omitempty"`
+	Replicas int `json:"replicas"`
+	// Key holds the key sources as the Caddyfile spells them.
+	Key []string `json:"key"`
+	// Weight and Identity are keyed by Canonical address.
+	Weight   map[string]float64 `json:"weight,omitempty"`
+	Identity map[string]string  `json:"identity,omitempty"`
+}
+
+// OptionError says which option is at fault, so that its line can be named.
+type OptionError struct {
+	Option string
+	// Upstream is the Canonical address of a weight or an identity.
+	Upstream string
+	Err      error
+}
+
+func (e *OptionError) Error() string {
+	return strings.TrimSpace(e.Option+" "+e.Upstream) + ": " + e.Err.Error()
+}
+
+func (e *OptionError) Unwrap() error { return e.Err }
+
+// Refuse returns an OptionError for an option that names no upstream.
+func Refuse(option, format string, args ...any) error {
+	return &OptionError{Option: option, Err: fmt.Errorf(format, args...)}
+}
+
+func (s Spec) layout() (ring.Layout, error) {
+	var fixed ring.Layout
+	switch s.Layout {
+	case "native":
+		return ring.Native(cmp.Or(s.VNodes, 2048)), nil
+	case "varnish":
+		return ring.Varnish(cmp.Or(s.VNodes, 67)), nil
+	case "caddy":
+		fixed = ring.Caddy()
+	case "nginx":
+		fixed = ring.Nginx()
+	case "haproxy":
+		fixed = ring.HAProxy()
+	default:
+		return nil, Refuse("layout", "%q is unknown; use native, caddy, nginx, haproxy or varnish", s.Layout)
+	}
+	if s.VNodes != 0 {
+		return nil, Refuse("vnodes", "layout %s cannot honour vnodes; remove it", s.Layout)
+	}
+	return fixed, nil
+}
+
+// Check refuses what would be wrong with any pool.
+func (s Spec) Check() error {
+	layout, err := s.layout()
+	if err != nil {
+		return err
+	}
+	for _, address := range slices.Sorted(maps.Keys(s.Weight)) {
+		if weight := s.Weight[address]; weight != 0 {
+			if err := ring.Check(layout, []ring.Member{{Identity: "1", Weight: weight}}); err != nil {
+				return &OptionError{"weight", address, err}
+			}
+		}
+	}
+	holders := map[string]string{}
+	for _, address := range slices.Sorted(maps.Keys(s.Identity)) {
+		identity := s.Identity[address]
+		if holder, taken := holders[identity]; taken {
+			return sharedIdentity(address, holder, identity)
+		}
+		holders[identity] = address
+		if err := ring.Check(layout, []ring.Member{{Identity: identity, Weight: 1}}); err != nil {
+			return &OptionError{"identity", address, err}
+		}
+	}
+	return nil
+}
+
+func sharedIdentity(address, holder, identity string) error {
+	return &OptionError{"identity", address, fmt.Errorf("%s has the identity %q too; give each upstream its own", holder, identity)}
+}
+
+var errNoPositions = errors.New("haproxy cannot number servers by position in a dynamic pool; give every upstream its id with identity")
+
+// CheckDynamic refuses what cannot work with a pool that has no order.
+func (s Spec) CheckDynamic() error {
+	if s.Layout == "haproxy" && len(s.Identity) == 0 {
+		return &OptionError{Option: "layout", Err: errNoPositions}
+	}
+	return nil
+}
+
+// Static builds the table of a pool that is listed in the config.
+func (s Spec) Static(dials []string) (*Table, error) {
+	listed := make(map[string]bool, len(dials))
+	for _, dial := range dials {
+		address := Canonical(dial)
+		if listed[address] {
+			return nil, Refuse("identity", "upstream %s is listed twice, so two members would have one identity; list it once and give it a weight", dial)
+		}
+		listed[address] = true
+	}
+	unlisted := fmt.Errorf("no such upstream; the pool has %s", Summary(dials))
+	for _, address := range slices.Sorted(maps.Keys(s.Weight)) {
+		if !listed[address] {
+			return nil, &OptionError{"weight", address, unlisted}
+		}
+	}
+	for _, address := range slices.Sorted(maps.Keys(s.Identity)) {
+		if !listed[address] {
+			return nil, &OptionError{"identity", address, unlisted}
+		}
+	}
+	identities, holders := s.identities(dials), map[string]string{}
+	for i, identity := range identities {
+		if holder, taken := holders[identity]; taken {
+			if address := Canonical(dials[i]); s.Identity[address] != "" {
+				return nil, sharedIdentity(address, holder, identity)
+			}
+			return nil, sharedIdentity(Canonical(holder), dials[i], identity)
+		}
+		holders[identity] = dials[i]
+	}
+	table := s.build(dials, identities)
+	return table, table.Err
+}
+
+// Dynamic builds the table of a discovered pool, in any order and with
+// duplicates. A pool that cannot form a ring gives a table with Err set.
+func (s Spec) Dynamic(dials []string) *Table {
+	dials = slices.Compact(slices.Sorted(slices.Values(dials)))
+	identities := s.identities(dials)
+	if s.Layout == "haproxy" {
+		if i := slices.IndexFunc(dials, func(dial string) bool { return s.Identity[Canonical(dial)] == "" }); i >= 0 {
+			return newTable(dials, dials).refused(&OptionError{"identity", dials[i], errNoPositions})
+		}
+	}
+	return s.build(dials, identities)
+}
+
+// Listed builds the table of a pool that has an order but was not seen when the config was checked.
+func (s Spec) Listed(dials []string) *Table { return s.build(dials, s.identities(dials)) }
+
+func (s Spec) identities(dials []string) []string {
+	identities := make([]string, len(dials))
+	for i, dial := range dials {
+		switch identities[i] = s.Identity[Canonical(dial)]; {
+		case identities[i] != "" || s.Layout == "haproxy":
+		case s.Layout == "native":
+			identities[i] = foldHost(dial)
+		default:
+			identities[i] = dial
+		}
+	}
+	if s.Layout == "haproxy" {
+		numberServers(identities)
+	}
+	return identities
+}
+
+// numberServers fills in ids as HAProxy does: by position, moving past those that are taken.
+func numberServers(ids []string) {
+	taken := make(map[string]bool, len(ids))
+	for _, id := range ids {
+		taken[id] = true
+	}
+	for i, next := 0, 1; i < len(ids); i, next = i+1, next+1 {
+		if ids[i] == "" {
+			for taken[strconv.Itoa(next)] {
+				next++
+			}
+			ids[i] = strconv.Itoa(next)
+		}
+	}
+}
