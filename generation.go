@@ -6,6 +6,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
@@ -24,20 +25,23 @@ type generation struct {
 	queue  chan func()
 }
 
-// join adds the policy's ring to its config, and reports whether no other handler had defined it.
-func (s *Selection) join(ctx caddy.Context, d state.Definition) (isNew bool, err error) {
+// join adds the policy's ring to its config.
+func (s *Selection) join(ctx caddy.Context, d state.Definition) (err error) {
 	if s.generation, err = generationOf(ctx); err != nil {
-		return false, err
+		return err
+	}
+	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
+		d.Server = server.Name()
 	}
 	d.Retired = func() bool { return ctx.Err() != nil }
 	d.Reporter = &reporter{ctx, ctx.Logger(), s.generation}
-	if s.ring, isNew, err = s.generation.Add(d); err != nil {
-		return false, &placement.OptionError{Option: "name", Err: err}
+	if s.ring, _, err = s.generation.Add(d); err != nil {
+		return &placement.OptionError{Option: "name", Err: err}
 	}
 	if s.generation.events == nil {
 		s.generation.StartAlone()
 	}
-	return isNew, nil
+	return nil
 }
 
 func generationOf(ctx caddy.Context) (*generation, error) {

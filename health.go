@@ -101,6 +101,10 @@ func (r *reporter) Refused(ring, pool string, err error) {
 	r.logger.Error("pool cannot form a ring; using the fallback policy", zap.String("ring", ring), optional("pool", pool), zap.Error(err))
 }
 
+func (r *reporter) Unchecked(ring string) {
+	r.logger.Warn("active health checks do not cover dynamic upstreams; use fail_duration and lb_retries for them", zap.String("ring", ring))
+}
+
 func optional(name, value string) zap.Field {
 	if value == "" {
 		return zap.Skip()

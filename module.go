@@ -3,23 +3,26 @@
 package consistentring
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
-	"go.uber.org/zap"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cli"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
 )
 
 func init() {
 	caddy.RegisterModule(new(Selection))
+	caddy.RegisterModule(admin.API{})
+	cli.Register(defineFromJSON)
 }
 
 // Selection sends each key to a stable upstream on a consistent-hash ring,
@@ -124,12 +127,11 @@ func (s *Selection) Provision(ctx caddy.Context) error {
 }
 
 func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) error {
-	definition, sources, err := s.compile()
-	if err != nil {
+	if err := metrics.Register(ctx.GetMetricsRegistry()); err != nil {
 		return err
 	}
-	s.keys = key.Compile(sources, definition.Placement.Layout != "native")
-	if err := s.describePool(ctx, parent, &definition); err != nil {
+	definition, err := s.define(parent)
+	if err != nil {
 		return err
 	}
 	s.fallback = reverseproxy.RandomSelection{}
@@ -140,12 +142,31 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 		}
 		s.fallback = module.(reverseproxy.Selector)
 	}
-	isNew, err := s.join(ctx, definition)
-	if isNew && parent != nil && parent.DynamicUpstreamsRaw != nil && activeChecks(parent) != nil {
-		ctx.Logger().Warn("active health checks do not cover dynamic upstreams; use fail_duration and lb_retries for them",
-			zap.String("ring", cmp.Or(definition.Name, "default")))
+	return s.join(ctx, definition)
+}
+
+// define checks the options against the parent's pool. The parent may be nil.
+func (s *Selection) define(parent *reverseproxy.Handler) (state.Definition, error) {
+	definition, sources, err := s.compile()
+	if err != nil {
+		return definition, err
 	}
-	return err
+	s.keys = key.Compile(sources, definition.Placement.Layout != "native")
+	err = s.describePool(parent, &definition)
+	return definition, err
+}
+
+// defineFromJSON lets "caddy ring plan" check a policy without provisioning it.
+func defineFromJSON(policy json.RawMessage, parent *reverseproxy.Handler) (state.Definition, error) {
+	s := new(Selection)
+	if err := caddy.StrictUnmarshalJSON(policy, s); err != nil {
+		return state.Definition{}, err
+	}
+	definition, err := s.define(parent)
+	if err != nil {
+		return definition, origin.Locate(s.digest(), err)
+	}
+	return definition, nil
 }
 
 // Cleanup lets go of the ring. Requests that are still running can go on using it.

@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
@@ -27,20 +26,17 @@ func parentProxy(ctx caddy.Context) *reverseproxy.Handler {
 }
 
 // describePool adds what the parent says about its upstreams. Of these only Dial can be read so far.
-func (s *Selection) describePool(ctx caddy.Context, parent *reverseproxy.Handler, d *state.Definition) (err error) {
+func (s *Selection) describePool(parent *reverseproxy.Handler, d *state.Definition) (err error) {
 	if parent == nil {
 		d.Ordered = true
 		return nil
-	}
-	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
-		d.Server = server.Name()
 	}
 	d.Signature = signature(*d, s.FallbackRaw, parent)
 	d.ActiveVerdict, d.FailDuration = judgingTimes(parent)
 	s.listed = parent.Upstreams
 	if parent.DynamicUpstreamsRaw != nil {
 		s.scope = requestPlaceholders(parent.DynamicUpstreamsRaw)
-		d.Scope = strings.Join(s.scope, " ")
+		d.Scope, d.IgnoresActiveChecks = strings.Join(s.scope, " "), activeChecks(parent) != nil
 		return d.Placement.CheckDynamic()
 	}
 	if len(s.listed) == 0 {

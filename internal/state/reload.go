@@ -99,6 +99,9 @@ func (r *Ring) remember(m, old *member, oldUpstream balance.Upstream, now time.T
 
 // takeOver goes on reporting where the predecessor stopped.
 func (r *Ring) takeOver(now time.Time) {
+	if r.IgnoresActiveChecks && (r.predecessor == nil || !r.predecessor.IgnoresActiveChecks) {
+		r.Reporter.Unchecked(r.Name)
+	}
 	if old := r.predecessor; old != nil {
 		// An admin request may still be at work on the old ring.
 		old.watchMu.Lock()

@@ -33,6 +33,8 @@ type Definition struct {
 	// ActiveVerdict is how long active checks may need to find a backend
 	// unhealthy, and FailDuration how long passive ones remember a failure.
 	ActiveVerdict, FailDuration time.Duration
+	// IgnoresActiveChecks is set for a dynamic pool that has them configured.
+	IgnoresActiveChecks bool
 	// Retired reports whether the config has been cancelled, which wipes Caddy's passive failures.
 	Retired func() bool
 

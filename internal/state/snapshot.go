@@ -3,6 +3,7 @@ package state
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
@@ -108,6 +109,7 @@ func scopedIDs(pools []*pool) (ids []string) {
 }
 
 func (r *Ring) choosePool(pools []*pool, id string) (*pool, error) {
+	id = strings.ToLower(strings.TrimSpace(id))
 	if i := slices.IndexFunc(pools, func(p *pool) bool { return id == "" || p.id == id }); i >= 0 {
 		return pools[i], nil
 	}

@@ -19,6 +19,8 @@ type Reporter interface {
 	Reassigned(ring string, r Reassignment)
 	// Refused says that a dynamic pool cannot form a ring.
 	Refused(ring, pool string, err error)
+	// Unchecked says that Caddy will not run the active checks that a ring's pool is configured with.
+	Unchecked(ring string)
 }
 
 // TransitionReasons lists the values of Transition.Reason.

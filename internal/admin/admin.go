@@ -1,0 +1,197 @@
+// Package admin serves the running config's rings on Caddy's admin API.
+package admin
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+)
+
+// Prefix begins every route.
+const Prefix = "/consistent_ring/"
+
+// maxBody matches Caddy's default limit on a request's headers, and so on a key.
+const maxBody = 1 << 20
+
+// Statuses is the answer of the status route.
+type Statuses struct {
+	Rings []state.Status `json:"rings"`
+}
+
+// LookupRequest is the body of the lookup route. Caddy logs admin URIs, and a key may be a secret.
+type LookupRequest struct {
+	Ring string `json:"ring,omitempty"`
+	Pool string `json:"pool,omitempty"`
+	Key  string `json:"key"`
+}
+
+// DrainRequest is the body of the drain and undrain routes.
+type DrainRequest struct {
+	Ring     string `json:"ring,omitempty"`
+	Upstream string `json:"upstream"`
+}
+
+// API is the admin module. Caddy builds it before the apps, so it looks rings up for each request.
+type API struct{}
+
+// CaddyModule returns the Caddy module information.
+func (API) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "admin.api.consistent_ring", New: func() caddy.Module { return API{} }}
+}
+
+// Provision registers the metrics too: after a refused reload, /metrics serves the
+// registry of a config whose policies may never have been provisioned.
+func (API) Provision(ctx caddy.Context) error { return metrics.Register(ctx.GetMetricsRegistry()) }
+
+// Routes returns the admin routes.
+func (API) Routes() []caddy.AdminRoute {
+	return []caddy.AdminRoute{{Pattern: Prefix, Handler: caddy.AdminHandlerFunc(serve)}}
+}
+
+var routes = map[string]map[string]caddy.AdminHandlerFunc{
+	"status":  {http.MethodGet: answer(status)},
+	"lookup":  {http.MethodPost: answer(lookup)},
+	"drain":   {http.MethodPost: answer(setDrained(true)), http.MethodGet: answer(drainState)},
+	"undrain": {http.MethodPost: answer(setDrained(false))},
+}
+
+func serve(w http.ResponseWriter, r *http.Request) error {
+	const known = "GET status, POST lookup, POST drain, GET drain or POST undrain"
+	methods, found := routes[strings.TrimPrefix(r.URL.Path, Prefix)]
+	if !found {
+		return refuse(http.StatusNotFound, fmt.Errorf("no such route under %s; use %s", Prefix, known))
+	}
+	if methods[r.Method] == nil {
+		return refuse(http.StatusMethodNotAllowed, fmt.Errorf("wrong method; use %s", known))
+	}
+	r.Body = http.MaxBytesReader(w, r.Body, maxBody)
+	return methods[r.Method](w, r)
+}
+
+func answer[T Statuses | state.Lookup | state.DrainState](handle func(*http.Request) (T, error)) caddy.AdminHandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		result, err := handle(r)
+		if err != nil {
+			return err
+		}
+		w.Header().Set("Content-Type", "application/json")
+		return json.NewEncoder(w).Encode(result)
+	}
+}
+
+// refuse returns the error by value, since Caddy makes a 500 of anything else.
+func refuse(status int, err error) error {
+	if err == nil {
+		return nil
+	}
+	return caddy.APIError{HTTPStatus: status, Err: err}
+}
+
+func decode[T LookupRequest | DrainRequest](r *http.Request) (request T, err error) {
+	body, err := io.ReadAll(r.Body)
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+		return request, refuse(http.StatusRequestEntityTooLarge, errors.New("the body is past the limit of 1 MiB"))
+	}
+	if err == nil {
+		err = caddy.StrictUnmarshalJSON(body, &request)
+	}
+	if err != nil {
+		return request, refuse(http.StatusBadRequest, fmt.Errorf("the body is not the JSON object that this route takes: %w", err))
+	}
+	return request, nil
+}
+
+func findRing(name string) (*state.Ring, error) {
+	rings := state.Live()
+	if name = strings.TrimSpace(name); name == "" && len(rings) == 1 {
+		return rings[0], nil
+	}
+	var names []string
+	for _, r := range rings {
+		if r.Name == name {
+			return r, nil
+		}
+		names = append(names, r.Name)
+	}
+	switch {
+	case len(rings) == 0:
+		return nil, refuse(http.StatusNotFound, errors.New("the running config has no lb_policy consistent_ring"))
+	case name == "":
+		return nil, refuse(http.StatusBadRequest, fmt.Errorf("there are several rings; choose one of %s with --ring", placement.Summary(names)))
+	}
+	return nil, refuse(http.StatusNotFound, fmt.Errorf("there is no ring %q; the running config has %s", name, placement.Summary(names)))
+}
+
+func status(r *http.Request) (Statuses, error) {
+	statuses, rings := Statuses{Rings: []state.Status{}}, state.Live()
+	name, pool := r.URL.Query().Get("ring"), r.URL.Query().Get("pool")
+	if name != "" || pool != "" {
+		chosen, err := findRing(name)
+		if err != nil {
+			return statuses, err
+		}
+		rings = []*state.Ring{chosen}
+	}
+	for _, ring := range rings {
+		status, err := ring.Status(pool)
+		if err != nil {
+			return statuses, refuse(http.StatusNotFound, err)
+		}
+		statuses.Rings = append(statuses.Rings, status)
+	}
+	return statuses, nil
+}
+
+func lookup(r *http.Request) (state.Lookup, error) {
+	request, err := decode[LookupRequest](r)
+	if err != nil {
+		return state.Lookup{}, err
+	}
+	ring, err := findRing(request.Ring)
+	if err != nil {
+		return state.Lookup{}, err
+	}
+	text := key.Normalizer(ring.Placement.Key)(request.Key)
+	if text == "" {
+		return state.Lookup{}, refuse(http.StatusBadRequest, errors.New("the key is empty; such a request goes to the fallback policy"))
+	}
+	result, err := ring.Lookup(request.Pool, text)
+	return result, refuse(http.StatusNotFound, err)
+}
+
+func setDrained(drained bool) func(*http.Request) (state.DrainState, error) {
+	return func(r *http.Request) (state.DrainState, error) {
+		request, err := decode[DrainRequest](r)
+		if err != nil {
+			return state.DrainState{}, err
+		}
+		ring, err := findRing(request.Ring)
+		if err != nil {
+			return state.DrainState{}, err
+		}
+		result, err := ring.SetDrained(request.Upstream, drained)
+		if errors.Is(err, state.ErrLastMember) {
+			return result, refuse(http.StatusConflict, err)
+		}
+		return result, refuse(http.StatusNotFound, err)
+	}
+}
+
+func drainState(r *http.Request) (state.DrainState, error) {
+	ring, err := findRing(r.URL.Query().Get("ring"))
+	if err != nil {
+		return state.DrainState{}, err
+	}
+	result, err := ring.DrainState(r.URL.Query().Get("upstream"))
+	return result, refuse(http.StatusNotFound, err)
+}

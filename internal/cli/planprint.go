@@ -1,0 +1,129 @@
+package cli
+
+import (
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/render"
+)
+
+// move is one of the operator's keys that changes owner.
+type move struct {
+	Key  string `json:"key"`
+	From string `json:"from"`
+	To   string `json:"to"`
+}
+
+func (p *planner) print(out *terminal, report planReport) error {
+	if p.keys != "" {
+		if err := p.printMoves(out, report.Rings[0]); err != nil {
+			return err
+		}
+	}
+	if p.page != "" {
+		if err := render.WritePlans(p.page, report.Rings, report.Skipped, time.Now()); err != nil {
+			return err
+		}
+	}
+	switch {
+	case p.json && p.keys != "":
+		out.raw(`"rings": `)
+		return printJSON(out, report.Rings, "  ", "}\n")
+	case p.json:
+		return printJSON(out, report, "  ", "\n")
+	}
+	for i, made := range report.Rings {
+		if i > 0 {
+			out.line("")
+		}
+		printPlan(out, made)
+	}
+	for _, reason := range report.Skipped {
+		out.line("")
+		out.line("Not planned: " + reason)
+	}
+	return nil
+}
+
+// printMoves prints each key that moves as it is read, so that a file of any size takes no memory.
+func (p *planner) printMoves(out *terminal, made *plan.Plan) error {
+	file, err := openKeys(p.keys)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	made.Keys = new(plan.KeyCounts)
+	width := len("FROM")
+	for _, m := range made.Members {
+		width = max(width, len(m.Upstream))
+	}
+	const jsonStart = `{"moves": [`
+	err = readKeys(file, func(key string) {
+		flow := made.Place(key)
+		switch first := made.Keys.Moved == 1; {
+		case flow == nil:
+			return
+		case p.json && first:
+			out.raw(jsonStart + "\n  ")
+		case p.json:
+			out.raw(",\n  ")
+		case first:
+			out.line(fmt.Sprintf("%-*s  %-*s  KEY", width, "FROM", width, "TO"))
+		}
+		if p.json {
+			_ = printJSON(out, move{key, flow.From, flow.To}, "", "")
+		} else {
+			out.line(fmt.Sprintf("%-*s  %-*s  %s", width, flow.From, width, flow.To, key))
+		}
+	})
+	switch {
+	case err != nil:
+		return fmt.Errorf("--keys %s: %w", p.keys, err)
+	case p.json && made.Keys.Moved == 0:
+		out.raw(jsonStart + "],\n")
+	case p.json:
+		out.raw("\n],\n")
+	case made.Keys.Moved > 0:
+		out.line("")
+	}
+	return nil
+}
+
+func printPlan(out *terminal, p *plan.Plan) {
+	rows := [][]string{{"Ring", p.Ring}, {"Fingerprint", render.BeforeAfter(p.From.Fingerprint, p.To.Fingerprint)}}
+	if p.From.Layout != p.To.Layout {
+		rows = append(rows, []string{"Layout", render.BeforeAfter(p.From.Layout, p.To.Layout)})
+	}
+	rows = append(rows,
+		[]string{"Keys that move", render.Percent(p.Moved) + " (" + render.Precision(p) + ")"},
+		[]string{"Least possible", render.Percent(p.Least)},
+		[]string{"With hash % N", render.Percent(p.Modulo)})
+	if p.Keys != nil {
+		rows = append(rows, []string{"Of your keys", render.KeyCounts(p.Keys)})
+	}
+	for _, note := range p.Notes {
+		rows = append(rows, []string{"Note", note})
+	}
+	out.table(rows)
+
+	rows = [][]string{{"UPSTREAM", "BEFORE", "AFTER", "CHANGE"}}
+	for _, m := range p.Members {
+		rows = append(rows, []string{m.Upstream, render.Percent(m.Before), render.Percent(m.After), m.Change})
+	}
+	printSection(out, rows)
+
+	shown, rest := render.LargestFlows(p.Flows)
+	rows = [][]string{{"FROM", "TO", "SHARE", "YOUR KEYS"}}
+	for _, flow := range shown {
+		count := ""
+		if p.Keys != nil {
+			count = strconv.Itoa(flow.Keys)
+		}
+		rows = append(rows, []string{flow.From, flow.To, render.Percent(flow.Share), count})
+	}
+	if printSection(out, rows); rest != "" {
+		out.line(rest)
+	}
+}

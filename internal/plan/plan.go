@@ -1,0 +1,208 @@
+// Package plan works out what a change to a ring would move, without making it.
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+// Plan is what one change would do to one ring. Shares run from 0 to 1.
+type Plan struct {
+	Ring string   `json:"ring"`
+	From Endpoint `json:"from"`
+	To   Endpoint `json:"to"`
+
+	Moved float64 `json:"moved"`
+	// Least is what any scheme must move to give the members their new shares.
+	Least float64 `json:"least_possible"`
+	// Modulo is what hash % N would move.
+	Modulo float64 `json:"hash_mod_n"`
+	// Samples is 0 if Moved and Flows are exact, else the number of keys that they are estimated from.
+	Samples int `json:"samples"`
+	// Keys is nil unless the operator's own keys were placed.
+	Keys *KeyCounts `json:"keys,omitempty"`
+
+	Members []Member `json:"members"`
+	// Flows has the keys that move, the largest share first.
+	Flows []Flow   `json:"flows"`
+	Notes []string `json:"notes"`
+
+	// predecessors gives for each new member the old one that is the same backend.
+	predecessors []int
+	flowIndex    map[[2]int]int
+}
+
+// Endpoint is the ring on one side of the change.
+type Endpoint struct {
+	Layout      string `json:"layout"`
+	Fingerprint string `json:"fingerprint"`
+
+	// Ring lacks the members that are away, and Rows gives each of its members' index in Plan.Members.
+	Ring *ring.Ring `json:"-"`
+	Rows []int      `json:"-"`
+
+	normalize func(string) string
+	// slots has the members that hash % N would count.
+	slots []int
+}
+
+// Member is one backend of either side.
+type Member struct {
+	Upstream string `json:"upstream"`
+	// Change is "added", "removed", "readdressed", "reweighted" or empty.
+	Change string  `json:"change,omitempty"`
+	Before float64 `json:"before"`
+	After  float64 `json:"after"`
+}
+
+// Flow is the keys that one backend hands to another.
+type Flow struct {
+	From  string  `json:"from"`
+	To    string  `json:"to"`
+	Share float64 `json:"share"`
+	Keys  int     `json:"keys,omitempty"`
+
+	// FromRow and ToRow are indexes in Plan.Members.
+	FromRow int `json:"-"`
+	ToRow   int `json:"-"`
+}
+
+// KeyCounts counts the operator's own keys.
+type KeyCounts struct {
+	Total  int `json:"total"`
+	Moved  int `json:"moved"`
+	Modulo int `json:"hash_mod_n"`
+}
+
+// New compares two sides. Members that are away now are taken to stay away, as they do through a reload.
+func New(from, to Side) (*Plan, error) {
+	p := &Plan{Ring: to.Name, Flows: []Flow{}, Notes: []string{}, flowIndex: map[[2]int]int{}}
+	to.Away = from.Away
+	fromTable, err := p.From.build(from)
+	if err != nil {
+		return nil, err
+	}
+	toTable, err := p.To.build(to)
+	if err != nil {
+		return nil, err
+	}
+	p.predecessors = toTable.Predecessors(fromTable)
+	p.listMembers(fromTable, toTable)
+	p.measure()
+	p.annotate(from, to)
+	return p, nil
+}
+
+func (e *Endpoint) build(s Side) (table *placement.Table, err error) {
+	if table, e.Ring, err = s.Build(); err != nil {
+		return nil, err
+	}
+	e.Layout, e.Fingerprint, e.normalize = s.Spec.Layout, table.Fingerprint, key.Normalizer(s.Spec.Key)
+	for i, m := range e.Ring.Members() {
+		if m.Weight > 0 {
+			e.slots = append(e.slots, i)
+		}
+	}
+	if len(e.slots) == 0 {
+		return nil, fmt.Errorf("ring %q would have no usable member, since %s are unhealthy, drained or of weight 0", s.Name, placement.Summary(s.Dials))
+	}
+	return table, nil
+}
+
+func (p *Plan) listMembers(from, to *placement.Table) {
+	for i, share := range p.From.Ring.Shares() {
+		p.From.Rows = append(p.From.Rows, i)
+		p.Members = append(p.Members, Member{Upstream: from.Addresses[i], Change: "removed", Before: share})
+	}
+	for i, share := range p.To.Ring.Shares() {
+		row, change := p.predecessors[i], ""
+		switch {
+		case row == ring.None:
+			row, change = len(p.Members), "added"
+			p.Members = append(p.Members, Member{})
+		case from.Canonicals[row] != to.Canonicals[i]:
+			change = "readdressed"
+			p.Notes = append(p.Notes, fmt.Sprintf("%s takes over the identity of %s, so those keys count as staying.", to.Addresses[i], from.Addresses[row]))
+		case from.Members[row].Weight != to.Members[i].Weight:
+			change = "reweighted"
+		}
+		p.To.Rows = append(p.To.Rows, row)
+		p.Members[row] = Member{to.Addresses[i], change, p.Members[row].Before, share}
+	}
+}
+
+func (p *Plan) measure() {
+	difference := ring.Diff(p.From.Ring, p.To.Ring)
+	p.Samples = difference.Samples
+	slices.SortStableFunc(difference.Flows, func(a, b ring.Flow) int { return cmp.Compare(b.Share, a.Share) })
+	for _, flow := range difference.Flows {
+		if p.predecessors[flow.To] != flow.From {
+			p.flow(flow.From, flow.To).Share = flow.Share
+			p.Moved += flow.Share
+		}
+	}
+	for _, m := range p.Members {
+		p.Least += max(m.After-m.Before, 0)
+	}
+	// A sample can fall a little short of the exact minimum.
+	p.Least = min(p.Least, p.Moved)
+
+	// Remainders repeat after this many hashes.
+	period, moved := len(p.From.slots)*len(p.To.slots), 0
+	for hash := range uint64(period) {
+		if p.moduloMoves(hash, hash) {
+			moved++
+		}
+	}
+	p.Modulo = float64(moved) / float64(period)
+}
+
+func (p *Plan) moduloMoves(before, after uint64) bool {
+	return p.predecessors[p.To.slots[after%uint64(len(p.To.slots))]] != p.From.slots[before%uint64(len(p.From.slots))]
+}
+
+func (p *Plan) flow(from, to int) *Flow {
+	i, found := p.flowIndex[[2]int{from, to}]
+	if !found {
+		i, p.flowIndex[[2]int{from, to}] = len(p.Flows), len(p.Flows)
+		row := p.To.Rows[to]
+		p.Flows = append(p.Flows, Flow{From: p.Members[from].Upstream, To: p.Members[row].Upstream, FromRow: from, ToRow: row})
+	}
+	return &p.Flows[i]
+}
+
+func (p *Plan) annotate(from, to Side) {
+	note := func(applies bool, text string) {
+		if applies {
+			p.Notes = append(p.Notes, text)
+		}
+	}
+	note(!slices.Equal(from.Spec.Key, to.Spec.Key), fmt.Sprintf(
+		"The key source changes from %s to %s. These figures hold only for requests whose key stays the same text; the others are placed afresh.",
+		strings.Join(from.Spec.Key, ", "), strings.Join(to.Spec.Key, ", ")))
+	note(max(from.Spec.Replicas, to.Spec.Replicas) > 1, "Only each key's owner is compared, not its further replicas.")
+	note(from.Stock, "The old side is one of Caddy's own hash policies, with all its upstreams taken to be healthy.")
+	away := slices.DeleteFunc(slices.Clone(from.Dials), func(dial string) bool { return !from.Away[placement.Canonical(dial)] })
+	note(len(away) > 0, "Unhealthy or drained now, and left off both sides: "+placement.Summary(away)+".")
+}
+
+// Place counts one of the operator's keys, and returns its flow if it moves.
+func (p *Plan) Place(text string) (flow *Flow) {
+	before, after := ring.NewKey(p.From.normalize(text)), ring.NewKey(p.To.normalize(text))
+	p.Keys.Total++
+	if p.moduloMoves(before.Hash(), after.Hash()) {
+		p.Keys.Modulo++
+	}
+	if from, to := p.From.Ring.Owner(before), p.To.Ring.Owner(after); p.predecessors[to] != from {
+		flow = p.flow(from, to)
+		flow.Keys++
+		p.Keys.Moved++
+	}
+	return flow
+}

@@ -1,0 +1,43 @@
+// Package render puts statuses and plans into words, and draws them as pages that need no other file.
+package render
+
+import (
+	"bytes"
+	_ "embed"
+	"fmt"
+	"html/template"
+	"os"
+	"time"
+)
+
+//go:embed page.html
+var pageSource string
+
+type page struct {
+	Title    string
+	Time     time.Time
+	Statuses []statusView
+	Plans    []planView
+	Skipped  []string
+}
+
+// write parses the template each time, so that a Caddy that only serves never pays for it.
+func (p page) write(file string) error {
+	parsed, err := template.New("page").Funcs(template.FuncMap{
+		"percent": Percent, "clock": Clock, "settings": Settings, "ownerShare": OwnerShare, "reasons": Reasons, "alias": Alias,
+		"change": Change, "beforeAfter": BeforeAfter, "precision": Precision, "keyCounts": KeyCounts,
+		"colour": colour, "bar": barWidth, "row": func(index int) int { return index + 1 },
+	}).Parse(pageSource)
+	if err != nil {
+		return err
+	}
+	var html bytes.Buffer
+	if err := parsed.Execute(&html, p); err != nil {
+		return err
+	}
+	// With log_keys the page holds keys, which may be secrets.
+	if err := os.WriteFile(file, html.Bytes(), 0o600); err != nil {
+		return fmt.Errorf("--html: %w", err)
+	}
+	return nil
+}
