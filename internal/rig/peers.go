@@ -1,0 +1,93 @@
+package rig
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+)
+
+// Peer is another proxy, by the name of its program.
+type Peer string
+
+// The peers.
+const (
+	Nginx   Peer = "nginx"
+	HAProxy Peer = "haproxy"
+	Varnish Peer = "varnishd"
+)
+
+// Find also looks where Debian puts servers, which is not on every user's PATH.
+func (p Peer) Find() (string, error) {
+	if path, err := exec.LookPath(string(p)); err == nil {
+		return path, nil
+	}
+	path, err := exec.LookPath("/usr/sbin/" + string(p))
+	if err != nil {
+		return "", fmt.Errorf("%s is not installed; Debian's packages are nginx-light, haproxy and varnish", p)
+	}
+	return path, nil
+}
+
+// Start runs the peer on a free port, in front of what pool defines: for nginx
+// an upstream and for HAProxy a backend, both named "app", and for Varnish a whole VCL.
+func (p Peer) Start(dir, pool string) (*Process, error) {
+	program, err := p.Find()
+	if err != nil {
+		return nil, err
+	}
+	address, file := FreeAddress(), filepath.Join(dir, string(p)+".conf")
+	var args []string
+	switch p {
+	case Nginx:
+		pool, args = fmt.Sprintf(nginxFrame, pool, address), []string{"-p", dir, "-c", file, "-e", "stderr"}
+	case HAProxy:
+		pool, args = fmt.Sprintf(haproxyFrame, address, pool), []string{"-db", "-f", file}
+	case Varnish:
+		args = []string{"-F", "-j", "none", "-T", "none", "-n", filepath.Join(dir, "varnish"), "-s", "malloc,16m", "-a", address, "-f", file}
+	}
+	if err := os.WriteFile(file, []byte(pool), 0o600); err != nil {
+		return nil, err
+	}
+	return start(exec.Command(program, args...), address, listening)
+}
+
+const nginxFrame = `daemon off;
+master_process off;
+pid nginx.pid;
+error_log stderr crit;
+worker_rlimit_nofile 8192;
+events { worker_connections 4096; }
+http {
+	access_log off;
+	client_body_temp_path temp;
+	proxy_temp_path temp;
+	fastcgi_temp_path temp;
+	uwsgi_temp_path temp;
+	scgi_temp_path temp;
+	keepalive_requests 1000000;
+	%s
+	server {
+		listen %s;
+		location / {
+			proxy_pass http://app;
+			proxy_http_version 1.1;
+			proxy_set_header Connection "";
+			proxy_read_timeout 120s;
+		}
+	}
+}
+`
+
+const haproxyFrame = `global
+	maxconn 4000
+defaults
+	mode http
+	timeout connect 5s
+	timeout client 120s
+	timeout server 120s
+frontend site
+	bind %s
+	default_backend app
+%s
+`

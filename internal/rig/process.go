@@ -1,0 +1,103 @@
+// Package rig runs real proxies and backends on loopback, for the integration
+// tests and the benchmark. No part of it is linked into users' binaries.
+package rig
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os/exec"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
+
+// Ports lie below the ephemeral range, so that no outgoing connection takes
+// one between its choice and its use, or while its server is down.
+const firstPort, portCount = 10_000, 22_000
+
+var lastPort = func() *atomic.Int32 {
+	port := new(atomic.Int32)
+	port.Store(rand.Int32N(portCount))
+	return port
+}()
+
+// FreeAddress returns a loopback address that nothing listens on.
+func FreeAddress() string {
+	for range portCount {
+		address := "127.0.0.1:" + strconv.Itoa(int(firstPort+lastPort.Add(1)%portCount))
+		if listener, err := net.Listen("tcp", address); err == nil && listener.Close() == nil {
+			return address
+		}
+	}
+	panic("no free port on loopback")
+}
+
+// Process is a proxy that runs in the foreground.
+type Process struct {
+	// Address is where it serves.
+	Address string
+
+	cmd    *exec.Cmd
+	exited chan struct{}
+	mu     sync.Mutex
+	output bytes.Buffer
+}
+
+const startTimeout, stopTimeout = time.Minute, 10 * time.Second
+
+func listening(p *Process) bool {
+	conn, err := net.Dial("tcp", p.Address)
+	return err == nil && conn.Close() == nil
+}
+
+func start(cmd *exec.Cmd, address string, ready func(*Process) bool) (*Process, error) {
+	p := &Process{Address: address, cmd: cmd, exited: make(chan struct{})}
+	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = p, p, time.Second
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	go func() {
+		_ = cmd.Wait()
+		close(p.exited)
+	}()
+	for deadline := time.Now().Add(startTimeout); !ready(p); {
+		select {
+		case <-p.exited:
+			return nil, fmt.Errorf("%s ended at its start: %s", cmd.Path, p.Output())
+		case <-time.After(10 * time.Millisecond):
+		}
+		if time.Now().After(deadline) {
+			p.Stop()
+			return nil, fmt.Errorf("%s did not start in %s: %s", cmd.Path, startTimeout, p.Output())
+		}
+	}
+	return p, nil
+}
+
+func (p *Process) Write(b []byte) (int, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.output.Write(b)
+}
+
+// Output returns what the process has printed so far.
+func (p *Process) Output() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.output.String()
+}
+
+// Stop ends the process and waits for it.
+func (p *Process) Stop() {
+	_ = p.cmd.Process.Signal(syscall.SIGTERM)
+	select {
+	case <-p.exited:
+	case <-time.After(stopTimeout):
+		_ = p.cmd.Process.Kill()
+		<-p.exited
+	}
+}

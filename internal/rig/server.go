@@ -1,0 +1,88 @@
+package rig
+
+import (
+	"io"
+	"net"
+	"net/http"
+	"time"
+)
+
+// Server is a backend that can die and come back at the same address.
+type Server struct {
+	Address string
+	Handler http.Handler
+	running *http.Server
+}
+
+// Start listens, and does nothing if the server runs already.
+func (s *Server) Start() error {
+	if s.running != nil {
+		return nil
+	}
+	listener, err := net.Listen("tcp", s.Address)
+	if err != nil {
+		return err
+	}
+	running := &http.Server{Handler: s.Handler, ReadHeaderTimeout: time.Minute, MaxHeaderBytes: 4 << 20}
+	s.running = running
+	go func() { _ = running.Serve(listener) }()
+	// Serve must have the listener before Kill can close it.
+	response, err := (&http.Client{Transport: &http.Transport{DisableKeepAlives: true}}).Do(optionsRequest(s.Address))
+	if err != nil {
+		return err
+	}
+	return response.Body.Close()
+}
+
+// optionsRequest is answered by net/http itself, so that no handler counts it.
+func optionsRequest(address string) *http.Request {
+	request, _ := http.NewRequest(http.MethodOptions, "http://"+address, nil)
+	request.URL.Opaque = "*"
+	return request
+}
+
+// Kill closes the listener and every connection at once.
+func (s *Server) Kill() {
+	if s.running != nil {
+		_ = s.running.Close()
+		s.running = nil
+	}
+}
+
+// NewClient keeps enough connections for an open-loop load, and uses no proxy from the environment.
+func NewClient() *http.Client {
+	return &http.Client{Timeout: 2 * time.Minute, Transport: &http.Transport{MaxIdleConnsPerHost: 2048, DisableCompression: true}}
+}
+
+// Reply is a whole response.
+type Reply struct {
+	Status int
+	Header http.Header
+	Body   string
+}
+
+// Fetch sends a request and reads the response.
+func Fetch(client *http.Client, request *http.Request) (Reply, error) {
+	response, err := client.Do(request)
+	if err != nil {
+		return Reply{}, err
+	}
+	defer func() { _ = response.Body.Close() }()
+	body, err := io.ReadAll(response.Body)
+	return Reply{response.StatusCode, response.Header, string(body)}, err
+}
+
+// Get fetches a URL. headers holds names and values in turn.
+func Get(client *http.Client, url string, headers ...string) (Reply, error) {
+	request, err := http.NewRequest(http.MethodGet, url, nil)
+	if err != nil {
+		return Reply{}, err
+	}
+	for i := 0; i+1 < len(headers); i += 2 {
+		request.Header.Add(headers[i], headers[i+1])
+	}
+	if host := request.Header.Get("Host"); host != "" {
+		request.Host = host
+	}
+	return Fetch(client, request)
+}
