@@ -8,6 +8,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"go.uber.org/zap"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/render"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
 )
 
@@ -93,7 +94,7 @@ func (r *reporter) Reassigned(ring string, m state.Reassignment) {
 	r.logger.Info("request reassigned", zap.String("ring", ring),
 		zap.String("from", m.From), optional("from_identity", m.FromIdentity),
 		zap.String("to", m.To), optional("to_identity", m.ToIdentity),
-		zap.Stringer("reason", m.Reason), zap.String("key_hash", state.FormatHash(m.KeyHash)), optional("key", m.Key),
+		zap.Stringer("reason", m.Reason), zap.String("key_hash", state.FormatHash(m.KeyHash)), optional("key", render.Printable(m.Key)),
 		zap.Uint64("suppressed", m.Suppressed))
 }
 

@@ -5,12 +5,12 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"unicode"
 	"unicode/utf16"
-	"unicode/utf8"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/render"
 )
 
 // terminal prints text so that no key, name or identity can act as a control
@@ -22,29 +22,12 @@ type terminal struct {
 
 func newTerminal(out, progress io.Writer) *terminal { return &terminal{bufio.NewWriter(out), progress} }
 
-func printable(text string) string {
-	if utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) }) {
-		return text
-	}
-	var escaped strings.Builder
-	for len(text) > 0 {
-		r, size := utf8.DecodeRuneInString(text)
-		if character := text[:size]; unicode.IsGraphic(r) && r != utf8.RuneError {
-			escaped.WriteString(character)
-		} else {
-			escaped.WriteString(strings.Trim(strconv.QuoteToGraphic(character), `"`))
-		}
-		text = text[size:]
-	}
-	return escaped.String()
-}
-
 func (t *terminal) raw(text string) { _, _ = t.WriteString(text) }
 
-func (t *terminal) line(text string) { t.raw(printable(text) + "\n") }
+func (t *terminal) line(text string) { t.raw(render.Printable(text) + "\n") }
 
 // tell reports progress at once, apart from the answer.
-func (t *terminal) tell(text string) { _, _ = fmt.Fprintln(t.progress, printable(text)) }
+func (t *terminal) tell(text string) { _, _ = fmt.Fprintln(t.progress, render.Printable(text)) }
 
 // table leaves out the columns that are empty below their heading.
 func (t *terminal) table(rows [][]string) {
@@ -59,7 +42,7 @@ func (t *terminal) table(rows [][]string) {
 	for _, row := range rows {
 		for column, cell := range row {
 			if used[column] {
-				_, _ = io.WriteString(w, printable(cell)+"\t")
+				_, _ = io.WriteString(w, render.Printable(cell)+"\t")
 			}
 		}
 		_, _ = io.WriteString(w, "\n")

@@ -2,11 +2,11 @@
 package render
 
 import (
-	"bytes"
 	_ "embed"
 	"fmt"
 	"html/template"
 	"os"
+	"strings"
 	"time"
 )
 
@@ -31,12 +31,17 @@ func (p page) write(file string) error {
 	if err != nil {
 		return err
 	}
-	var html bytes.Buffer
+	var html strings.Builder
 	if err := parsed.Execute(&html, p); err != nil {
 		return err
 	}
+	// HTML has no escape for controls, and one that reverses the text's direction could disguise a row.
+	lines := strings.FieldsFunc(html.String(), func(r rune) bool { return r == '\n' || r == '\r' })
+	for i, line := range lines {
+		lines[i] = Printable(line)
+	}
 	// With log_keys the page holds keys, which may be secrets.
-	if err := os.WriteFile(file, html.Bytes(), 0o600); err != nil {
+	if err := os.WriteFile(file, []byte(strings.Join(lines, "\n")), 0o600); err != nil {
 		return fmt.Errorf("--html: %w", err)
 	}
 	return nil

@@ -5,8 +5,11 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
@@ -17,6 +20,24 @@ const (
 	HotKeysShown = 10
 	flowsShown   = 20
 )
+
+// Printable spells out control characters and invalid bytes as Go escapes.
+func Printable(text string) string {
+	if utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		return text
+	}
+	var escaped strings.Builder
+	for len(text) > 0 {
+		r, size := utf8.DecodeRuneInString(text)
+		if character := text[:size]; unicode.IsGraphic(r) && r != utf8.RuneError {
+			escaped.WriteString(character)
+		} else {
+			escaped.WriteString(strings.Trim(strconv.QuoteToGraphic(character), `"`))
+		}
+		text = text[size:]
+	}
+	return escaped.String()
+}
 
 // Percent never rounds some down to none, or nearly all up to all.
 func Percent(share float64) string {

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
@@ -42,6 +43,9 @@ func ActAsCaddy() {
 type Caddy struct {
 	*Process
 	Dir, Site, Admin string
+	// Program is the binary to run, by default this one, and Env adds to its environment.
+	Program string
+	Env     []string
 }
 
 // NewCaddy chooses the addresses of a Caddy that does not run yet.
@@ -72,20 +76,26 @@ func (c *Caddy) Command(args ...string) *exec.Cmd {
 	if err != nil {
 		panic(err)
 	}
-	cmd := exec.Command(self, args...)
+	cmd := exec.Command(cmp.Or(c.Program, self), args...)
 	cmd.Dir = c.Dir
 	cmd.Env = append(os.Environ(), roleVariable+"=command", "CADDY_ADMIN="+c.Admin, "XDG_DATA_HOME="+c.Dir, "XDG_CONFIG_HOME="+c.Dir,
 		// The race detector otherwise sleeps for a second at every exit.
 		"GORACE=atexit_sleep_ms=0")
+	cmd.Env = append(cmd.Env, c.Env...)
 	return cmd
 }
 
 // Start runs Caddy with a Caddyfile.
-func (c *Caddy) Start(caddyfile string) (err error) {
+func (c *Caddy) Start(caddyfile string) error {
 	file := filepath.Join(c.Dir, "first.caddyfile")
 	if err := os.WriteFile(file, []byte(caddyfile), 0o600); err != nil {
 		return err
 	}
+	return c.StartFile(file)
+}
+
+// StartFile runs Caddy with a config file.
+func (c *Caddy) StartFile(file string) (err error) {
 	cmd := c.Command("run", "--config", file)
 	cmd.Env = append(cmd.Env, roleVariable+"=server")
 	if _, err := cmd.StdinPipe(); err != nil {

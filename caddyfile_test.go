@@ -1,0 +1,118 @@
+package consistentring_test
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+
+	consistentring "github.com/caddyconsistentring/caddy-consistent-ring"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig/selection"
+)
+
+func adapt(t *testing.T, text string) (string, error) {
+	t.Helper()
+	var s consistentring.Selection
+	if err := s.UnmarshalCaddyfile(caddyfile.NewTestDispenser(text)); err != nil {
+		return "", err
+	}
+	adapted, err := json.Marshal(&s)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(adapted), nil
+}
+
+const everyOption = `consistent_ring cookie sid {
+	key normalized_uri utm_* ref
+	key {http.request.host}:{http.request.uri.path}
+	fallback least_conn
+	name users
+	vnodes 100
+	weight 10.0.0.1:8080 2.5
+	identity 10.0.0.2:8080 "cache b"
+	balance_factor off
+	headroom 0
+	replicas 2
+	slow_start 30s
+	layout varnish
+	log_keys
+}`
+
+// The JSON is a stored format.
+const everyOptionJSON = `{"key":[{"source":"cookie","name":"sid"},{"source":"normalized_uri","ignore":["utm_*","ref"]},` +
+	`{"source":"template","text":"{http.request.host}:{http.request.uri.path}"}],"fallback":{"policy":"least_conn"},"name":"users","vnodes":100,` +
+	`"weight":{"10.0.0.1:8080":2.5},"identity":{"10.0.0.2:8080":"cache b"},"balance_factor":"off","headroom":0,"replicas":2,` +
+	`"slow_start":"30s","layout":"varnish","log_keys":true}`
+
+func TestEveryOptionHasAJSONForm(t *testing.T) {
+	sloppy := strings.NewReplacer("\n", " \r\n\r\n", "cookie", "Cookie", "vnodes", "VNodes", "off", "OFF", "varnish", "Varnish", "30s", "30S")
+	for text, want := range map[string]string{everyOption: everyOptionJSON, sloppy.Replace(everyOption): everyOptionJSON, "consistent_ring": "{}"} {
+		if got, err := adapt(t, text); got != want {
+			t.Errorf("%q gave %s, %v", text, got, err)
+		}
+	}
+	provision(t, selection.Case{Upstreams: 3, Options: everyOptionJSON[1 : len(everyOptionJSON)-1]})
+}
+
+func TestBadCaddyfileOptions(t *testing.T) {
+	// The last line of each is the one at fault.
+	for options, want := range map[string]string{
+		"nope":                             `unknown option "nope"`,
+		"key":                              "key: needs a source",
+		"key heder X":                      `key: unknown source "heder"`,
+		"key header":                       "needs a name",
+		"key header X-A X-B":               `unexpected "X-B"`,
+		"key header X-User:":               "cannot be a header name",
+		"key uri\nkey path\nkey URI":       `key: "uri" is repeated`,
+		"fallback":                         "fallback: needs a policy",
+		"fallback nope":                    "fallback: ",
+		"fallback first\nfallback first":   "fallback: is repeated",
+		`name ""`:                          "name: the text has 0 bytes",
+		"vnodes 0":                         "vnodes: 0 is out of range",
+		"vnodes 1.5":                       "vnodes: \"1.5\" is not a whole number",
+		"vnodes 99999999999999999999":      "vnodes: 99999999999999999999 is out of range",
+		"vnodes 1 2":                       `write "vnodes <n>"`,
+		"layout nginx\nvnodes 160":         "vnodes: layout nginx cannot honour",
+		"weight a:1 -1":                    "weight a:1: -1 is out of range",
+		"weight a:1 nan":                   "not a finite number",
+		"weight a:1 1e300":                 "past the limit",
+		"weight a:80 1\nweight HTTP://A 2": "weight a:80: is repeated",
+		"layout haproxy\nidentity a:1 web": "identity a:1: ",
+		"layout haproxy\nweight a:1 257":   "weight a:1: ",
+		"balance_factor 0.9":               "use 1 to 10, or off",
+		"balance_factor 150":               "use 1.5",
+		"balance_factor -inf":              "not a finite number",
+		"headroom -1":                      "headroom: -1 is out of range",
+		"replicas 0":                       "replicas: 0 is out of range",
+		"slow_start 30":                    "use one like 30s",
+		"slow_start -1s":                   "slow_start",
+		"layout envoy":                     `layout: "envoy" is unknown`,
+		"log_keys yes":                     "log_keys: wrong number of arguments",
+	} {
+		line := "Testfile:" + string(rune('2'+strings.Count(options, "\n")))
+		if _, err := adapt(t, "consistent_ring {\n"+options+"\n}"); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), line) {
+			t.Errorf("%q gave %v, want %q at %s", options, err, want, line)
+		}
+	}
+}
+
+func TestBadJSONOptions(t *testing.T) {
+	for options, want := range map[string]string{
+		`"vnode": 1`:                     `unknown field "vnode"`,
+		`"vnodes": 0`:                    "vnodes: 0 is out of range",
+		`"vnodes": "many"`:               "vnodes",
+		`"balance_factor": 125`:          "use 1.25",
+		`"balance_factor": 0`:            "balance_factor",
+		`"balance_factor": "NaN"`:        "balance_factor",
+		`"slow_start": true`:             "slow_start",
+		`"weight": {"elsewhere:80": 2}`:  "weight elsewhere:80: no such upstream",
+		`"key": [{"source": "cookie"}]`:  "key: source cookie needs a name",
+		`"fallback": {"policy": "nope"}`: "fallback",
+	} {
+		if _, err := (selection.Case{Upstreams: 2, Options: options}).Provision(); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s gave %v, want %q", options, err, want)
+		}
+	}
+}

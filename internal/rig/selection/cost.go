@@ -1,0 +1,186 @@
+package selection
+
+import (
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"net/url"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+// Case is one setting for a policy. The zero values give consistent_ring, keyed by X-Key, on an idle static pool.
+type Case struct {
+	// Policy is "header" for Caddy's own.
+	Policy    string
+	Upstreams int
+	// Source is one of Sources, and Options more fields of the policy's JSON.
+	Source, Options string
+
+	// UUID gives keys of 36 bytes, where they have at most 9 otherwise.
+	UUID, Parallel, OverBound, HalfDown bool
+	// Shuffled gives a dynamic pool another order at each call.
+	Dynamic, Shuffled bool
+}
+
+// Sources lists the key sources.
+var Sources = []string{"header", "cookie", "query", "uri", "path", "host", "client_ip", "normalized_uri", "template"}
+
+var sourceJSON = map[string]string{
+	"header":         `{"source": "header", "name": "X-Key"}`,
+	"cookie":         `{"source": "cookie", "name": "k"}`,
+	"query":          `{"source": "query", "name": "k"}`,
+	"uri":            `{"source": "uri"}`,
+	"path":           `{"source": "path"}`,
+	"host":           `{"source": "host"}`,
+	"client_ip":      `{"source": "client_ip"}`,
+	"normalized_uri": `{"source": "normalized_uri", "ignore": ["utm_*"]}`,
+	"template":       `{"source": "template", "text": "{http.request.host}:{http.request.header.X-Key}"}`,
+}
+
+// Cases lists the settings that are benchmarked.
+func Cases() (cases []Case) {
+	variants := []Case{{}, {UUID: true}, {Parallel: true}, {OverBound: true}, {HalfDown: true}, {Dynamic: true}, {Dynamic: true, Shuffled: true}}
+	for _, source := range Sources[1:] {
+		variants = append(variants, Case{Source: source})
+	}
+	for _, c := range variants {
+		for _, c.Upstreams = range []int{3, 10, 100, 1000} {
+			cases = append(cases, c)
+		}
+	}
+	return cases
+}
+
+// Variant names a case apart from its policy and size.
+func (c Case) Variant() string {
+	switch {
+	case c.UUID:
+		return "UUID keys"
+	case c.Parallel:
+		return "all cores"
+	case c.OverBound:
+		return "owner over its bound"
+	case c.HalfDown:
+		return "half down"
+	case c.Shuffled:
+		return "dynamic, shuffled"
+	case c.Dynamic:
+		return "dynamic"
+	}
+	return "key " + cmp.Or(c.Source, "header")
+}
+
+func (c Case) String() string { return c.Variant() + "/" + strconv.Itoa(c.Upstreams) }
+
+// request carries the nth key in the case's source, and in X-Key for Caddy's policy.
+func (c Case) request(n int) *http.Request {
+	if n %= 3000; c.OverBound {
+		n = 0
+	}
+	key := "user-" + strconv.Itoa(n)
+	if hash := ring.NewKey(key).Hash(); c.UUID {
+		key = fmt.Sprintf("%08x-%04x-4%03x-8000-%012x", uint32(hash), uint16(n), n%4096, hash>>16)
+	}
+	r := &http.Request{
+		Method: http.MethodGet, Host: "example.com", URL: &url.URL{Path: "/"}, RemoteAddr: "192.0.2.1:4000",
+		Header: http.Header{"Accept": {"*/*"}, "User-Agent": {"bench"}, "X-Key": {key}},
+	}
+	switch c.Source {
+	case "cookie":
+		r.Header.Set("Cookie", "theme=dark; k="+key+"; lang=en")
+	case "host":
+		r.Host = key + ".example.com"
+	case "client_ip":
+		r.RemoteAddr = fmt.Sprintf("198.18.%d.%d:4000", n/250, n%250)
+	case "query", "uri", "path", "normalized_uri":
+		r.URL.Path, r.URL.RawQuery = "/items/"+key, "page=2&k="+key+"&utm_source=mail"
+	}
+	r.RequestURI = r.URL.RequestURI()
+	return Prepare(r)
+}
+
+// Batch is how many requests are made at a time, outside the timed part. They fit in a core's cache, as a live one does.
+const Batch = 128
+
+// Time returns the nanoseconds that one Select takes in each batch. Every call has a fresh request.
+func (s *Subject) Time(batches int) (costs []float64) {
+	pools, workers := s.pools(), 1
+	if s.Parallel {
+		workers = runtime.GOMAXPROCS(0)
+	}
+	var running sync.WaitGroup
+	var arrived atomic.Int64
+	costs = make([]float64, workers*batches)
+	for worker := range workers {
+		running.Go(func() {
+			var requests [Batch]*http.Request
+			for batch := range batches {
+				for i := range requests {
+					requests[i] = s.request((worker*batches+batch)*Batch + i)
+				}
+				// Making requests takes longer than selecting, so without a barrier the cores would seldom select at once.
+				for arrived.Add(1); arrived.Load() < int64((batch+1)*workers); {
+					runtime.Gosched()
+				}
+				start := time.Now()
+				for i, r := range requests {
+					if s.Policy.Select(pools[i%len(pools)], r, nil) == nil {
+						panic("no upstream selected")
+					}
+				}
+				costs[worker*batches+batch] = float64(time.Since(start)) / Batch
+			}
+		})
+	}
+	running.Wait()
+	return costs
+}
+
+// pools has the orders that the pool comes in. A dynamic one has new strings, as after a DNS refresh.
+func (s *Subject) pools() []reverseproxy.UpstreamPool {
+	if !s.Dynamic {
+		return []reverseproxy.UpstreamPool{s.Pool}
+	}
+	pools, random := make([]reverseproxy.UpstreamPool, 1), rand.New(rand.NewPCG(1, 1))
+	for _, i := range random.Perm(len(s.Pool)) {
+		pools[0] = append(pools[0], &reverseproxy.Upstream{Dial: strings.Clone(s.Pool[i].Dial), Host: s.Pool[i].Host})
+	}
+	for s.Shuffled && len(pools) < 16 {
+		pool := slices.Clone(pools[0])
+		random.Shuffle(len(pool), func(a, b int) { pool[a], pool[b] = pool[b], pool[a] })
+		pools = append(pools, pool)
+	}
+	return pools
+}
+
+// Allocations returns how many one Select makes.
+func (s *Subject) Allocations() float64 {
+	requests, pool := make([]*http.Request, Batch+1), s.pools()[0]
+	for i := range requests {
+		requests[i] = s.request(i)
+	}
+	return testing.AllocsPerRun(Batch, func() {
+		s.Policy.Select(pool, requests[0], nil)
+		requests = requests[1:]
+	})
+}
+
+// Mean is the cost of a Select over all batches.
+func Mean(costs []float64) (mean float64) {
+	for _, cost := range costs {
+		mean += cost / float64(len(costs))
+	}
+	return mean
+}
