@@ -11,7 +11,7 @@ import (
 )
 
 // fallBack asks the fallback policy, keeping it from upstreams that are drained, suspect or tried.
-func (s *Selection) fallBack(p *pass, pool reverseproxy.UpstreamPool, w http.ResponseWriter) *reverseproxy.Upstream {
+func (s *Selection) fallBack(a *attempt, tried []string, pool reverseproxy.UpstreamPool, w http.ResponseWriter) *reverseproxy.Upstream {
 	if len(pool) == 0 {
 		return nil
 	}
@@ -19,19 +19,19 @@ func (s *Selection) fallBack(p *pass, pool reverseproxy.UpstreamPool, w http.Res
 		// Caddy's header and query policies pass no writer on, and its cookie policy needs one.
 		w = discardedResponse{}
 	}
-	if p.tried == nil && !p.view.Withholds() {
-		return s.fallback.Select(pool, p.request, w)
+	if tried == nil && !a.view.Withholds() {
+		return s.fallback.Select(pool, a.request, w)
 	}
 	for _, withheld := range [...]balance.Flag{balance.Draining | balance.Suspect, balance.Draining} {
 		excluded := func(u *reverseproxy.Upstream) bool {
-			return !u.Available() || p.view.Has(u.Dial, withheld) || slices.Contains(p.triedSoFar(), u.Dial)
+			return !u.Available() || a.view.Has(u.Dial, withheld) || slices.Contains(tried, u.Dial)
 		}
 		if weighted, ok := s.fallback.(*reverseproxy.WeightedRoundRobinSelection); ok {
 			if upstream := drawWeighted(pool, weighted.Weights, excluded); upstream != nil {
 				return upstream
 			}
 		} else if rest := slices.DeleteFunc(slices.Clone(pool), excluded); len(rest) > 0 {
-			return s.fallback.Select(rest, p.request, w)
+			return s.fallback.Select(rest, a.request, w)
 		}
 	}
 	return nil

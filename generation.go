@@ -6,7 +6,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
@@ -20,6 +19,7 @@ var generations = caddy.NewUsagePool()
 // generation ties the rings of one config to that config's life.
 type generation struct {
 	state.Config
+	policies int
 	// events and queue are nil for a policy that is provisioned outside a config.
 	events *caddyevents.App
 	queue  chan func()
@@ -30,9 +30,7 @@ func (s *Selection) join(ctx caddy.Context, d state.Definition) (err error) {
 	if s.generation, err = generationOf(ctx); err != nil {
 		return err
 	}
-	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
-		d.Server = server.Name()
-	}
+	s.generation.policies++
 	d.Retired = func() bool { return ctx.Err() != nil }
 	d.Reporter = &reporter{ctx, ctx.Logger(), s.generation}
 	if s.ring, _, err = s.generation.Add(d); err != nil {

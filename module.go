@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
@@ -72,10 +73,11 @@ type Selection struct {
 	// Show keys in logs and reports, and not only their hashes.
 	LogKeys bool `json:"log_keys,omitempty"`
 
-	keys       key.Chain
-	fallback   reverseproxy.Selector
-	generation *generation
-	ring       *state.Ring
+	keys        key.Chain
+	fallback    reverseproxy.Selector
+	generation  *generation
+	ring        *state.Ring
+	selectsOnce bool
 
 	// listed is the handler's own list of upstreams, and static the same for the
 	// balancer, unless the handler has a dynamic source.
@@ -134,6 +136,11 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 	if err != nil {
 		return err
 	}
+	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	if server != nil {
+		definition.Server = server.Name()
+	}
+	s.selectsOnce = selectsOnce(parent, server)
 	s.fallback = reverseproxy.RandomSelection{}
 	if s.FallbackRaw != nil {
 		module, err := ctx.LoadModule(s, "FallbackRaw")

@@ -15,10 +15,11 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
-// parentProxy searches from the end, since under handle_response an outer proxy is an ancestor too.
+// parentProxy looks past other policies and no further, since under handle_response an outer proxy is an ancestor too.
 func parentProxy(ctx caddy.Context) *reverseproxy.Handler {
 	for _, module := range slices.Backward(ctx.Modules()) {
-		if handler, ok := module.(*reverseproxy.Handler); ok {
+		if _, isPolicy := module.(reverseproxy.Selector); !isPolicy {
+			handler, _ := module.(*reverseproxy.Handler)
 			return handler
 		}
 	}

@@ -14,46 +14,59 @@ import (
 // Select returns the upstream for a request, or nil if none is available.
 func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w http.ResponseWriter) *reverseproxy.Upstream {
 	s.generation.Inherit()
-	p := s.passOf(r)
-	if s.static != nil && s.isListed(pool) {
-		p.view = s.ring.StaticView()
-		return s.route(p, pool, s.static, w)
+	a, vars := attempt{policy: s, request: r}, s.sharedVariables(r)
+	a.earlier, _ = vars[attemptVar].(*attempt)
+	request := balance.Request{Upstreams: s.static, Dice: rand.Uint64()}
+	if failed := a.retried(); failed != nil {
+		a.key, request.Tried = failed.key, failed.tried()
+		s.ring.CountRetry(failed.outcome)
+	} else {
+		a.key = s.keys.Read(r)
 	}
-	seats := state.Seat(s.ring, s.poolID(pool, r), pool)
-	defer seats.Release()
-	p.view = seats.View
-	return s.route(p, pool, seats.Upstreams, w)
+	request.Key = ring.NewKey(a.key)
+
+	var seats *state.Seats
+	if s.static != nil && s.isListed(pool) {
+		a.view = s.ring.StaticView()
+	} else {
+		seats = state.Seat(s.ring, s.poolID(pool, r), pool)
+		a.view, request.Upstreams = seats.View, seats.Upstreams
+	}
+	choice := s.route(&a, &request, pool, w)
+	if a.selected == nil && request.Tried != nil {
+		// Every available upstream has failed once. Start over, or lb_try_duration could never succeed.
+		request.Tried = nil
+		choice = s.route(&a, &request, pool, w)
+	}
+	if seats != nil {
+		seats.Release()
+	}
+
+	a.owner, a.outcome, a.retries = int32(choice.Owner), choice.Outcome, request.Tried != nil
+	// A fallback that is a ring too has published its own attempt meanwhile.
+	if a.owner == ring.None {
+		a.earlier, _ = vars[attemptVar].(*attempt)
+	}
+	a.publish(vars)
+	s.ring.Count(a.view, &request, choice)
+	return a.selected
 }
 
-// route takes the pool both as Caddy gave it and in the order of the view's members.
-func (s *Selection) route(p *pass, pool reverseproxy.UpstreamPool, members []balance.Upstream, w http.ResponseWriter) *reverseproxy.Upstream {
-	dice := rand.Uint64()
-	p.selected, p.owner = nil, ring.None
+// route sets the attempt's upstream, from the ring or else from the fallback.
+func (s *Selection) route(a *attempt, request *balance.Request, pool reverseproxy.UpstreamPool, w http.ResponseWriter) balance.Choice {
+	choice := balance.Choice{Member: ring.None, Owner: ring.None, Outcome: balance.Keyless}
 	switch {
-	case p.key.Text() == "":
-		p.outcome = balance.Keyless
-		p.selected = s.fallBack(p, pool, w)
+	case a.key == "":
+		a.selected = s.fallBack(a, request.Tried, pool, w)
 	case len(pool) == 0:
-		p.outcome = balance.Unavailable
-	case p.view.Balancer == nil:
-		p.outcome = balance.BadPool
-		p.selected = s.fallBack(p, pool, w)
+		choice.Outcome = balance.Unavailable
+	case a.view.Balancer == nil:
+		choice.Outcome = balance.BadPool
+		a.selected = s.fallBack(a, request.Tried, pool, w)
 	default:
-		request := balance.Request{Key: p.key, Upstreams: members, Tried: p.triedSoFar(), Dice: dice}
-		choice := p.view.Balancer.Pick(&request)
-		if p.owner, p.outcome = int32(choice.Owner), choice.Outcome; choice.Member != ring.None {
-			p.selected = members[choice.Member].(*reverseproxy.Upstream)
-		}
-		if choice.Outcome.Reassigned() {
-			s.ring.CountReassignment(p.view, &request, choice)
-			return p.selected
+		if choice = a.view.Balancer.Pick(request); choice.Member != ring.None {
+			a.selected = request.Upstreams[choice.Member].(*reverseproxy.Upstream)
 		}
 	}
-	if p.selected == nil && p.tried != nil {
-		// Every available upstream has failed once. Start over, or lb_try_duration could never succeed.
-		p.tried = nil
-		return s.route(p, pool, members, w)
-	}
-	s.ring.Count(p.outcome, dice)
-	return p.selected
+	return choice
 }

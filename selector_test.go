@@ -58,7 +58,7 @@ func TestSelectWithoutAParent(t *testing.T) {
 }
 
 func TestAttemptsVisitEveryMemberAndStartOver(t *testing.T) {
-	s := provision(t, selection.Case{Upstreams: 5})
+	s := provision(t, selection.Case{Upstreams: 5, Retries: true})
 	for _, key := range []string{"k", ""} {
 		var dials []string
 		for r := keyed(key); len(dials) < 10; r.Header.Set("X-Key", "edited by header_up") {
@@ -97,7 +97,7 @@ func TestDynamicPoolInAnyOrderWithDuplicates(t *testing.T) {
 }
 
 func TestWeightedFallbackKeepsItsWeightsOnARetry(t *testing.T) {
-	s := provision(t, selection.Case{Upstreams: 3, Options: `"fallback": {"policy": "weighted_round_robin", "weights": [1, 0, 1]}`})
+	s := provision(t, selection.Case{Upstreams: 3, Retries: true, Options: `"fallback": {"policy": "weighted_round_robin", "weights": [1, 0, 1]}`})
 	for range 50 {
 		r := keyed("")
 		if first, second := s.Policy.Select(s.Pool, r, nil), s.Policy.Select(s.Pool, r, nil); first == second || first == s.Pool[1] || second == s.Pool[1] {

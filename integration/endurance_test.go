@@ -74,8 +74,8 @@ func TestReloadsLeakNothing(t *testing.T) {
 	a, names := startPool(t, 10).addresses, startResolver(t)
 	names.set("app.test", a...)
 	site := func(i int) string {
-		// Caddy closes an old config's idle connections only if its transport was named.
-		return route("/dynamic", names.ringOf(names.srv("app.test"), "name dynamic", "")) + route("/", ringOf(a[i%2:], "name static", "transport http"))
+		// Caddy closes an old config's idle connections only if its transport has an option.
+		return route("/dynamic", names.ringOf(names.srv("app.test"), "name dynamic", "")) + route("/", ringOf(a[i%2:], "name static", "transport http {\ndial_timeout 5s\n}"))
 	}
 	p := startProxy(t, site(0))
 	reload := func(times int) {

@@ -174,3 +174,22 @@ func TestPlaceholdersExplainARequest(t *testing.T) {
 	check(key, owner, "retry "+hash+" "+owner)
 	eventually(t, "the access log has the reason", func() bool { return strings.Contains(p.Output(), `"ring_reason":"retry"`) })
 }
+
+func TestPlaceholdersAreThoseOfTheLatestProxy(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 2).addresses
+	const report = "header_down Why {rp.ring.reason}:{rp.ring.owner}"
+	p := startProxy(t, "forward_auth "+a[0]+" {\nuri /auth\nlb_policy consistent_ring header X-Absent\n}\n"+ringOf(a[1:], "", report))
+	if why := p.get("/", "X-Key", "k").Header.Get("Why"); why != "owner:"+a[1] {
+		t.Errorf("behind forward_auth: %q", why)
+	}
+
+	// One handler twice: first with a key and an answer that counts as an error, then without a key.
+	twice := "&(app) {\n" + ringOf(a[1:], "", report+"\n@first header Seen-Uri /first\nhandle_response @first {\nerror 500\n}") + "}\n" +
+		"http://" + strings.TrimPrefix(p.Site, "127.0.0.1")
+	config := p.Caddyfile("", "invoke app\nhandle_errors {\nrewrite * /second\nrequest_header -X-Key\ninvoke app\n}")
+	p.load("text/caddyfile", strings.Replace(config, "http://"+strings.TrimPrefix(p.Site, "127.0.0.1"), twice, 1))
+	if why := p.get("/first", "X-Key", "k").Header.Get("Why"); why != "keyless:" {
+		t.Errorf("in a named route's second run: %q", why)
+	}
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/textproto"
 	"net/url"
 	"regexp"
 	"slices"
@@ -182,9 +183,14 @@ func headerReader(field string, verbatim bool) func(*http.Request) string {
 	}
 }
 
+// cookie spares the allocations of Request.Cookie, which would nearly double the cost of Select.
 func cookie(r *http.Request, name string) string {
-	if c, err := r.Cookie(name); err == nil {
-		return c.Value
+	for _, line := range r.Header["Cookie"] {
+		for pair := range strings.SplitSeq(line, ";") {
+			if field, value, _ := strings.Cut(pair, "="); textproto.TrimString(field) == name {
+				return strings.Trim(textproto.TrimString(value), `"`)
+			}
+		}
 	}
 	return ""
 }

@@ -43,10 +43,8 @@ func normalizeURI(uri string, ignore []string) string {
 }
 
 func parameterName(pair string) string {
-	if end := strings.IndexByte(pair, '='); end >= 0 {
-		return pair[:end]
-	}
-	return pair
+	name, _, _ := strings.Cut(pair, "=")
+	return name
 }
 
 func isIgnored(name string, patterns []string) bool {

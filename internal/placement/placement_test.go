@@ -19,7 +19,7 @@ func static(t *testing.T, spec Spec, dials ...string) *Table {
 
 func TestAddressesMatchHoweverTheyAreTyped(t *testing.T) {
 	for typed, want := range map[string]string{
-		"http://A:80": "a:80", "a": "a:80", " HTTPS://a/ ": "a:443", "h2c://a": "a:80", ":9001": ":9001", "tcp/a:1": "a:1",
+		"http://A:80": "a:80", "a": "a:80", "\tHTTPS://a/": "a:443", "h2c://a": "a:80", ":9001": ":9001", "tcp/a:1": "a:1",
 		"pod.svc.:80": "pod.svc:80", "[0:0::1]": "[::1]:80", "unix+h2c//Run/a.sock": "unix//Run/a.sock",
 		"{env.HOST}:80": "{env.HOST}:80", "http://a:8001-8003": "a:8001 a:8002 a:8003", "unix//a:1-2": "unix//a:1-2",
 	} {

@@ -19,18 +19,19 @@ type Table struct {
 	// Addresses holds dial addresses, and Canonicals their Canonical forms.
 	Addresses, Canonicals []string
 	Members               []ring.Member
-	// Index gives the member of every dial address. Two spellings of one
-	// identity, as DNS may give, are one member.
-	Index map[string]int
+	// Dials is the pool as it was given. Two spellings of one identity, as DNS
+	// may give, are one member.
+	Dials []string
 	// Fingerprint covers everything that decides which identity gets a key.
 	Fingerprint string
 
 	// named marks the members whose identity was given in the config.
 	named []bool
+	index dialIndex
 }
 
 func newTable(dials, identities []string) *Table {
-	t := &Table{Index: make(map[string]int, len(dials))}
+	t := &Table{Dials: dials, index: newDialIndex(len(dials))}
 	byIdentity := make(map[string]int, len(dials))
 	for i, dial := range dials {
 		member, known := byIdentity[identities[i]]
@@ -39,7 +40,7 @@ func newTable(dials, identities []string) *Table {
 			t.Addresses, t.Canonicals = append(t.Addresses, dial), append(t.Canonicals, Canonical(dial))
 			t.Members = append(t.Members, ring.Member{Identity: identities[i], Weight: 1})
 		}
-		t.Index[dial] = member
+		t.index.add(dial, member)
 	}
 	t.named = make([]bool, len(t.Members))
 	return t

@@ -29,7 +29,7 @@ type cachedTable struct {
 
 // The sizes are upper estimates.
 func (t *cachedTable) bytes() int {
-	size := 1024 + 4*len(t.membership) + 256*len(t.Index)
+	size := 1024 + 4*len(t.membership) + 256*len(t.Dials)
 	if t.Ring != nil {
 		size += 10 * t.Ring.Points()
 	}

@@ -1,7 +1,6 @@
 package state
 
 import (
-	"maps"
 	"reflect"
 	"slices"
 	"time"
@@ -64,7 +63,7 @@ func (r *Ring) inheritPool(id string, earlier *View, now time.Time) {
 }
 
 func (r *Ring) inheritTable(earlier *placement.Table) *cachedTable {
-	dials := slices.Collect(maps.Keys(earlier.Index))
+	dials := earlier.Dials
 	membership := membershipOf(dials)
 	if table := r.cached(membership); table != nil {
 		return table

@@ -136,7 +136,7 @@ func (v *View) Withholds() bool {
 
 // Has reports whether the member with this dial address has any of the flags.
 func (v *View) Has(dial string, flags balance.Flag) bool {
-	i, found := v.Table.Index[dial]
+	i, found := v.Table.MemberAt(dial)
 	return found && v.members[i].Has(flags)
 }
 

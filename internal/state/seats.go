@@ -14,9 +14,12 @@ type Seats struct {
 	View      *View
 	Upstreams []balance.Upstream
 	// hints has the member last seen at each position of a pool. Between DNS
-	// refreshes the order repeats, which saves a map lookup for each upstream.
+	// refreshes the order repeats, which saves hashing each address.
 	hints []int
 }
+
+// After maxMisses wrong hints the order is taken to be new, and the rest are not tried.
+const maxMisses = 4
 
 var spareSeats = sync.Pool{New: func() any { return new(Seats) }}
 
@@ -64,16 +67,17 @@ func seat[U balance.Upstream](s *Seats, table *placement.Table, upstreams []U) b
 	hints := slices.Grow(s.hints[:0], len(upstreams))[:len(upstreams)]
 	s.Upstreams, s.hints = seats, hints
 	clear(seats)
-	seated, allKnown := 0, true
+	seated, allKnown, misses := 0, true, 0
 	for position, u := range upstreams {
 		dial, member := u.String(), hints[position]
-		if member >= len(addresses) || addresses[member] != dial {
+		if misses > maxMisses || member >= len(addresses) || addresses[member] != dial {
 			var known bool
-			if member, known = table.Index[dial]; !known {
+			if member, known = table.MemberAt(dial); !known {
 				allKnown = false
 				continue
 			}
 			hints[position] = member
+			misses++
 		}
 		if seats[member] == nil {
 			seats[member] = u

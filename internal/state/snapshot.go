@@ -86,7 +86,7 @@ func (r *Ring) Status(poolID string) (Status, error) {
 		BalanceFactor: r.Rule.Factor, Headroom: r.Rule.Headroom, Pools: scopedIDs(pools), Requests: r.requests(),
 		PoolStatus: PoolStatus{Members: []MemberStatus{}, HotKeys: []HotKey{}},
 	}
-	status.Transitions, _ = r.history.read()
+	status.Transitions, _ = r.readHistory()
 	p, err := r.choosePool(pools, poolID)
 	switch {
 	case err == nil:
@@ -186,6 +186,6 @@ func (r *Ring) Readings() (readings Readings) {
 	for outcome := range balance.Outcomes {
 		readings.Selections[outcome] = r.selections(outcome)
 	}
-	_, readings.Transitions = r.history.read()
+	_, readings.Transitions = r.readHistory()
 	return readings
 }

@@ -41,9 +41,12 @@ type tally struct {
 	busyUntil [balance.Outcomes]time.Time
 }
 
-// Count notes a selection. dice is a random number.
-func (t *tally) Count(outcome balance.Outcome, dice uint64) {
-	t.stripes[dice>>8%uint64(len(t.stripes))].selections[outcome].Add(1)
+// Count notes a selection, and offers it for the log if the request left its owner.
+func (r *Ring) Count(v *View, request *balance.Request, choice balance.Choice) {
+	r.stripes[request.Dice>>8%uint64(len(r.stripes))].selections[choice.Outcome].Add(1)
+	if choice.Outcome.Reassigned() && r.pending[choice.Outcome].Load() == nil {
+		r.offer(v, request, choice)
+	}
 }
 
 // CountRetry notes that a selection with this outcome did not serve its request.
@@ -56,13 +59,7 @@ func (t *tally) selections(outcome balance.Outcome) (total uint64) {
 	return total
 }
 
-// CountReassignment is Count for a request that left its owner, and offers it for the log.
-func (r *Ring) CountReassignment(v *View, request *balance.Request, choice balance.Choice) {
-	r.Count(choice.Outcome, request.Dice)
-	slot := &r.pending[choice.Outcome]
-	if slot.Load() != nil {
-		return
-	}
+func (r *Ring) offer(v *View, request *balance.Request, choice balance.Choice) {
 	key, from := request.Key, v.Table.Addresses[choice.Owner]
 	if n := len(request.Tried); n > 0 {
 		from = request.Tried[n-1]
@@ -71,13 +68,13 @@ func (r *Ring) CountReassignment(v *View, request *balance.Request, choice balan
 		Reason: choice.Outcome, KeyHash: key.Hash(),
 		From: from, To: v.Table.Addresses[choice.Member], ToIdentity: v.Table.Alias(choice.Member),
 	}
-	if member, found := v.Table.Index[from]; found {
+	if member, found := v.Table.MemberAt(from); found {
 		entry.FromIdentity = v.Table.Alias(member)
 	}
 	if r.LogKeys {
 		entry.Key = balance.Excerpt(key.Text())
 	}
-	slot.CompareAndSwap(nil, entry)
+	r.pending[choice.Outcome].CompareAndSwap(nil, entry)
 }
 
 func (r *Ring) reportReassignments(now time.Time, last bool) {

@@ -195,11 +195,11 @@ type history struct {
 }
 
 func (r *Ring) record(t Transition) {
-	r.history.add(t)
+	r.addToHistory(t)
 	r.Reporter.Transition(r.Name, t)
 }
 
-func (h *history) add(t Transition) {
+func (h *history) addToHistory(t Transition) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.byReason == nil {
@@ -209,7 +209,7 @@ func (h *history) add(t Transition) {
 	h.recent = append(h.recent[max(len(h.recent)+1-recentTransitions, 0):], t)
 }
 
-func (h *history) read() (recent []Transition, byReason map[string]uint64) {
+func (h *history) readHistory() (recent []Transition, byReason map[string]uint64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return append([]Transition{}, h.recent...), maps.Clone(h.byReason)

@@ -29,7 +29,7 @@ type Case struct {
 	Source, Options string
 
 	// UUID gives keys of 36 bytes, where they have at most 9 otherwise.
-	UUID, Parallel, OverBound, HalfDown bool
+	UUID, Retries, Parallel, OverBound, HalfDown bool
 	// Shuffled gives a dynamic pool another order at each call.
 	Dynamic, Shuffled bool
 }
@@ -51,23 +51,25 @@ var sourceJSON = map[string]string{
 
 // Cases lists the settings that are benchmarked.
 func Cases() (cases []Case) {
-	variants := []Case{{}, {UUID: true}, {Parallel: true}, {OverBound: true}, {HalfDown: true}, {Dynamic: true}, {Dynamic: true, Shuffled: true}}
+	variants := []Case{{}, {Retries: true}, {Parallel: true}, {OverBound: true}, {HalfDown: true}, {Dynamic: true}, {Dynamic: true, Shuffled: true}}
 	for _, source := range Sources[1:] {
 		variants = append(variants, Case{Source: source})
 	}
 	for _, c := range variants {
-		for _, c.Upstreams = range []int{3, 10, 100, 1000} {
-			cases = append(cases, c)
+		for _, c.UUID = range []bool{true, false} {
+			for _, c.Upstreams = range []int{3, 10, 100, 1000} {
+				cases = append(cases, c)
+			}
 		}
 	}
 	return cases
 }
 
-// Variant names a case apart from its policy and size.
+// Variant names a case apart from its policy, keys and size.
 func (c Case) Variant() string {
 	switch {
-	case c.UUID:
-		return "UUID keys"
+	case c.Retries:
+		return "with lb_retries"
 	case c.Parallel:
 		return "all cores"
 	case c.OverBound:
@@ -82,7 +84,15 @@ func (c Case) Variant() string {
 	return "key " + cmp.Or(c.Source, "header")
 }
 
-func (c Case) String() string { return c.Variant() + "/" + strconv.Itoa(c.Upstreams) }
+// Keys names the kind of key.
+func (c Case) Keys() string {
+	if c.UUID {
+		return "UUID"
+	}
+	return "short"
+}
+
+func (c Case) String() string { return fmt.Sprintf("%s/%s/%d", c.Variant(), c.Keys(), c.Upstreams) }
 
 // request carries the nth key in the case's source, and in X-Key for Caddy's policy.
 func (c Case) request(n int) *http.Request {
@@ -112,7 +122,7 @@ func (c Case) request(n int) *http.Request {
 }
 
 // Batch is how many requests are made at a time, outside the timed part. They fit in a core's cache, as a live one does.
-const Batch = 128
+const Batch = 16
 
 // Time returns the nanoseconds that one Select takes in each batch. Every call has a fresh request.
 func (s *Subject) Time(batches int) (costs []float64) {

@@ -89,7 +89,11 @@ func (c Case) handlerJSON(dials []string) json.RawMessage {
 	if c.HalfDown {
 		pool += `, "health_checks": {"passive": {"fail_duration": "1h"}}`
 	}
-	return json.RawMessage(`{"load_balancing": {"selection_policy": {` + policy + `}}, ` + pool + `}`)
+	retries := "0"
+	if c.Retries {
+		retries = "1"
+	}
+	return json.RawMessage(`{"load_balancing": {"retries": ` + retries + `, "selection_policy": {` + policy + `}}, ` + pool + `}`)
 }
 
 var server = new(caddyhttp.Server)
