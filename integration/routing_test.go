@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -191,5 +192,41 @@ func TestPlaceholdersAreThoseOfTheLatestProxy(t *testing.T) {
 	p.load("text/caddyfile", strings.Replace(config, "http://"+strings.TrimPrefix(p.Site, "127.0.0.1"), twice, 1))
 	if why := p.get("/first", "X-Key", "k").Header.Get("Why"); why != "keyless:" {
 		t.Errorf("in a named route's second run: %q", why)
+	}
+}
+
+func TestEveryLayoutHasTheRingsFeatures(t *testing.T) {
+	t.Parallel()
+	for _, layout := range []string{"caddy", "nginx", "haproxy", "varnish"} {
+		t.Run(layout, func(t *testing.T) {
+			t.Parallel()
+			backends := startPool(t, 4)
+			a, site := backends.addresses, ringOf(backends.addresses, "headroom 1\nslow_start 1h\nlayout "+layout, "lb_retries 1")
+			p := startProxy(t, site)
+			before := p.place(200)
+			key := before.keyOf(a[0])
+			found := decode[state.Lookup](t, p.ring("lookup", "--json", key))
+			wantIn(t, p.ring("status", "--html", "status.html"), "layout "+layout)
+
+			backends.backends[0].Kill()
+			retried := p.place(200)
+			if wantOnlyMoved(t, before, retried, a[0]); found.Owner != a[0] || found.Next[0] != p.where("/", "X-Key", key) {
+				t.Errorf("lookup says %+v", found)
+			}
+			must(t, backends.backends[0].Start())
+			p.ring("drain", a[0])
+			wantSame(t, retried, p.place(200))
+			p.ring("undrain", a[0])
+			if counts := p.place(200).counts(); counts[a[0]] > 3 {
+				t.Errorf("at the start of a slow start: %v", counts)
+			}
+
+			for range 9 {
+				p.hold(backends, before.keyOf(a[1]))
+			}
+			if held := backends.backends[1].held.Load(); held > 5 {
+				t.Errorf("the owner holds %d of 9", held)
+			}
+		})
 	}
 }
