@@ -24,7 +24,7 @@ const (
 
 // colour steps by the golden angle, so that neighbours differ however many there are.
 func colour(member int) string {
-	return fmt.Sprintf("hsl(%.0f 62%% %d%%)", math.Mod(210+137.508*float64(member), 360), 46+7*(member%3))
+	return fmt.Sprintf("oklch(%d%% 0.14 %.0f)", 52+6*(member%3), math.Mod(255+137.508*float64(member), 360))
 }
 
 // dial is a ring with each member's arcs gathered into one sector.
