@@ -80,19 +80,22 @@ func (b *Balancer) Caps(upstreams []Upstream) []int {
 	defer s.release()
 	for i := range caps {
 		if b.Factor != 0 && b.Weights[i] > 0 && s.unavailable(i) == Owner {
-			caps[i] = b.limit(i, s.bound(i), false)
+			caps[i] = b.limit(i, s.fairLoad(i), false)
 		}
 	}
 	return caps
 }
 
-// limit is the load below which a member with the given bound takes a key.
-func (b *Balancer) limit(member, bound int, hot bool) int {
+// limit is the load below which a member takes a key.
+func (b *Balancer) limit(member, fairLoad int, hot bool) int {
+	bound, strainedBound := max(fairLoad, b.Headroom), max(fairLoad, (b.Headroom+1)/2)
 	switch isStrained := b.Members[member].Has(strained); {
 	case isStrained && hot:
 		// Were hot keys to keep it at its bound, it would never have its headroom back.
-		return bound / 2
-	case isStrained || hot:
+		return strainedBound / 2
+	case isStrained:
+		return strainedBound
+	case hot:
 		return bound
 	}
 	return bound + b.Headroom

@@ -202,8 +202,8 @@ func TestAMemberThatKeepsTurningKeysAwayLosesItsHeadroom(t *testing.T) {
 	if got := capAfter(16, 3, 10); got != 16 {
 		t.Errorf("three users lowered the cap to %d", got)
 	}
-	if got := capAfter(16, 20, 1); got != 8 {
-		t.Errorf("under strain the cap is %d", got)
+	if got := capAfter(16, 20, 1); got != 5 {
+		t.Errorf("under strain the cap is %d, want ceil(1.25 × 17 / 5)", got)
 	}
 	if got := capAfter(2, 20, 1); got != 16 {
 		t.Errorf("after recovery the cap is %d", got)

@@ -195,11 +195,12 @@ func (s *search) progress(member int) float64 {
 
 func (s *search) underLimit(member int) bool {
 	load := s.Upstreams[member].NumRequests()
-	// The bound is at least the headroom, which is often enough to know.
-	return s.Factor == 0 || load < s.limit(member, s.Headroom, s.hot) || load < s.limit(member, s.bound(member), s.hot)
+	// The least that the limit can be is often enough to know.
+	return s.Factor == 0 || load < s.limit(member, 1, s.hot) || load < s.limit(member, s.fairLoad(member), s.hot)
 }
 
-func (s *search) bound(member int) int {
+// fairLoad is ceil(balance_factor × T × s).
+func (s *search) fairLoad(member int) int {
 	if s.loadPerWeight == 0 {
 		load, weight := 1, 0.0
 		for i, u := range s.Upstreams {
@@ -210,7 +211,7 @@ func (s *search) bound(member int) int {
 		}
 		s.loadPerWeight = float64(load) / weight
 	}
-	return max(roundUp(min(s.Factor*s.loadPerWeight*s.effectiveWeight(member), 1e9)), s.Headroom, 1)
+	return max(roundUp(min(s.Factor*s.loadPerWeight*s.effectiveWeight(member), 1e9)), 1)
 }
 
 // effectiveWeight counts a member in slow start for the keys that it has so far.
