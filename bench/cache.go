@@ -77,7 +77,7 @@ func (t *tier) takeFetches() (total, peak int) {
 
 func cacheTier(s settings) error {
 	ramped := func(c contender, option string) contender {
-		c.name, c.slowStart = c.name+", "+option, fmt.Sprint((s.length / 2).Milliseconds(), "ms")
+		c.name, c.slowStart = c.name+", "+option, fmt.Sprint((s.length/2).Milliseconds(), "ms")
 		return c
 	}
 	rows := [][]string{{"", "steady", "8 grow to 10", "one fails", "failed requests"}}

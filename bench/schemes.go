@@ -27,7 +27,7 @@ const (
 
 func (c change) members(n int) (numbers []int) {
 	for i := range n + 1 {
-		if !(i == n && c != joined || i == n/2 && c == left) {
+		if absent := i == n && c != joined || i == n/2 && c == left; !absent {
 			numbers = append(numbers, i)
 		}
 	}

@@ -106,7 +106,7 @@ func (p *proxy) traffic(keys int, check func(key int, backend string)) (stop fun
 				key := (i*clients + client) % keys
 				reply, err := rig.Get(p.client, "http://"+p.Site, "X-Key", keyName(key))
 				if err != nil {
-					// Caddy resets a few connections as it swaps listeners at a reload, whatever the policy.
+					// A connection that waits on the old listener at a reload can be reset, whatever the policy.
 					reply, err = rig.Get(p.client, "http://"+p.Site, "X-Key", keyName(key))
 				}
 				if err != nil || reply.Status != http.StatusOK {

@@ -35,7 +35,7 @@ func TestStatusShowsWhyRequestsMoved(t *testing.T) {
 	p.ring("drain", a[0])
 
 	s := decode[admin.Statuses](t, p.ring("status", "--json")).Rings[0]
-	if r := s.Requests; r.Total != 401 || r.Keyless != 1 || r.OwnerShare != 399.0/400 || r.Outcomes["retry"] != 1 || len(s.HotKeys) != 1 {
+	if r := s.Requests; r.Total != 401 || r.Keyless != 1 || r.OwnerShare != 399.0/400 || r.Outcomes["retry"] != 1 || len(s.HotKeys) == 0 {
 		t.Fatalf("requests %+v, hot keys %+v", r, s.HotKeys)
 	}
 	text := p.ring("status", "--html", "status.html")

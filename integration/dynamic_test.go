@@ -144,3 +144,23 @@ func TestPoolPastTheLimitsUsesTheFallback(t *testing.T) {
 		t.Errorf("logged %+v, want one warning", warnings)
 	}
 }
+
+func TestDynamicMembersKeepHealthAndDrainsThroughAReload(t *testing.T) {
+	t.Parallel()
+	backends, names := startPool(t, 4), startResolver(t)
+	a := backends.addresses
+	names.set("app.test", a...)
+	site := names.ringOf(names.srv("app.test"), "slow_start 1h", "fail_duration 1m\nlb_retries 1")
+	p := startProxy(t, site)
+	p.place(1)
+	p.ring("drain", target(a[0]))
+	backends.backends[1].Kill()
+	before := p.place(200)
+	p.awaitLog(left, "unhealthy")
+	must(t, backends.backends[1].Start())
+
+	p.reload(site)
+	if wantSame(t, before, p.place(200)); len(before.counts()) != 2 || len(p.logged(left, joined)) != 2 {
+		t.Errorf("served by %v, with %+v", before.counts(), p.logged(left, joined))
+	}
+}
