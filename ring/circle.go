@@ -49,29 +49,38 @@ func newCircle(unsorted []point, step uint64) circle {
 	return c
 }
 
-// sortPoints sorts by radix on the top three bytes. Hashes are spread evenly,
-// so that leaves next to nothing for the insertion sort.
+// sortPoints sorts by radix on the top three bytes. It splits by the first, so that
+// the other passes stay in the cache. Hashes are spread evenly, so that leaves next
+// to nothing for the insertion sort.
 func sortPoints(points []point) []point {
-	spare := make([]point, len(points))
-	for shift := 40; shift < 64; shift += 8 {
-		var offsets [256]uint32
-		for _, p := range points {
-			offsets[uint8(p>>shift)]++
-		}
-		countsToOffsets(offsets[:])
-		for _, p := range points {
-			offset := &offsets[uint8(p>>shift)]
-			spare[*offset] = p
-			*offset++
-		}
-		points, spare = spare, points
-	}
-	for i, p := range points {
-		for ; i > 0 && points[i-1] > p; i-- {
-			points[i-1], points[i] = p, points[i-1]
+	sorted, start := make([]point, len(points)), uint32(0)
+	for _, end := range distribute(sorted, points, 56) {
+		part, scratch := sorted[start:end], points[:end-start]
+		if start = end; len(part) > 1 {
+			distribute(scratch, part, 40)
+			distribute(part, scratch, 48)
 		}
 	}
-	return points
+	for i, p := range sorted {
+		for ; i > 0 && sorted[i-1] > p; i-- {
+			sorted[i-1], sorted[i] = p, sorted[i-1]
+		}
+	}
+	return sorted
+}
+
+// distribute copies points in the stable order of one byte, and returns where each of its values ends.
+func distribute(dst, src []point, shift uint8) (offsets [256]uint32) {
+	for _, p := range src {
+		offsets[uint8(p>>shift)]++
+	}
+	countsToOffsets(offsets[:])
+	for _, p := range src {
+		offset := &offsets[uint8(p>>shift)]
+		dst[*offset] = p
+		*offset++
+	}
+	return offsets
 }
 
 func countsToOffsets(counts []uint32) {

@@ -1,6 +1,7 @@
 package ring
 
 import (
+	"bytes"
 	"encoding/binary"
 	"math"
 
@@ -23,12 +24,20 @@ func (l native) measure(m Member) (weight, points float64, err error) {
 }
 
 func (native) arrange(members []Member, counts []int) order {
+	// Inputs are written a batch ahead, since the CPU stalls on hashing bytes that it has just stored.
+	const batch = 64
 	points := make([]point, 0, sum(counts))
 	for member, m := range members {
-		input := append([]byte(m.Identity), 0, 0, 0, 0)
-		for i := range counts[member] {
-			binary.LittleEndian.PutUint32(input[len(m.Identity):], uint32(i))
-			points = append(points, newPoint(xxhash.Sum64(input)>>memberBits, member))
+		size := len(m.Identity) + 4
+		inputs := bytes.Repeat(append([]byte(m.Identity), 0, 0, 0, 0), min(batch, counts[member]))
+		for first := 0; first < counts[member]; first += batch {
+			n := min(batch, counts[member]-first)
+			for i := range n {
+				binary.LittleEndian.PutUint32(inputs[(i+1)*size-4:], uint32(first+i))
+			}
+			for i := range n {
+				points = append(points, newPoint(xxhash.Sum64(inputs[i*size:][:size])>>memberBits, member))
+			}
 		}
 	}
 	return newNativeOrder(points, members)
