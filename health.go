@@ -94,7 +94,7 @@ func (r *reporter) Reassigned(ring string, m state.Reassignment) {
 	r.logger.Info("request reassigned", zap.String("ring", ring),
 		zap.String("from", m.From), optional("from_identity", m.FromIdentity),
 		zap.String("to", m.To), optional("to_identity", m.ToIdentity),
-		zap.Stringer("reason", m.Reason), zap.String("key_hash", state.FormatHash(m.KeyHash)), optional("key", render.Printable(m.Key)),
+		zap.Stringer("reason", m.Reason), zap.String("key_hash", state.FormatHash(m.KeyHash)), optional("key", m.Key),
 		zap.Uint64("suppressed", m.Suppressed))
 }
 
@@ -106,9 +106,10 @@ func (r *reporter) Unchecked(ring string) {
 	r.logger.Warn("active health checks do not cover dynamic upstreams; use fail_duration and lb_retries for them", zap.String("ring", ring))
 }
 
+// optional is for text that may be missing and may come from a client.
 func optional(name, value string) zap.Field {
 	if value == "" {
 		return zap.Skip()
 	}
-	return zap.String(name, value)
+	return zap.String(name, render.Printable(value))
 }

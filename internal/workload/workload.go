@@ -107,9 +107,6 @@ func (s *Score) Add(r Request, owner, servedBy int, latency time.Duration) {
 	}
 }
 
-// Moved returns how many ordinary requests left their owner, and how many there were.
-func (s *Score) Moved() (moved, ordinary int) { return s.moved, s.ordinary }
-
 // OffOwner is the share of ordinary requests that left their owner.
 func (s *Score) OffOwner() float64 { return float64(s.moved) / float64(s.ordinary) }
 
