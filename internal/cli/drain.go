@@ -69,7 +69,7 @@ func awaitIdle(c *common, out *terminal, drain state.DrainState, timeout time.Du
 
 func printDrain(c *common, out *terminal, drain state.DrainState) error {
 	if c.json {
-		return printJSON(out, drain, "  ", "\n")
+		return printJSON(out, drain)
 	}
 	standing := "undrained"
 	if drain.Drained {

@@ -23,7 +23,7 @@ func lookupCommand(c *common) *cobra.Command {
 			return err
 		}
 		if c.json {
-			return printJSON(out, found, "  ", "\n")
+			return printJSON(out, found)
 		}
 		rows := [][]string{{"ring", found.Ring}}
 		if found.Pool != "" {

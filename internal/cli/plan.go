@@ -172,9 +172,6 @@ func (p *planner) planRing(from, to plan.Side) (*plan.Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	for i := range p.remove {
-		p.remove[i] = strings.TrimSpace(p.remove[i])
-	}
 	if to, err = to.Edited(p.remove, added); err != nil {
 		return nil, err
 	}

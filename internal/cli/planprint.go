@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"encoding/json"
 	"fmt"
 	"strconv"
 	"time"
@@ -29,10 +30,13 @@ func (p *planner) print(out *terminal, report planReport) error {
 	}
 	switch {
 	case p.json && p.keys != "":
+		text, err := json.MarshalIndent(report.Rings, "", "  ")
 		out.raw(`"rings": `)
-		return printJSON(out, report.Rings, "  ", "}\n")
+		out.json(text)
+		out.raw("}\n")
+		return err
 	case p.json:
-		return printJSON(out, report, "  ", "\n")
+		return printJSON(out, report)
 	}
 	for i, made := range report.Rings {
 		if i > 0 {
@@ -73,7 +77,8 @@ func (p *planner) printMoves(out *terminal, made *plan.Plan) error {
 			out.line(fmt.Sprintf("%-*s  %-*s  KEY", width, "FROM", width, "TO"))
 		}
 		if p.json {
-			_ = printJSON(out, move{key, flow.From, flow.To}, "", "")
+			text, _ := json.Marshal(move{key, flow.From, flow.To})
+			out.json(text)
 		} else {
 			out.line(fmt.Sprintf("%-*s  %-*s  %s", width, flow.From, width, flow.To, key))
 		}

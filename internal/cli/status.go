@@ -33,7 +33,7 @@ func statusCommand(c *common) *cobra.Command {
 			}
 		}
 		if c.json {
-			return printJSON(out, statuses, "  ", "\n")
+			return printJSON(out, statuses)
 		}
 		for i, status := range statuses.Rings {
 			if i > 0 {

@@ -53,12 +53,17 @@ func (t *terminal) table(rows [][]string) {
 	}
 }
 
-// printJSON also escapes the controls above U+001F, which JSON allows and terminals obey.
-func printJSON[T any](t *terminal, value T, indent, end string) error {
-	text, err := json.Marshal(value)
-	if indent != "" {
-		text, err = json.MarshalIndent(value, "", indent)
+func printJSON[T any](t *terminal, value T) error {
+	text, err := json.MarshalIndent(value, "", "  ")
+	if err == nil {
+		t.json(text)
+		t.raw("\n")
 	}
+	return err
+}
+
+// json also escapes the controls above U+001F, which JSON allows and terminals obey.
+func (t *terminal) json(text []byte) {
 	for _, r := range string(text) {
 		if r == '\n' || unicode.IsGraphic(r) {
 			_, _ = t.WriteRune(r)
@@ -68,6 +73,4 @@ func printJSON[T any](t *terminal, value T, indent, end string) error {
 			t.raw(fmt.Sprintf(`\u%04x`, unit))
 		}
 	}
-	t.raw(end)
-	return err
 }

@@ -17,10 +17,10 @@ import (
 
 // Source is one configured place to look for a key.
 type Source struct {
-	Source string   `json:"source"`
-	Name   string   `json:"name,omitempty"`
-	Ignore []string `json:"ignore,omitempty"`
-	Text   string   `json:"text,omitempty"`
+	Source string
+	Name   string
+	Ignore []string
+	Text   string
 }
 
 const sourceList = "header <field>, cookie <name>, query <name>, uri, path, host, client_ip, normalized_uri or a text with {placeholders}"

@@ -113,21 +113,15 @@ func (t *Table) Alias(member int) string {
 // ring.None: the one with its address, or else the departed one whose
 // configured identity it took over.
 func (t *Table) Predecessors(earlier *Table) []int {
-	byAddress, departed := earlier.byAddress(), map[string]int{}
-	current := t.byAddress()
+	predecessors, current, departed := t.Stayers(earlier), t.byAddress(), map[string]int{}
 	for i, address := range earlier.Canonicals {
 		if _, stays := current[address]; !stays {
 			departed[earlier.Members[i].Identity] = i
 		}
 	}
-	predecessors := make([]int, len(t.Members))
-	for i, address := range t.Canonicals {
-		if before, found := byAddress[address]; found {
+	for i, m := range t.Members {
+		if before, found := departed[m.Identity]; found && t.named[i] && predecessors[i] == ring.None {
 			predecessors[i] = before
-		} else if before, found := departed[t.Members[i].Identity]; found && t.named[i] {
-			predecessors[i] = before
-		} else {
-			predecessors[i] = ring.None
 		}
 	}
 	return predecessors
@@ -141,13 +135,15 @@ func (t *Table) byAddress() map[string]int {
 	return members
 }
 
-// Stayers is Predecessors for the members whose address is unchanged.
+// Stayers gives for each member the one with its address in an earlier table, or ring.None.
 func (t *Table) Stayers(earlier *Table) []int {
-	stayers := t.Predecessors(earlier)
-	for i, before := range stayers {
-		if before != ring.None && earlier.Canonicals[before] != t.Canonicals[i] {
-			stayers[i] = ring.None
+	byAddress, stayers := earlier.byAddress(), make([]int, len(t.Members))
+	for i, address := range t.Canonicals {
+		before, found := byAddress[address]
+		if !found {
+			before = ring.None
 		}
+		stayers[i] = before
 	}
 	return stayers
 }

@@ -33,9 +33,7 @@ type Plan struct {
 	Flows []Flow   `json:"flows"`
 	Notes []string `json:"notes"`
 
-	// predecessors gives for each new member the old one that is the same backend.
-	predecessors []int
-	flowIndex    map[[2]int]int
+	flowIndex map[[2]int]int
 }
 
 // Endpoint is the ring on one side of the change.
@@ -92,7 +90,6 @@ func New(from, to Side) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.predecessors = toTable.Predecessors(fromTable)
 	p.listMembers(fromTable, toTable)
 	p.measure()
 	p.annotate(from, to)
@@ -115,13 +112,15 @@ func (e *Endpoint) build(s Side) (table *placement.Table, err error) {
 	return table, nil
 }
 
+// listMembers keeps the old members' indexes as their rows, so a key stays if its new owner's row is its old owner.
 func (p *Plan) listMembers(from, to *placement.Table) {
+	predecessors := to.Predecessors(from)
 	for i, share := range p.From.Ring.Shares() {
 		p.From.Rows = append(p.From.Rows, i)
 		p.Members = append(p.Members, Member{Upstream: from.Addresses[i], Change: "removed", Before: share})
 	}
 	for i, share := range p.To.Ring.Shares() {
-		row, change := p.predecessors[i], ""
+		row, change := predecessors[i], ""
 		switch {
 		case row == ring.None:
 			row, change = len(p.Members), "added"
@@ -142,7 +141,7 @@ func (p *Plan) measure() {
 	p.Samples = difference.Samples
 	slices.SortStableFunc(difference.Flows, func(a, b ring.Flow) int { return cmp.Compare(b.Share, a.Share) })
 	for _, flow := range difference.Flows {
-		if p.predecessors[flow.To] != flow.From {
+		if p.To.Rows[flow.To] != flow.From {
 			p.flow(flow.From, flow.To).Share = flow.Share
 			p.Moved += flow.Share
 		}
@@ -164,7 +163,7 @@ func (p *Plan) measure() {
 }
 
 func (p *Plan) moduloMoves(before, after uint64) bool {
-	return p.predecessors[p.To.slots[after%uint64(len(p.To.slots))]] != p.From.slots[before%uint64(len(p.From.slots))]
+	return p.To.Rows[p.To.slots[after%uint64(len(p.To.slots))]] != p.From.slots[before%uint64(len(p.From.slots))]
 }
 
 func (p *Plan) flow(from, to int) *Flow {
@@ -199,7 +198,7 @@ func (p *Plan) Place(text string) (flow *Flow) {
 	if p.moduloMoves(before.Hash(), after.Hash()) {
 		p.Keys.Modulo++
 	}
-	if from, to := p.From.Ring.Owner(before), p.To.Ring.Owner(after); p.predecessors[to] != from {
+	if from, to := p.From.Ring.Owner(before), p.To.Ring.Owner(after); p.To.Rows[to] != from {
 		flow = p.flow(from, to)
 		flow.Keys++
 		p.Keys.Moved++

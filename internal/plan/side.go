@@ -65,9 +65,11 @@ func (s Side) Build() (table *placement.Table, usable *ring.Ring, err error) {
 
 // Edited returns the side with members removed, by address or identity, and dial addresses added.
 func (s Side) Edited(remove, add []string) (Side, error) {
+	hadMembers := len(s.Dials) > 0
+	fromSRV := s.Dynamic && slices.ContainsFunc(s.Dials, func(dial string) bool { return strings.Contains(dial, ".:") })
 	s.Dials, s.Spec.Weight, s.Spec.Identity = slices.Clone(s.Dials), maps.Clone(s.Spec.Weight), maps.Clone(s.Spec.Identity)
-	listed := slices.Clone(s.Dials)
 	for _, upstream := range remove {
+		upstream = strings.TrimSpace(upstream)
 		for _, address := range placement.Expand(upstream) {
 			i := slices.IndexFunc(s.Dials, func(dial string) bool {
 				return placement.Canonical(dial) == address || upstream != "" && s.Spec.Identity[placement.Canonical(dial)] == upstream
@@ -87,12 +89,12 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 		if s.has(dial) {
 			return s, fmt.Errorf("ring %q already has the upstream %s", s.Name, dial)
 		}
-		if s.Dynamic && slices.ContainsFunc(listed, func(other string) bool { return strings.Contains(other, ".:") }) {
+		if fromSRV {
 			dial = rooted(dial)
 		}
 		s.Dials = append(s.Dials, dial)
 	}
-	if len(s.Dials) == 0 && len(listed) > 0 {
+	if len(s.Dials) == 0 && hadMembers {
 		return s, fmt.Errorf("ring %q would have no upstream left; keep or add one", s.Name)
 	}
 	return s, nil

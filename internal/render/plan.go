@@ -73,17 +73,10 @@ func (v *planView) drawArcs() {
 		break
 	}
 	v.Window = windowFrom(v.From.Ring, position)
-	v.Before, v.After, v.Moving = v.blocks(rowArcs(v.From)), v.blocks(rowArcs(v.To)), v.blocks(v.movingArcs())
-}
-
-func (v *planView) blocks(arcs iter.Seq[ring.Arc]) (blocks []block) {
-	for arc := range arcs {
-		if arc.Start >= v.Window.End {
-			break
-		}
-		blocks = v.Window.add(blocks, arc, v.Members[arc.Member].Upstream)
-	}
-	return blocks
+	upstream := func(row int) string { return v.Members[row].Upstream }
+	v.Before = v.Window.blocks(rowArcs(v.From), upstream)
+	v.After = v.Window.blocks(rowArcs(v.To), upstream)
+	v.Moving = v.Window.blocks(v.movingArcs(), upstream)
 }
 
 // rowArcs yields a side's arcs with rows of the plan for members.

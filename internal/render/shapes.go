@@ -2,6 +2,7 @@ package render
 
 import (
 	"fmt"
+	"iter"
 	"math"
 	"strconv"
 
@@ -91,18 +92,24 @@ type block struct {
 	Number string
 }
 
-// add appends the part of an arc that lies in the window. The arc's member is a row of the table.
-func (w window) add(blocks []block, arc ring.Arc, title string) []block {
-	start, end := max(arc.Start, w.Start), min(arc.End, w.End)
-	if end <= start {
-		return blocks
-	}
+// blocks draws the parts of arcs that lie in the window. An arc's member is a row of the table.
+func (w window) blocks(arcs iter.Seq[ring.Arc], title func(row int) string) (blocks []block) {
 	scale := func(length float64) float64 { return math.Round(100*stripWidth*length/w.Length()) / 100 }
-	b := block{X: scale(start - w.Start), Width: scale(end - start), Colour: colour(arc.Member), Title: title}
-	if number := strconv.Itoa(arc.Member + 1); b.Width > float64(4+6*len(number)) {
-		b.Number = number
+	for arc := range arcs {
+		if arc.Start >= w.End {
+			break
+		}
+		start, end := max(arc.Start, w.Start), min(arc.End, w.End)
+		if end <= start {
+			continue
+		}
+		b := block{X: scale(start - w.Start), Width: scale(end - start), Colour: colour(arc.Member), Title: title(arc.Member)}
+		if number := strconv.Itoa(arc.Member + 1); b.Width > float64(4+6*len(number)) {
+			b.Number = number
+		}
+		blocks = append(blocks, b)
 	}
-	return append(blocks, b)
+	return blocks
 }
 
 func (b block) Middle() float64 { return b.X + b.Width/2 }

@@ -47,9 +47,7 @@ func newStatusView(s state.Status) statusView {
 	// A pool that forms no ring has its error on the page already.
 	if table, usable, err := plan.Running(s).Build(); err == nil && usable.Points() > 0 {
 		v.Window = windowFrom(usable, 0)
-		for arc := range usable.Arcs() {
-			v.Arcs = v.Window.add(v.Arcs, arc, table.Addresses[arc.Member])
-		}
+		v.Arcs = v.Window.blocks(usable.Arcs(), func(row int) string { return table.Addresses[row] })
 	}
 	return v
 }

@@ -9,9 +9,10 @@ import (
 
 // Server is a backend that can die and come back at the same address.
 type Server struct {
-	Address string
-	Handler http.Handler
-	running *http.Server
+	Address  string
+	Handler  http.Handler
+	running  *http.Server
+	listener net.Listener
 }
 
 // Start listens, and does nothing if the server runs already.
@@ -24,26 +25,16 @@ func (s *Server) Start() error {
 		return err
 	}
 	running := &http.Server{Handler: s.Handler, ReadHeaderTimeout: time.Minute, MaxHeaderBytes: 4 << 20}
-	s.running = running
+	s.running, s.listener = running, listener
 	go func() { _ = running.Serve(listener) }()
-	// Serve must have the listener before Kill can close it.
-	response, err := (&http.Client{Transport: &http.Transport{DisableKeepAlives: true}}).Do(optionsRequest(s.Address))
-	if err != nil {
-		return err
-	}
-	return response.Body.Close()
-}
-
-// optionsRequest is answered by net/http itself, so that no handler counts it.
-func optionsRequest(address string) *http.Request {
-	request, _ := http.NewRequest(http.MethodOptions, "http://"+address, nil)
-	request.URL.Opaque = "*"
-	return request
+	return nil
 }
 
 // Kill closes the listener and every connection at once.
 func (s *Server) Kill() {
 	if s.running != nil {
+		// Serve may not have taken the listener yet.
+		_ = s.listener.Close()
 		_ = s.running.Close()
 		s.running = nil
 	}
