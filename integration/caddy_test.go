@@ -178,6 +178,10 @@ func (p *proxy) load(contentType, config string) rig.Reply {
 	if !strings.Contains(reply.Body, "adapting config") {
 		eventually(p.t, "the old admin server has stopped", func() bool { return strings.Count(p.Output(), "stopped previous server") > stopped })
 	}
+	// So does the site's old server. Only the goroutines show when just the new two are left.
+	eventually(p.t, "the site's old server has stopped", func() bool {
+		return strings.Count(p.ask(http.MethodGet, "/debug/pprof/goroutine?debug=2", "", "").Body, "net/http.(*Server).Serve(") == 2
+	})
 	p.client.CloseIdleConnections()
 	return reply
 }

@@ -49,7 +49,7 @@ func (p Peer) Start(dir, pool string) (*Process, error) {
 	if err := os.WriteFile(file, []byte(pool), 0o600); err != nil {
 		return nil, err
 	}
-	return start(exec.Command(program, args...), address, listening)
+	return start(exec.Command(program, args...), address, func(*Process) bool { return listening(address) })
 }
 
 const nginxFrame = `daemon off;

@@ -25,11 +25,12 @@ var lastPort = func() *atomic.Int32 {
 	return port
 }()
 
-// FreeAddress returns a loopback address that nothing listens on.
+// FreeAddress returns a loopback address that nothing listens on. It does not try to
+// listen there, since a process that is being forked would hold the port for a moment.
 func FreeAddress() string {
 	for range portCount {
 		address := "127.0.0.1:" + strconv.Itoa(int(firstPort+lastPort.Add(1)%portCount))
-		if listener, err := net.Listen("tcp", address); err == nil && listener.Close() == nil {
+		if !listening(address) {
 			return address
 		}
 	}
@@ -49,8 +50,8 @@ type Process struct {
 
 const startTimeout, stopTimeout = time.Minute, 10 * time.Second
 
-func listening(p *Process) bool {
-	conn, err := net.Dial("tcp", p.Address)
+func listening(address string) bool {
+	conn, err := net.Dial("tcp", address)
 	return err == nil && conn.Close() == nil
 }
 

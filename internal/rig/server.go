@@ -1,9 +1,11 @@
 package rig
 
 import (
+	"errors"
 	"io"
 	"net"
 	"net/http"
+	"syscall"
 	"time"
 )
 
@@ -21,6 +23,11 @@ func (s *Server) Start() error {
 		return nil
 	}
 	listener, err := net.Listen("tcp", s.Address)
+	// A process that is being forked may still hold the listener that Kill closed.
+	for tries := 0; errors.Is(err, syscall.EADDRINUSE) && tries < 200; tries++ {
+		time.Sleep(5 * time.Millisecond)
+		listener, err = net.Listen("tcp", s.Address)
+	}
 	if err != nil {
 		return err
 	}
