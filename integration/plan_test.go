@@ -149,3 +149,24 @@ func TestKeyFilesAsPeopleSaveThem(t *testing.T) {
 		}
 	}
 }
+
+func TestPlanWarnsThatIPHashIsNotClientIP(t *testing.T) {
+	t.Parallel()
+	p := newProxy(t)
+	site := func(policy string) string { return "reverse_proxy a:1-3 {\nlb_policy " + policy + "\n}" }
+	next := p.configFile("new", site("consistent_ring client_ip {\nlayout caddy\n}"))
+	for policy, warns := range map[string]bool{"ip_hash": true, "client_ip_hash": false} {
+		if text := p.ring("plan", "--from", p.configFile("old", site(policy)), "--config", next); strings.Contains(text, "The key source changes") != warns {
+			t.Errorf("from %s:\n%s", policy, text)
+		}
+	}
+}
+
+func TestPlanWithKeysStillReportsARingThatGoes(t *testing.T) {
+	t.Parallel()
+	p := newProxy(t)
+	kept := ringOf([]string{"a:1-3"}, "name kept", "")
+	old := p.configFile("old", route("/gone", ringOf([]string{"b:1-3"}, "name gone", ""))+kept)
+	output := p.plan("--from", old, "--config", p.configFile("new", kept), "--keys", p.file("keys.txt", keyLines(3)))
+	wantIn(t, strings.Join(output.Skipped, "\n"), `"gone" is not in the new config`)
+}

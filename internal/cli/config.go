@@ -87,8 +87,12 @@ func (f *ringFinder) visitProxy(node json.RawMessage) error {
 }
 
 // stockSources gives the key source that stands for each of Caddy's own hash policies.
-var stockSources = map[string]string{
-	"header": "header", "query": "query", "uri_hash": "uri", "client_ip_hash": "client_ip", "ip_hash": "client_ip",
+var stockSources = map[string]key.Source{
+	"header":         {Source: "header"},
+	"query":          {Source: "query"},
+	"uri_hash":       {Source: "uri"},
+	"client_ip_hash": {Source: "client_ip"},
+	"ip_hash":        {Source: "template", Text: "{http.request.remote.host}"},
 }
 
 func (f *ringFinder) visitPolicy(raw json.RawMessage, proxy *reverseproxy.Handler, side plan.Side) error {
@@ -104,7 +108,8 @@ func (f *ringFinder) visitPolicy(raw json.RawMessage, proxy *reverseproxy.Handle
 		return value
 	}
 	if source, isHash := stockSources[text("policy")]; isHash {
-		spelled, _ := key.Source{Source: source, Name: text("field") + text("key")}.Clean()
+		source.Name = text("field") + text("key")
+		spelled, _ := source.Clean()
 		side.Name, side.Stock = "lb_policy "+text("policy"), true
 		side.Spec = placement.Spec{Layout: "caddy", Replicas: 1, Key: []string{spelled.String()}}
 		f.stock = append(f.stock, side)

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"strconv"
@@ -30,10 +31,10 @@ func (p *planner) print(out *terminal, report planReport) error {
 	}
 	switch {
 	case p.json && p.keys != "":
-		text, err := json.MarshalIndent(report.Rings, "", "  ")
-		out.raw(`"rings": `)
-		out.json(text)
-		out.raw("}\n")
+		// The moves have opened the object.
+		text, err := json.MarshalIndent(report, "", "  ")
+		out.json(bytes.TrimPrefix(text, []byte("{\n")))
+		out.raw("\n")
 		return err
 	case p.json:
 		return printJSON(out, report)
