@@ -132,14 +132,16 @@ func TestWeightsIdentitiesAndListOrder(t *testing.T) {
 
 func TestReplicasShareAKey(t *testing.T) {
 	t.Parallel()
-	p := startProxy(t, ringOf(startPool(t, 5).addresses, "replicas 2", "header_down Replicas {rp.ring.replicas}"))
-	var served placement
-	for range 60 {
-		served = append(served, p.where("/", "X-Key", "popular"))
-	}
-	replicas := strings.Split(p.get("/", "X-Key", "popular").Header.Get("Replicas"), ",")
-	if counts := served.counts(); len(replicas) != 2 || len(counts) != 2 || counts[replicas[0]] == 0 || counts[replicas[1]] == 0 {
-		t.Errorf("replicas %v, served by %v", replicas, counts)
+	for _, layout := range []string{"native", "caddy", "nginx", "haproxy", "varnish"} {
+		p := startProxy(t, ringOf(startPool(t, 5).addresses, "replicas 2\nlayout "+layout, "header_down Replicas {rp.ring.replicas}"))
+		var served placement
+		for range 60 {
+			served = append(served, p.where("/", "X-Key", "popular"))
+		}
+		replicas := strings.Split(p.get("/", "X-Key", "popular").Header.Get("Replicas"), ",")
+		if counts := served.counts(); len(replicas) != 2 || len(counts) != 2 || counts[replicas[0]] == 0 || counts[replicas[1]] == 0 {
+			t.Errorf("layout %s: replicas %v, served by %v", layout, replicas, counts)
+		}
 	}
 }
 
