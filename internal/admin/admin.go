@@ -20,7 +20,7 @@ import (
 // Prefix begins every route.
 const Prefix = "/consistent_ring/"
 
-// maxBody matches Caddy's default limit on a request's headers, and so on a key.
+// maxBody is far above the 16 KiB that Caddy allows a request's headers, and so a key, by default.
 const maxBody = 1 << 20
 
 // Statuses is the answer of the status route.
