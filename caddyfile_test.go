@@ -8,7 +8,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 
 	consistentring "github.com/caddyconsistentring/caddy-consistent-ring"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig/selection"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/selection"
 )
 
 func adapt(t *testing.T, text string) (string, error) {

@@ -14,7 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig/selection"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/selection"
 )
 
 func provision(t testing.TB, c selection.Case) *selection.Subject {

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/workload"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
 
 const (

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig/selection"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/selection"
 )
 
 func selectCost(settings) error {

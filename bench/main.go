@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 // progress is a logger of its own, since Caddy takes over the standard one.

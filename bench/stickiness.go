@@ -4,8 +4,8 @@ import (
 	"fmt"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/workload"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
 
 // result has one contender's scores, in the order of workload.Kinds.

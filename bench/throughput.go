@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 func throughput(s settings) error {

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 // backend answers with its own address.

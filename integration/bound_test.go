@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/workload"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
 
 func TestHeldRequestsOfOneKeyStayUnderTheCap(t *testing.T) {

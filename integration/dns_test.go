@@ -12,7 +12,7 @@ import (
 
 	"github.com/miekg/dns"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 // resolver is a DNS server whose answers come in a new order each time. An

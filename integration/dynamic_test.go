@@ -7,7 +7,7 @@ import (
 	"net/http"
 	"testing"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 func TestFleetAgreesThroughDNSChanges(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 var builtCaddy = flag.String("caddy", "", "a binary from xcaddy.sh to serve the example with")

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/rig"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/workload"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/workload"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
 
 // Farm is a set of backends that answer with their own index.
