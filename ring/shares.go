@@ -167,3 +167,53 @@ func (t *flowTally) difference(samples int) Difference {
 	slices.SortFunc(d.Flows, func(a, b Flow) int { return cmp.Or(a.From-b.From, a.To-b.To) })
 	return d
 }
+
+// DiffWithout is Diff(r.Without(before...), r.Without(after...)). In the native
+// and nginx layouts it takes one pass over the points and builds neither ring.
+func (r *Ring) DiffWithout(before, after []int) Difference {
+	presentBefore, presentAfter := r.present(before), r.present(after)
+	if slices.Contains(presentBefore, true) && slices.Contains(presentAfter, true) {
+		switch o := r.order.(type) {
+		case *nativeOrder:
+			return newFlowTally(r, r).sweep(&o.circle, presentBefore, presentAfter)
+		case *nginxOrder:
+			return newFlowTally(r, r).sweep(&o.circle, presentBefore, presentAfter)
+		}
+	}
+	return Diff(r.Without(before...), r.Without(after...))
+}
+
+func (r *Ring) present(away []int) []bool {
+	present := make([]bool, len(r.members))
+	for member, points := range r.points {
+		present[member] = points > 0
+	}
+	for _, member := range away {
+		present[member] = false
+	}
+	return present
+}
+
+// sweep goes anticlockwise, so that the last present member met is the owner of each arc.
+func (t *flowTally) sweep(c *circle, before, after []bool) Difference {
+	first := func(present []bool) int {
+		return c.points[max(slices.IndexFunc(c.points, func(p point) bool { return present[p.member()] }), 0)].member()
+	}
+	from, to, end := first(before), first(after), uint64(fullCircle)
+	for _, p := range slices.Backward(c.points) {
+		start := p.position() + c.step
+		if share := fraction(end - start); from == to {
+			t.stayed[from] += share
+		} else {
+			t.add(from, to, share)
+		}
+		if end = start; before[p.member()] {
+			from = p.member()
+		}
+		if after[p.member()] {
+			to = p.member()
+		}
+	}
+	t.add(from, to, fraction(end))
+	return t.difference(0)
+}
