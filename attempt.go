@@ -1,16 +1,17 @@
 package consistentring
 
 import (
+	"context"
 	"net/http"
 	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -24,29 +25,37 @@ type attempt struct {
 	request *http.Request
 	// key is read once, since a retry carries the last attempt's header_up edits.
 	key      string
-	view     *state.View
+	picker   *cluster.Picker
 	selected *reverseproxy.Upstream
 	// earlier is the attempt before, by any policy, for the same client request.
 	earlier *attempt
-	owner   int32
-	outcome balance.Outcome
+	// held is nil for an attempt that has nothing to give back at its end.
+	held          *heldTicket
+	member, owner int32
+	outcome       balance.Outcome
 	// retries is set if the attempt avoided the upstreams of those before it.
 	retries bool
 }
 
-// selectsOnce reports whether a request can reach this handler's Select only once.
-func selectsOnce(parent *reverseproxy.Handler, server *caddyhttp.Server) bool {
-	return parent != nil && parent.LoadBalancing.Retries == 0 && parent.LoadBalancing.TryDuration == 0 &&
-		(server == nil || len(server.NamedRoutes) == 0)
+type heldTicket struct {
+	cluster.Ticket
+	stop func() bool
 }
 
-// sharedVariables returns where attempts find each other, or nil if this is sure to be the request's only one.
-func (s *Selection) sharedVariables(r *http.Request) map[string]any {
-	if s.selectsOnce && s.generation.policies == 1 {
-		return nil
+// holdUntilTheEnd goes by the request's context, since Caddy tells a policy nothing of a request's end.
+func (a *attempt) holdUntilTheEnd(ticket cluster.Ticket) {
+	if ticket != (cluster.Ticket{}) {
+		held := &heldTicket{Ticket: ticket}
+		a.held, held.stop = held, context.AfterFunc(a.request.Context(), func() { held.End(false) })
 	}
-	vars, _ := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
-	return vars
+}
+
+// abandon ends an attempt that has failed.
+func (a *attempt) abandon() {
+	a.policy.revision.CountRetry(a.outcome)
+	if a.held != nil && a.held.stop() {
+		a.held.End(true)
+	}
 }
 
 // retried returns the attempt whose failure led to this one, or nil.
@@ -69,27 +78,31 @@ func (a *attempt) tried() (dials []string) {
 	return dials
 }
 
-// publish allocates only now, which overlaps with the ring lookup's wait for memory.
-func (a *attempt) publish(vars map[string]any) {
-	repl, _ := a.request.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
-	switch {
-	case vars != nil:
-		if vars[attemptVar] = new(*a); repl != nil && a.earlier == nil {
-			repl.Map(func(name string) (any, bool) {
-				if latest, ok := vars[attemptVar].(*attempt); ok {
-					return latest.placeholder(name)
-				}
-				return nil, false
-			})
-		}
-	case repl != nil:
-		repl.Map(a.placeholder)
+// publish makes the attempt the request's latest. It reports whether a fallback has published one of its own meanwhile.
+func (a *attempt) publish(vars map[string]any) (delegated bool) {
+	if vars == nil {
+		return false
 	}
+	if a.owner == ring.None {
+		latest, _ := vars[attemptVar].(*attempt)
+		delegated, a.earlier = latest != a.earlier, latest
+	}
+	if vars[attemptVar] = a; a.earlier != nil {
+		return delegated
+	}
+	if repl, ok := a.request.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer); ok {
+		repl.Map(func(name string) (any, bool) {
+			if latest, ok := vars[attemptVar].(*attempt); ok {
+				return latest.placeholder(name)
+			}
+			return nil, false
+		})
+	}
+	return delegated
 }
 
-// placeholder works a value out only when it is asked for. The receiver is a
-// value, so that the method and its attempt take one allocation.
-func (a attempt) placeholder(name string) (any, bool) {
+// placeholder works a value out only when it is asked for.
+func (a *attempt) placeholder(name string) (any, bool) {
 	name, ours := strings.CutPrefix(name, "http.reverse_proxy.ring.")
 	if !ours {
 		return nil, false
@@ -98,11 +111,11 @@ func (a attempt) placeholder(name string) (any, bool) {
 	case name == "reason":
 		return a.outcome.String(), true
 	case name == "key_hash" && a.key != "":
-		return state.FormatHash(ring.NewKey(a.key).Hash()), true
+		return report.FormatHash(ring.NewKey(a.key).Hash()), true
 	case name == "owner" && placed:
-		return a.view.Table.Addresses[a.owner], true
+		return a.picker.Table.Addresses[a.owner], true
 	case name == "replicas" && placed:
-		return strings.Join(a.view.Table.Preferred(ring.NewKey(a.key), a.view.Balancer.Replicas), ","), true
+		return strings.Join(a.picker.Table.Preferred(ring.NewKey(a.key), a.picker.Balancer.Replicas), ","), true
 	}
 	return "", name == "key_hash" || name == "owner" || name == "replicas"
 }

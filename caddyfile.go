@@ -5,26 +5,30 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/dustin/go-humanize"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
-// usages has the arguments of each option but key and fallback, whose number varies.
+// usages has the arguments of the options that take a fixed number of them.
 var usages = map[string][]string{
 	"name":           {"<ring name>"},
 	"vnodes":         {"<n>"},
 	"weight":         {"<upstream>", "<weight>"},
 	"identity":       {"<upstream>", "<text>"},
 	"balance_factor": {"<factor>|off"},
-	"headroom":       {"<n>"},
+	"headroom":       {"<n>|auto"},
+	"max_body":       {"<size>"},
 	"replicas":       {"<n>"},
 	"slow_start":     {"<duration>|off"},
 	"layout":         {"native|caddy|nginx|haproxy|varnish"},
@@ -40,12 +44,18 @@ var usages = map[string][]string{
 //		vnodes <n>
 //		weight <upstream> <weight>
 //		identity <upstream> <text>
+//		backup <upstream>...
 //		balance_factor <factor>|off
-//		headroom <n>
+//		headroom <n>|auto
 //		replicas <n>
 //		slow_start <duration>|off
 //		layout native|caddy|nginx|haproxy|varnish
 //		log_keys
+//		max_body <size>
+//		pin [<idle>] {
+//			max <n>
+//			store memory | file [<folder>] | redis <url>
+//		}
 //	}
 func (s *Selection) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
@@ -71,15 +81,18 @@ func (s *Selection) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 
 func (s *Selection) unmarshalOption(d *caddyfile.Dispenser, option string, lines origin.Lines) error {
 	usage, fixedArgs := usages[option]
-	if !fixedArgs && option != "key" && option != "fallback" {
-		return d.Errf("unknown option %q; consistent_ring has key, fallback, name, vnodes, weight, identity, "+
-			"balance_factor, headroom, replicas, slow_start, layout and log_keys", d.Val())
+	if !fixedArgs && !slices.Contains([]string{"key", "fallback", "backup", "pin"}, option) {
+		return d.Errf("unknown option %q; consistent_ring has key, fallback, name, vnodes, weight, identity, backup, "+
+			"balance_factor, headroom, replicas, slow_start, layout, log_keys, max_body and pin", d.Val())
 	}
-	if repeatable := option == "key" || len(usage) == 2; !lines.Add(d, option, "") && !repeatable {
+	if repeatable := option == "key" || option == "backup" || len(usage) == 2; !lines.Add(d, option, "") && !repeatable {
 		return d.Errf("%s: %w", option, errRepeated)
 	}
-	if option == "fallback" {
+	switch option {
+	case "fallback":
 		return s.unmarshalFallback(d)
+	case "pin":
+		return s.unmarshalPin(d)
 	}
 	args := d.RemainingArgs()
 	if d.NextBlock(d.Nesting()) {
@@ -110,7 +123,15 @@ func (s *Selection) setOption(option string, args []string) (err error) {
 	case "vnodes":
 		s.VNodes, err = parseInt(args[0])
 	case "headroom":
-		s.Headroom, err = parseInt(args[0])
+		if !isWord(args[0], "auto") {
+			s.Headroom, err = parseInt(args[0])
+		}
+	case "backup":
+		if s.Backup = append(s.Backup, args...); len(args) == 0 {
+			err = errors.New(`needs an upstream, as in "backup standby:8080"`)
+		}
+	case "max_body":
+		s.MaxBody, err = parseSize(args[0])
 	case "replicas":
 		s.Replicas, err = parseInt(args[0])
 	case "weight":
@@ -160,6 +181,45 @@ func (s *Selection) unmarshalFallback(d *caddyfile.Dispenser) error {
 	return nil
 }
 
+// unmarshalPin never repeats a store's arguments, which may hold a password.
+func (s *Selection) unmarshalPin(d *caddyfile.Dispenser) (err error) {
+	s.Pin = new(Pin)
+	if args := d.RemainingArgs(); len(args) > 0 {
+		idle, err := caddy.ParseDuration(strings.ToLower(strings.TrimSpace(args[0])))
+		if err != nil || idle <= 0 || len(args) > 1 {
+			return d.Errf(`pin: takes only an idle time, as in "pin 30m"; max and store go in its block`)
+		}
+		s.Pin.Idle = caddy.Duration(idle)
+	}
+	for nesting := d.Nesting(); d.NextBlock(nesting); {
+		switch option, args := strings.ToLower(d.Val()), d.RemainingArgs(); {
+		case option == "max" && s.Pin.Max != nil, option == "store" && s.Pin.Store != "":
+			return d.Errf("pin: %s %w", option, errRepeated)
+		case option == "max" && len(args) == 1:
+			if s.Pin.Max, err = parseInt(args[0]); err != nil {
+				return d.Errf("pin: max: %w", err)
+			}
+		case option == "store" && len(args) == 1:
+			s.Pin.Store = strings.ToLower(args[0])
+		case option == "store" && len(args) == 2 && isWord(args[0], "file"):
+			s.Pin.Store, s.Pin.Folder = "file", args[1]
+		case option == "store" && len(args) == 2 && isWord(args[0], "redis"):
+			s.Pin.Store, s.Pin.URL = "redis", args[1]
+		default:
+			return d.Err(`pin: its block takes "max <n>" and "store memory", "store file [<folder>]" or "store redis <url>"`)
+		}
+	}
+	return nil
+}
+
+func parseSize(text string) (*int, error) {
+	size, err := humanize.ParseBytes(strings.TrimSpace(text))
+	if err != nil {
+		return nil, fmt.Errorf("%q is not a size; write one like 8MiB", text)
+	}
+	return new(int(min(size, math.MaxInt32))), nil
+}
+
 func parseInt(text string) (*int, error) {
 	n, err := strconv.Atoi(strings.TrimSpace(text))
 	if errors.Is(err, strconv.ErrRange) {
@@ -180,7 +240,7 @@ func parseFloat(text string) (float64, error) {
 }
 
 func parseFactor(text string) (json.RawMessage, error) {
-	if isOff(text) {
+	if isWord(text, "off") {
 		return json.Marshal("off")
 	}
 	factor, err := parseFloat(text)

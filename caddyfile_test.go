@@ -56,6 +56,27 @@ func TestEveryOptionHasAJSONForm(t *testing.T) {
 	provision(t, selection.Case{Upstreams: 3, Options: everyOptionJSON[1 : len(everyOptionJSON)-1]})
 }
 
+func TestPinsBackupsAndBodiesHaveAJSONForm(t *testing.T) {
+	const text = "consistent_ring JSON params.0.id {\nkey conversation\nheadroom Auto\nbackup 10.0.0.3:8080\nbackup 10.0.0.2:8080\nmax_body 1MiB\n" +
+		"Pin 2H {\nMAX 10\nstore Memory\n}\n}"
+	const want = `{"key":[{"source":"json","path":"params.0.id"},{"source":"conversation"}],"backup":["10.0.0.3:8080","10.0.0.2:8080"],` +
+		`"max_body":1048576,"pin":{"idle":7200000000000,"max":10,"store":"memory"}}`
+	if got, err := adapt(t, text); got != want {
+		t.Errorf("got %s, %v", got, err)
+	}
+	provision(t, selection.Case{Upstreams: 3, Options: `"headroom": "auto", ` + want[1:len(want)-1]})
+}
+
+func TestAStoreURLIsNeverRepeated(t *testing.T) {
+	for _, store := range []string{
+		"redis://:s3cret@a", "redis http://:s3cret@a", "redis redis://:s3cret/@a", "redis redis://u:1/s3cret@a", "redis redis://:s3cret%@a", "redis redis://:s3cret@a more",
+	} {
+		if _, err := adapt(t, "consistent_ring path {\npin {\nstore "+store+"\n}\n}"); err == nil || strings.Contains(err.Error(), "s3cret") {
+			t.Errorf("store %s gave %v", store, err)
+		}
+	}
+}
+
 func TestBadCaddyfileOptions(t *testing.T) {
 	// The last line of each is the one at fault.
 	for options, want := range map[string]string{
@@ -89,6 +110,17 @@ func TestBadCaddyfileOptions(t *testing.T) {
 		"slow_start 30":                    "use one like 30s",
 		"slow_start -1s":                   "slow_start",
 		"layout envoy":                     `layout: "envoy" is unknown`,
+		"pin":                              "pin: needs a key source",
+		"key path\nreplicas 2\npin":        "replicas above 1",
+		"key path\npin 30":                 `as in "pin 30m"`,
+		"key path\npin 10ms":               "use 1s or more",
+		"backup":                           "backup: needs an upstream",
+		"backup a:80 HTTP://A":             "backup a:80: is repeated",
+		"max_body much":                    "write one like 8MiB",
+		"max_body 1GiB":                    "max_body: 1073741824 is out of range",
+		"key json":                         "no path into a JSON body",
+		"key json $.user":                  "no path into a JSON body",
+		"key json params[0].id":            "json params.0.id",
 		"log_keys yes":                     "log_keys: wrong number of arguments",
 	} {
 		line := "Testfile:" + string(rune('2'+strings.Count(options, "\n")))
@@ -100,7 +132,13 @@ func TestBadCaddyfileOptions(t *testing.T) {
 
 func TestBadJSONOptions(t *testing.T) {
 	for options, want := range map[string]string{
-		`"vnode": 1`:                     `unknown field "vnode"`,
+		`"vnode": 1`:              `unknown field "vnode"`,
+		`"headroom": "lots"`:      "headroom",
+		`"pin": {"max": 0}`:       "pin: max: 0 is out of range",
+		`"pin": {"stor": "file"}`: `unknown field "stor"`,
+		`"pin": {"store": "redis", "url": "{env.RING_NOT_SET}"}`: "env.RING_NOT_SET",
+		`"backup": ["10.0.0.1-2:80"]`:                            "no such upstream",
+		`"backup": ["10.0.0.1:8080", "10.0.0.2:8080"]`:           "leave at least one out",
 		`"vnodes": 0`:                    "vnodes: 0 is out of range",
 		`"vnodes": "many"`:               "vnodes",
 		`"balance_factor": 125`:          "use 1.25",

@@ -1,15 +1,18 @@
 package consistentring
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"go.uber.org/zap"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -18,26 +21,24 @@ var generations = caddy.NewUsagePool()
 
 // generation ties the rings of one config to that config's life.
 type generation struct {
-	state.Config
-	policies int
+	*cluster.Stage
+	// hasPins is set once a ring_learn has found a ring with pins in the config.
+	hasPins bool
 	// events and queue are nil for a policy that is provisioned outside a config.
 	events *caddyevents.App
 	queue  chan func()
 }
 
 // join adds the policy's ring to its config.
-func (s *Selection) join(ctx caddy.Context, d state.Definition) (err error) {
+func (s *Selection) join(ctx caddy.Context, d cluster.Definition) (err error) {
 	if s.generation, err = generationOf(ctx); err != nil {
 		return err
 	}
-	s.generation.policies++
 	d.Retired = func() bool { return ctx.Err() != nil }
-	d.Reporter = &reporter{ctx, ctx.Logger(), s.generation}
-	if s.ring, _, err = s.generation.Add(d); err != nil {
+	d.Logger = ctx.Logger()
+	d.Emit = func(ring string, t report.Transition) { s.generation.emit(ctx, d.Logger, ring, t) }
+	if s.revision, err = s.generation.Add(d); err != nil {
 		return &placement.OptionError{Option: "name", Err: err}
-	}
-	if s.generation.events == nil {
-		s.generation.StartAlone()
 	}
 	return nil
 }
@@ -46,11 +47,11 @@ func generationOf(ctx caddy.Context) (*generation, error) {
 	app, _ := ctx.AppIfConfigured("events")
 	events, inConfig := app.(*caddyevents.App)
 	if !inConfig {
-		return new(generation), nil
+		return &generation{Stage: cluster.NewLoneStage()}, nil
 	}
 	shared, _, err := generations.LoadOrNew(events, func() (caddy.Destructor, error) {
 		// The queue has room for a whole pool being replaced at once.
-		g := &generation{events: events, queue: make(chan func(), 2*ring.MaxMembers)}
+		g := &generation{Stage: cluster.Process.NewStage(), events: events, queue: make(chan func(), 2*ring.MaxMembers)}
 		return g, events.On("started", g)
 	})
 	if err != nil {
@@ -81,6 +82,24 @@ func (g *generation) Handle(ctx context.Context, event caddy.Event) error {
 	return nil
 }
 
+func (g *generation) emit(ctx caddy.Context, logger *zap.Logger, ring string, t report.Transition) {
+	if g.events == nil {
+		return
+	}
+	event := "ring_upstream_left"
+	if t.Joined {
+		event = "ring_upstream_joined"
+	}
+	data := map[string]any{
+		"ring": ring, "pool": t.Pool, "upstream": t.Upstream, "identity": cmp.Or(t.Identity, t.Upstream), "reason": t.Reason, "share": t.Share,
+	}
+	select {
+	case g.queue <- func() { g.events.Emit(ctx, event, data) }:
+	default:
+		logger.Warn("event dropped because its handlers are too slow", zap.String("ring", ring), zap.String("event", event))
+	}
+}
+
 func (g *generation) leave() error {
 	if g.events == nil {
 		return g.Destruct()
@@ -89,7 +108,7 @@ func (g *generation) leave() error {
 	return err
 }
 
-// Destruct runs when the config's last policy is cleaned up.
+// Destruct runs when the config's last policy or learner is cleaned up.
 func (g *generation) Destruct() error {
 	g.Close()
 	return nil

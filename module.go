@@ -1,28 +1,33 @@
 // Package consistentring adds "lb_policy consistent_ring" to Caddy's reverse
-// proxy, along with its admin routes, metrics and the "caddy ring" commands.
+// proxy, along with "ring_learn", admin routes, metrics and the "caddy ring" commands.
 package consistentring
 
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cli"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
 )
 
 func init() {
 	caddy.RegisterModule(new(Selection))
+	caddy.RegisterModule(new(learner))
 	caddy.RegisterModule(admin.API{})
+	httpcaddyfile.RegisterHandlerDirective("ring_learn", parseLearner)
+	// That is inside encode, and ahead of every directive that can hold a proxy.
+	httpcaddyfile.RegisterDirectiveOrder("ring_learn", httpcaddyfile.After, "templates")
 	cli.Register(defineFromJSON)
 }
 
@@ -33,7 +38,7 @@ type Selection struct {
 	// empty wins. Default: the URI.
 	Key []KeySource `json:"key,omitempty"`
 
-	// The policy for requests that have no key. Default: `random`.
+	// The policy for requests that have no key. By default each is placed like a new random key.
 	FallbackRaw json.RawMessage `json:"fallback,omitempty" caddy:"namespace=http.reverse_proxy.selection_policies inline_key=policy"`
 
 	// The ring's name in logs, metrics and commands. In a config with several
@@ -51,12 +56,15 @@ type Selection struct {
 	// identity keeps its keys at a new address. Default: its dial address.
 	Identity map[string]string `json:"identity,omitempty"`
 
+	// The upstreams that take requests only while no other is available.
+	Backup []string `json:"backup,omitempty"`
+
 	// How far over its fair share of the requests in flight an upstream may go:
 	// a number from 1 to 10, or `"off"` for no bound. Default: 1.25.
 	BalanceFactor json.RawMessage `json:"balance_factor,omitempty"`
 
 	// The least that the bound can be, and how many requests beyond it an
-	// upstream takes for keys that are not hot. Default: 8.
+	// upstream takes for keys that are not hot. Default: `"auto"`, which grows with the load.
 	Headroom *int `json:"headroom,omitempty"`
 
 	// How many upstreams share each key. Default: 1.
@@ -73,24 +81,50 @@ type Selection struct {
 	// Show keys in logs and reports, and not only their hashes.
 	LogKeys bool `json:"log_keys,omitempty"`
 
-	keys        key.Chain
-	fallback    reverseproxy.Selector
-	generation  *generation
-	ring        *state.Ring
-	selectsOnce bool
+	// The most bytes of a request's body that are read to find its key. Default: 8 MiB.
+	MaxBody *int `json:"max_body,omitempty"`
 
-	// listed is the handler's own list of upstreams, and static the same for the
-	// balancer, unless the handler has a dynamic source.
+	// Keeps each key on the upstream that it first went to, until that fails or is removed.
+	Pin *Pin `json:"pin,omitempty"`
+
+	keys key.Chain
+	// plainSources is what ring_learn goes by.
+	plainSources []key.Source
+	// fallback is nil unless one is configured.
+	fallback   reverseproxy.Selector
+	generation *generation
+	revision   *cluster.Revision
+	// nested is set for a ring that is another ring's fallback.
+	nested bool
+
+	// listed is the handler's own list of upstreams.
 	listed reverseproxy.UpstreamPool
-	static []balance.Upstream
 	// scope holds the placeholders in a dynamic source.
 	scope []string
+}
+
+// Pin holds the options of a ring's pins.
+type Pin struct {
+	// How long a pin lasts after its key's last request. Default: 30m.
+	Idle caddy.Duration `json:"idle,omitempty"`
+
+	// The most pins that this process holds. Default: 1,000,000.
+	Max *int `json:"max,omitempty"`
+
+	// Where pins and drains are kept: `memory`, `file`, which is the default, or `redis`.
+	Store string `json:"store,omitempty"`
+
+	// The folder of a `file` store. Default: `consistent_ring` in Caddy's data folder.
+	Folder string `json:"folder,omitempty"`
+
+	// The server of a `redis` store, as `redis://` or `rediss://`. It may hold `{env.*}` placeholders.
+	URL string `json:"url,omitempty"`
 }
 
 // KeySource is one place to look for a request's key.
 type KeySource struct {
 	// One of `header`, `cookie`, `query`, `uri`, `path`, `host`, `client_ip`,
-	// `normalized_uri` and `template`.
+	// `normalized_uri`, `json`, `conversation` and `template`.
 	Source string `json:"source"`
 
 	// The name of the header, cookie or query parameter.
@@ -102,6 +136,25 @@ type KeySource struct {
 	// The text of a `template`, with at least one placeholder. If any of them is
 	// empty or unknown, the request has no such key.
 	Text string `json:"text,omitempty"`
+
+	// Where a `json` source finds its string or number, as in `metadata.user_id` or `params.0.id`.
+	Path string `json:"path,omitempty"`
+}
+
+// UnmarshalJSON lets headroom be "auto", which is the same as leaving it out.
+func (s *Selection) UnmarshalJSON(text []byte) error {
+	type options Selection
+	fields := struct {
+		*options
+		Headroom json.RawMessage `json:"headroom"`
+	}{options: (*options)(s)}
+	if err := caddy.StrictUnmarshalJSON(text, &fields); err != nil || fields.Headroom == nil {
+		return err
+	}
+	if s.Headroom = nil; !isWord(string(fields.Headroom), "auto") && json.Unmarshal(fields.Headroom, &s.Headroom) != nil {
+		return fmt.Errorf(`headroom: %s is not a whole number; use one, or "auto"`, fields.Headroom)
+	}
+	return nil
 }
 
 // CaddyModule returns the Caddy module information.
@@ -136,12 +189,18 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 	if err != nil {
 		return err
 	}
-	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	if server != nil {
-		definition.Server = server.Name()
+	if definition.Pin != nil {
+		if err := expandStore(definition.Pin); err != nil {
+			return err
+		}
 	}
-	s.selectsOnce = selectsOnce(parent, server)
-	s.fallback = reverseproxy.RandomSelection{}
+	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
+		s.describeServer(server, &definition)
+	}
+	s.nested = slices.ContainsFunc(ctx.Modules(), func(m caddy.Module) bool {
+		outer, isRing := m.(*Selection)
+		return isRing && outer != s
+	})
 	if s.FallbackRaw != nil {
 		module, err := ctx.LoadModule(s, "FallbackRaw")
 		if err != nil {
@@ -153,21 +212,25 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 }
 
 // define checks the options against the parent's pool. The parent may be nil.
-func (s *Selection) define(parent *reverseproxy.Handler) (state.Definition, error) {
+func (s *Selection) define(parent *reverseproxy.Handler) (cluster.Definition, error) {
 	definition, sources, err := s.compile()
 	if err != nil {
 		return definition, err
 	}
-	s.keys = key.Compile(sources, definition.Placement.Layout != "native")
+	s.keys = key.Compile(sources, key.Options{Verbatim: definition.Placement.Layout != "native", MaxBody: s.maxBody()})
+	definition.NoKeyCause, definition.OneKeyCause = s.keys.NoKeyCause(), s.keys.OneKeyCause()
+	for _, source := range sources {
+		s.plainSources = append(s.plainSources, source.Plain())
+	}
 	err = s.describePool(parent, &definition)
 	return definition, err
 }
 
 // defineFromJSON lets "caddy ring plan" check a policy without provisioning it.
-func defineFromJSON(policy json.RawMessage, parent *reverseproxy.Handler) (state.Definition, error) {
+func defineFromJSON(policy json.RawMessage, parent *reverseproxy.Handler) (cluster.Definition, error) {
 	s := new(Selection)
 	if err := caddy.StrictUnmarshalJSON(policy, s); err != nil {
-		return state.Definition{}, err
+		return cluster.Definition{}, err
 	}
 	definition, err := s.define(parent)
 	if err != nil {

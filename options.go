@@ -7,28 +7,37 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
 const (
 	maxHeadroom = 1_000_000
 	maxText     = 256
+
+	defaultMaxBody = 8 << 20
+	defaultIdle    = 30 * time.Minute
+	defaultMaxPins = 1_000_000
+	mostPins       = 1_000_000_000
 )
 
 // compile checks every option as far as that takes no pool, and fills in the defaults.
-func (s *Selection) compile() (d state.Definition, sources []key.Source, err error) {
-	d.Name, d.LogKeys = strings.TrimSpace(s.Name), s.LogKeys
+func (s *Selection) compile() (d cluster.Definition, sources []key.Source, err error) {
+	d.Name, d.LogKeys, d.Rule = strings.TrimSpace(s.Name), s.LogKeys, balance.DefaultRule()
+	d.Rule.AutoHeadroom = s.Headroom == nil
 	d.Placement.Layout = cmp.Or(strings.ToLower(strings.TrimSpace(s.Layout)), "native")
-	var failures [9]error
+	var failures [12]error
 	if s.Name != "" {
 		if _, err := cleanText(s.Name); err != nil {
 			failures[0] = &placement.OptionError{Option: "name", Err: err}
@@ -36,12 +45,15 @@ func (s *Selection) compile() (d state.Definition, sources []key.Source, err err
 	}
 	sources, failures[1] = s.sources()
 	d.Placement.VNodes, failures[2] = inRange("vnodes", s.VNodes, 0, 1, ring.MaxPoints)
-	d.Rule.Headroom, failures[3] = inRange("headroom", s.Headroom, 8, 0, maxHeadroom)
+	d.Rule.Headroom, failures[3] = inRange("headroom", s.Headroom, d.Rule.Headroom, 0, maxHeadroom)
 	d.Rule.Replicas, failures[4] = inRange("replicas", s.Replicas, 1, 1, ring.MaxMembers)
 	d.Rule.Factor, failures[5] = balanceFactor(s.BalanceFactor)
 	d.Rule.SlowStart, failures[6] = slowStart(s.SlowStart)
 	d.Placement.Weight, failures[7] = byUpstream("weight", s.Weight, cleanWeight)
 	d.Placement.Identity, failures[8] = byUpstream("identity", s.Identity, cleanText)
+	d.Placement.Backup, failures[9] = backups(s.Backup)
+	_, failures[10] = inRange("max_body", s.MaxBody, 0, 1, key.BodyMemory/2)
+	d.Pin, failures[11] = s.pinOptions(d.Rule.Replicas)
 	if err := cmp.Or(failures[:]...); err != nil {
 		return d, nil, err
 	}
@@ -79,12 +91,12 @@ func inRange(option string, value *int, fallback, least, most int) (int, error) 
 	return *value, nil
 }
 
-func isOff(text string) bool { return strings.EqualFold(strings.Trim(text, `" `), "off") }
+func isWord(text, word string) bool { return strings.EqualFold(strings.Trim(text, `" `), word) }
 
 func balanceFactor(raw json.RawMessage) (float64, error) {
-	factor := 1.25
+	factor := balance.DefaultRule().Factor
 	switch {
-	case isOff(string(raw)):
+	case isWord(string(raw), "off"):
 		return 0, nil
 	case raw != nil && json.Unmarshal(raw, &factor) != nil:
 		return 0, placement.Refuse("balance_factor", "%s is not a number; use 1 to 10, or off", raw)
@@ -98,7 +110,7 @@ func balanceFactor(raw json.RawMessage) (float64, error) {
 
 func slowStart(raw json.RawMessage) (time.Duration, error) {
 	var duration caddy.Duration
-	if raw != nil && !isOff(string(raw)) && (json.Unmarshal(raw, &duration) != nil || duration < 0) {
+	if raw != nil && !isWord(string(raw), "off") && (json.Unmarshal(raw, &duration) != nil || duration < 0) {
 		return 0, placement.Refuse("slow_start", "%s is not a duration of 0 or more; use one like 30s, or off", raw)
 	}
 	return time.Duration(duration), nil
@@ -116,6 +128,76 @@ func cleanText(text string) (string, error) {
 		return "", fmt.Errorf("the text has %d bytes; use 1 to %d", len(text), maxText)
 	}
 	return text, nil
+}
+
+func (s *Selection) maxBody() int {
+	if s.MaxBody == nil {
+		return defaultMaxBody
+	}
+	return *s.MaxBody
+}
+
+func backups(typed []string) ([]string, error) {
+	listed := map[string]float64{}
+	for _, upstream := range typed {
+		if _, repeated := listed[upstream]; repeated {
+			return nil, &placement.OptionError{Option: "backup", Upstream: upstream, Err: errRepeated}
+		}
+		listed[upstream] = 0
+	}
+	addresses, err := byUpstream("backup", listed, cleanWeight)
+	return slices.Sorted(maps.Keys(addresses)), err
+}
+
+func (s *Selection) pinOptions(replicas int) (o *pin.Options, err error) {
+	p := s.Pin
+	if p == nil {
+		return nil, nil
+	}
+	o = &pin.Options{
+		Idle: cmp.Or(time.Duration(p.Idle), defaultIdle), Store: cmp.Or(strings.ToLower(strings.TrimSpace(p.Store)), "file"),
+		Folder: strings.TrimSpace(p.Folder), URL: strings.TrimSpace(p.URL),
+	}
+	switch {
+	case len(s.Key) == 0:
+		err = errors.New(`needs a key source, since pinning every URI is seldom meant; name one, as in "consistent_ring cookie session"`)
+	case replicas > 1:
+		err = errors.New("keeps a key on one member, so it cannot go with replicas above 1; remove one of them")
+	case o.Idle < time.Second:
+		err = fmt.Errorf("the idle time %s is out of range; use 1s or more, as in 30m", o.Idle)
+	case o.Store != "memory" && o.Store != "file" && o.Store != "redis":
+		// It is not repeated, since it may be a URL with a password.
+		err = errors.New("the store is unknown; use memory, file [<folder>] or redis <url>")
+	case o.Folder != "" && o.Store != "file", o.URL != "" && o.Store != "redis":
+		err = errors.New("a folder goes only with store file, and a url only with store redis")
+	case o.Store == "redis" && !strings.Contains(o.URL, "{"):
+		err = pin.CheckURL(o.URL)
+	}
+	if err == nil {
+		o.Max, err = inRange("max", p.Max, defaultMaxPins, 1, mostPins)
+	}
+	if err != nil {
+		return nil, &placement.OptionError{Option: "pin", Err: err}
+	}
+	return o, nil
+}
+
+// expandStore fills in what depends on the process that will use the store.
+func expandStore(o *pin.Options) error {
+	for _, text := range [...]*string{&o.Folder, &o.URL} {
+		expanded, err := caddy.NewReplacer().ReplaceOrErr(*text, true, false)
+		if err != nil {
+			return placement.Refuse("pin", "store: %w; set it for the Caddy process", err)
+		}
+		*text = strings.TrimSpace(expanded)
+	}
+	if o.Store == "file" && o.Folder == "" {
+		o.Folder = filepath.Join(caddy.AppDataDir(), "consistent_ring")
+	}
+	if err := pin.CheckURL(o.URL); o.Store == "redis" && err != nil {
+		return &placement.OptionError{Option: "pin", Err: err}
+	}
+	return nil
 }
 
 var errRepeated = errors.New("is repeated; keep one")

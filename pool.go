@@ -1,17 +1,22 @@
 package consistentring
 
 import (
+	"cmp"
+	"crypto/sha256"
 	"encoding/json"
+	"fmt"
 	"net/http"
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -27,17 +32,21 @@ func parentProxy(ctx caddy.Context) *reverseproxy.Handler {
 }
 
 // describePool adds what the parent says about its upstreams. Of these only Dial can be read so far.
-func (s *Selection) describePool(parent *reverseproxy.Handler, d *state.Definition) (err error) {
+func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Definition) (err error) {
 	if parent == nil {
 		d.Ordered = true
 		return nil
 	}
-	d.Signature = signature(*d, s.FallbackRaw, parent)
+	// The signature covers what decides where a ring sends requests, and nothing else of the handler.
+	d.Signature = digest(d.Placement, d.Rule, d.LogKeys, d.Pin, s.MaxBody, s.FallbackRaw, parent.Upstreams, parent.DynamicUpstreamsRaw, parent.HealthChecks, parent.CBRaw)
 	d.ActiveVerdict, d.FailDuration = judgingTimes(parent)
 	s.listed = parent.Upstreams
 	if parent.DynamicUpstreamsRaw != nil {
 		s.scope = requestPlaceholders(parent.DynamicUpstreamsRaw)
-		d.Scope, d.IgnoresActiveChecks = strings.Join(s.scope, " "), activeChecks(parent) != nil
+		d.Scope, d.Source = strings.Join(s.scope, " "), digest(parent.DynamicUpstreamsRaw)
+		if d.Refresh, d.Grace = sourceTimes(parent.DynamicUpstreamsRaw); activeChecks(parent) != nil {
+			d.Cautions = append(d.Cautions, "active health checks do not cover dynamic upstreams; use fail_duration and lb_retries for them")
+		}
 		return d.Placement.CheckDynamic()
 	}
 	if len(s.listed) == 0 {
@@ -45,19 +54,37 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *state.Definiti
 	}
 	dials := make([]string, len(s.listed))
 	for i, upstream := range s.listed {
-		dials[i], s.static = upstream.Dial, append(s.static, upstream)
+		dials[i], d.Upstreams = upstream.Dial, append(d.Upstreams, upstream)
 	}
-	d.Upstreams = s.static
 	d.Static, err = d.Placement.Static(dials)
 	return err
 }
 
-// signature covers what decides where a ring sends requests, and nothing else of the handler.
-func signature(d state.Definition, fallback json.RawMessage, parent *reverseproxy.Handler) string {
-	text, _ := json.Marshal([]any{
-		d.Placement, d.Rule, d.LogKeys, fallback, parent.Upstreams, parent.DynamicUpstreamsRaw, parent.HealthChecks, parent.CBRaw,
-	})
-	return string(text)
+// digest is equal for parts of a config that differ only in the order of their fields.
+func digest(parts ...any) string {
+	text, _ := json.Marshal(parts)
+	var sorted any
+	_ = json.Unmarshal(text, &sorted)
+	text, _ = json.Marshal(sorted)
+	return fmt.Sprintf("%.16x", sha256.Sum256(text))
+}
+
+// sourceTimes returns the longest refresh and grace_period of a dynamic source and of those in it.
+func sourceTimes(raw json.RawMessage) (refresh, grace time.Duration) {
+	var source struct {
+		Refresh caddy.Duration    `json:"refresh"`
+		Grace   caddy.Duration    `json:"grace_period"`
+		Sources []json.RawMessage `json:"sources"`
+	}
+	// Caddy refuses a source that this cannot read.
+	if _ = json.Unmarshal(raw, &source); source.Sources == nil {
+		return cmp.Or(time.Duration(source.Refresh), time.Minute), time.Duration(source.Grace)
+	}
+	for _, inner := range source.Sources {
+		innerRefresh, innerGrace := sourceTimes(inner)
+		refresh, grace = max(refresh, innerRefresh), max(grace, innerGrace)
+	}
+	return refresh, grace
 }
 
 // In JSON an object's brace is followed by a quote, and a placeholder's is not.
@@ -98,8 +125,25 @@ func (s *Selection) poolID(pool reverseproxy.UpstreamPool, r *http.Request) stri
 	case id == "":
 		return "(empty)"
 	case len(id) > maxText:
-		return balance.Excerpt(id) + state.FormatHash(ring.NewKey(id).Hash())
+		return balance.Excerpt(id) + report.FormatHash(ring.NewKey(id).Hash())
 	default:
 		return id
 	}
+}
+
+// view returns the members behind a pool, or nil if none is known, and the pool to choose from.
+func (s *Selection) view(pool reverseproxy.UpstreamPool, r *http.Request) (*cluster.View, reverseproxy.UpstreamPool) {
+	if s.revision.Static != nil && s.isListed(pool) {
+		return s.revision.Listed(), pool
+	}
+	// A client that hangs up cuts the lookup short, and Caddy hands over what is left of the pool.
+	id, trusted := s.poolID(pool, r), r.Context().Err() == nil
+	if len(pool) == 0 && trusted {
+		for _, known := range s.revision.LastKnown(id) {
+			if upstream, ok := known.(*reverseproxy.Upstream); ok {
+				pool, trusted = append(pool, upstream), false
+			}
+		}
+	}
+	return cluster.Seat(s.revision, id, pool, trusted), pool
 }

@@ -60,7 +60,7 @@ func play(s settings, c contender, w workload.Workload) (*workload.Score, error)
 // rule checks the bound away from the one case that the real runs have.
 func rule(settings) error {
 	const requests = 200_000
-	twoTier, textbook := balance.Rule{Factor: 1.25, Headroom: 8, Replicas: 1}, balance.Rule{Factor: 1.25, Replicas: 1}
+	textbook := balance.Rule{Factor: 1.25, Replicas: 1}
 	rows := [][]string{kindHeadings("backends", "in flight each")}
 	for _, backends := range []int{3, 10, 100} {
 		progress.Printf("rule: %d backends", backends)
@@ -68,14 +68,7 @@ func rule(settings) error {
 			row := []string{fmt.Sprint(backends), fmt.Sprint(inFlight)}
 			for _, kind := range workload.Kinds {
 				w := workload.Workload{Kind: kind, Backends: backends, InFlight: inFlight}
-				a, err := w.Simulate(twoTier, 1, requests)
-				if err != nil {
-					return err
-				}
-				b, err := w.Simulate(textbook, 1, requests)
-				if err != nil {
-					return err
-				}
+				a, b := w.Simulate(balance.DefaultRule(), 1, requests), w.Simulate(textbook, 1, requests)
 				row = append(row, fmt.Sprintf("%s (%s), %.2f×", percent(a.OffOwner()), percent(b.OffOwner()), float64(a.P99())/float64(b.P99())))
 			}
 			rows = append(rows, row)

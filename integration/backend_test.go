@@ -1,22 +1,42 @@
 package integration
 
 import (
+	"crypto/sha256"
+	"fmt"
 	"io"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-// backend answers with its own address.
+// backend answers with its own address, after the time in X-Work, and with the header lines in X-Answer.
 type backend struct {
 	rig.Server
 	// A sick backend fails its health check and still serves.
 	sick     atomic.Bool
 	held     atomic.Int32
 	released chan struct{}
+	// While pause is set, requests wait for it to be closed.
+	pause atomic.Pointer[chan struct{}]
+}
+
+// stream holds a WebSocket or an event stream open, and names the backend in a header.
+func (b *backend) stream(w http.ResponseWriter, r *http.Request) {
+	if w.Header().Set("Backend", b.Address); r.Header.Get("Upgrade") == "" {
+		_ = http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+		return
+	}
+	if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
+		_, _ = io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nBackend: "+b.Address+"\r\n\r\n")
+		_, _ = io.Copy(io.Discard, conn)
+		_ = conn.Close()
+	}
 }
 
 func (b *backend) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -27,6 +47,9 @@ func (b *backend) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		b.held.Add(1)
 		<-b.released
 		b.held.Add(-1)
+	case r.URL.Path == "/stream":
+		b.stream(w, r)
+		return
 	case r.Header.Get("Upgrade") == "websocket":
 		conn, _, err := http.NewResponseController(w).Hijack()
 		if err == nil {
@@ -35,6 +58,20 @@ func (b *backend) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		}
 		return
 	}
+	if pause := b.pause.Load(); pause != nil && r.URL.Path != "/health" {
+		select {
+		case <-*pause:
+		case <-r.Context().Done():
+		}
+	}
+	work, _ := time.ParseDuration(r.Header.Get("X-Work"))
+	time.Sleep(work)
+	body, _ := io.ReadAll(r.Body)
+	for _, line := range r.Header["X-Answer"] {
+		field, value, _ := strings.Cut(line, ": ")
+		w.Header().Add(field, value)
+	}
+	w.Header().Set("Seen-Body", fmt.Sprintf("%x", sha256.Sum256(body)))
 	w.Header().Set("Seen-Uri", r.RequestURI)
 	w.Header().Set("Seen-Owner", r.Header.Get("X-Owner"))
 	_, _ = io.WriteString(w, b.Address)
@@ -93,6 +130,35 @@ func (p *proxy) hold(backends pool, key string) <-chan bool {
 	}()
 	eventually(p.t, "a backend holds the request", func() bool { return backends.held() > before })
 	return succeeded
+}
+
+// socket opens an idle WebSocket, which lasts until the test ends.
+func (p *proxy) socket(key string, headerLines ...string) *rig.Stream {
+	p.t.Helper()
+	stream, err := rig.OpenStream(p.Site, append(headerLines, "X-Key: "+key, "Connection: Upgrade", "Upgrade: websocket")...)
+	must(p.t, err)
+	if p.t.Cleanup(stream.Close); stream.Status != http.StatusSwitchingProtocols {
+		p.t.Fatalf("the socket got status %d", stream.Status)
+	}
+	return stream
+}
+
+// atOnce runs n calls together.
+func atOnce(n int, call func(i int)) {
+	var calls sync.WaitGroup
+	for i := range n {
+		calls.Go(func() { call(i) })
+	}
+	calls.Wait()
+}
+
+// served is for other goroutines than the test's own. It returns the backend, or what went wrong.
+func (p *proxy) served(headers ...string) string {
+	reply, err := rig.Get(p.client, "http://"+p.Site, headers...)
+	if err != nil || reply.Status != http.StatusOK {
+		return fmt.Sprint("status ", reply.Status, " ", err)
+	}
+	return reply.Body
 }
 
 // traffic sends GETs from several clients until the returned function is called, which reports any failure.

@@ -6,10 +6,8 @@ import (
 	"net/http"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
 
 func TestHeldRequestsOfOneKeyStayUnderTheCap(t *testing.T) {
@@ -50,7 +48,11 @@ func TestHotKeyOverflowsAndItsNeighboursStay(t *testing.T) {
 	for range 300 {
 		p.where("/", "X-Key", "celebrity")
 	}
-	for range 20 {
+	for range 8 {
+		p.hold(backends, "celebrity")
+	}
+	eventually(t, "the key has kept its requests in flight for long enough", func() bool { return p.status().HotKeys[0].OverflowsFirst })
+	for range 12 {
 		p.hold(backends, "celebrity")
 	}
 	p.awaitLog(reassigned, "hot_key")
@@ -74,32 +76,5 @@ func TestOneUsersParallelRequestsReachOneBackend(t *testing.T) {
 	backends.release()
 	if requests.Wait(); served.counts()[p.where("/", "X-Key", "browser")] != 6 {
 		t.Errorf("served by %v", served)
-	}
-}
-
-// This test does not run beside the others: a starved Caddy would see bursts that the workloads do not have.
-func TestOrdinaryRequestsStayOnTheirOwner(t *testing.T) {
-	if raceDetector {
-		t.Skip("the race detector slows Caddy below the workloads' rate")
-	}
-	limits := map[workload.Kind]float64{workload.Uniform: 0.005, workload.Browser: 0.03, workload.HotKey: 0.005, workload.SlowBackend: 0.005}
-	for _, kind := range workload.Kinds {
-		t.Run(string(kind), func(t *testing.T) {
-			t.Parallel()
-			w := workload.Standard(kind)
-			farm, err := rig.StartWorkloadFarm(w)
-			must(t, err)
-			defer farm.Kill()
-			identities := ""
-			for i, address := range farm.Addresses() {
-				identities += fmt.Sprintf("identity %s backend-%d\n", address, i)
-			}
-			p := startProxy(t, ringOf(farm.Addresses(), identities, ""))
-			score, err := rig.RunWorkload(w, p.Site, w.Schedule(1, 6*time.Second), 2)
-			must(t, err)
-			if t.Logf("%.2f%% off their owner", 100*score.OffOwner()); score.OffOwner() > limits[kind] {
-				t.Errorf("want at most %v%%", 100*limits[kind])
-			}
-		})
 	}
 }

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
@@ -170,6 +170,12 @@ func (p *proxy) ask(method, path, contentType, body string) rig.Reply {
 	return reply
 }
 
+// steer drains or undrains through the admin API, which is quicker than the command.
+func (p *proxy) steer(route, upstream string) rig.Reply {
+	p.t.Helper()
+	return p.ask(http.MethodPost, "/consistent_ring/"+route, "application/json", fmt.Sprintf(`{"upstream": %q}`, upstream))
+}
+
 func (p *proxy) load(contentType, config string) rig.Reply {
 	p.t.Helper()
 	stopped := strings.Count(p.Output(), "stopped previous server")
@@ -241,14 +247,14 @@ func decode[T any](t *testing.T, text string) (value T) {
 	return value
 }
 
-func (p *proxy) statuses() []state.Status {
+func (p *proxy) statuses() []report.Status {
 	p.t.Helper()
 	return decode[admin.Statuses](p.t, p.ask(http.MethodGet, "/consistent_ring/status", "", "").Body).Rings
 }
 
-func (p *proxy) status() state.Status { return p.statuses()[0] }
+func (p *proxy) status() report.Status { return p.statuses()[0] }
 
-func memberOf(status state.Status, upstream string) (found state.MemberStatus) {
+func memberOf(status report.Status, upstream string) (found report.Member) {
 	for _, m := range status.Members {
 		if m.Upstream == upstream {
 			found = m
@@ -265,6 +271,7 @@ type entry struct {
 	Share, Moved float64
 	Heirs        map[string]float64
 	Suppressed   int
+	PinMoved     bool `json:"pin_moved"`
 }
 
 const (
@@ -281,6 +288,13 @@ func (p *proxy) logged(messages ...string) (entries []entry) {
 		}
 	}
 	return entries
+}
+
+// awaitWarning waits until a warning is both in the log and in status.
+func (p *proxy) awaitWarning(start string, parts ...string) {
+	p.t.Helper()
+	wantIn(p.t, p.awaitLog(start, "").Msg, parts...)
+	wantIn(p.t, strings.Join(p.status().Warnings, "\n"), append(parts, start)...)
 }
 
 func (p *proxy) awaitLog(message, reason string) (found entry) {

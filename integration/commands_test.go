@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
@@ -58,14 +58,14 @@ func TestLookupAgreesWithRoutingAndIsNoTraffic(t *testing.T) {
 	backends.backends[0].sick.Store(true)
 	p.awaitLog(left, "unhealthy")
 	for i, served := range p.place(1000) {
-		found := decode[state.Lookup](t, p.ask(http.MethodPost, "/consistent_ring/lookup", "application/json", fmt.Sprintf(`{"key":%q}`, keyName(i))).Body)
+		found := decode[report.Lookup](t, p.ask(http.MethodPost, "/consistent_ring/lookup", "application/json", fmt.Sprintf(`{"key":%q}`, keyName(i))).Body)
 		moved := served != owners[i]
 		if found.Owner != owners[i] || found.Upstream != served || moved != (found.Reason == "unhealthy") || moved && found.Next[0] != served {
 			t.Fatalf("%s belongs to %s and went to %s, but lookup says %+v", keyName(i), owners[i], served, found)
 		}
 	}
 	key := owners.keyOf(backends.addresses[0])
-	found := decode[state.Lookup](t, p.ring("lookup", "--json", " "+key+"\r"))
+	found := decode[report.Lookup](t, p.ring("lookup", "--json", " "+key+"\r"))
 	wantIn(t, p.ring("lookup", key), found.Owner, found.Upstream, "unhealthy", found.KeyHash)
 	if logged := p.awaitLog(reassigned, "unhealthy"); logged.KeyHash != found.KeyHash || p.status().Requests.Total != 2000 {
 		t.Errorf("logged %+v, looked up %+v, counted %+v", logged, found, p.status().Requests)
@@ -100,7 +100,7 @@ func TestDrainUnderLoad(t *testing.T) {
 		}
 	}
 	backends.release()
-	if drain := decode[state.DrainState](t, p.ring("drain", leaving, "--wait", "--json")); !drain.Drained || drain.InFlight != 0 || !<-running {
+	if drain := decode[report.Drain](t, p.ring("drain", leaving, "--wait", "--json")); !drain.Drained || drain.InFlight != 0 || !<-running {
 		t.Errorf("%+v, or the running request failed", drain)
 	}
 	wantIn(t, p.ring("undrain", leaving), "undrained")
@@ -206,7 +206,7 @@ func TestMarkupAndControlCharactersStayText(t *testing.T) {
 		p.where("/?k=%3Cscript%3Ealert(1)%3C/script%3E%1b[2J%c2%9b%0a")
 	}
 	keys := p.file("keys.txt", markup+controls+"\n")
-	leaving := decode[state.Lookup](t, p.ring("lookup", "--json", markup+controls)).Owner
+	leaving := decode[report.Lookup](t, p.ring("lookup", "--json", markup+controls)).Owner
 	for _, output := range []string{
 		p.ring("status", "--html", "status.html"), p.ring("status", "--json"), p.ring("lookup", "k"), p.refusal("status", "--ring", "x"),
 		p.ring("plan", "--remove", leaving, "--keys", keys, "--html", "plan.html"), p.ring("plan", "--remove", leaving, "--keys", keys, "--json"),

@@ -8,7 +8,9 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/miekg/dns"
 
@@ -23,6 +25,9 @@ type resolver struct {
 	mu      sync.Mutex
 	records map[string][]string
 	random  *rand.Rand
+	// While down is set SRV queries fail, and while stalled is, all queries wait.
+	down, stalled atomic.Bool
+	waiting       atomic.Int32
 }
 
 func startResolver(t *testing.T) *resolver {
@@ -53,6 +58,15 @@ func (r *resolver) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 	question, reply := query.Question[0], new(dns.Msg).SetReply(query)
 	reply.Authoritative, reply.RecursionAvailable = true, true
 	header := dns.RR_Header{Name: question.Name, Rrtype: question.Qtype, Class: dns.ClassINET}
+	r.waiting.Add(1)
+	for r.stalled.Load() {
+		time.Sleep(time.Millisecond)
+	}
+	r.waiting.Add(-1)
+	if r.down.Load() && question.Qtype == dns.TypeSRV {
+		_ = w.WriteMsg(reply.SetRcode(query, dns.RcodeServerFailure))
+		return
+	}
 	r.mu.Lock()
 	addresses, known := r.records[strings.ToLower(question.Name)]
 	if !known && question.Qtype == dns.TypeA {

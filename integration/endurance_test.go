@@ -23,10 +23,10 @@ func TestChaosFailsNoRequestAndEndsWhereItBegan(t *testing.T) {
 	first := p.place(300)
 
 	stop, random, listed := p.traffic(300, nil), rand.New(rand.NewPCG(7, 7)), slices.Clone(a)
-	for step := range 80 {
+	for step := range 100 {
 		// The first backend is spared, so that there is always somewhere to go.
 		b := backends.backends[1+random.IntN(5)]
-		switch random.IntN(6) {
+		switch random.IntN(8) {
 		case 0:
 			b.Kill()
 		case 1, 2:
@@ -40,6 +40,9 @@ func TestChaosFailsNoRequestAndEndsWhereItBegan(t *testing.T) {
 			names.set("app.test", listed...)
 		case 5:
 			p.reload(site(step))
+		case 6, 7:
+			// A member that DNS has left out is unknown, and refused.
+			p.steer([]string{"drain", "undrain"}[random.IntN(2)], target(b.Address))
 		}
 		time.Sleep(time.Duration(random.IntN(120)) * time.Millisecond)
 	}
@@ -47,9 +50,13 @@ func TestChaosFailsNoRequestAndEndsWhereItBegan(t *testing.T) {
 		must(t, b.Start())
 	}
 	names.set("app.test", a...)
+	p.awaitMembers(a...)
+	for _, address := range a {
+		p.ring("undrain", target(address))
+	}
 	stop()
 	eventually(t, "the placement is the first again", func() bool { return slices.Equal(first, p.place(300)) })
-	if outcomes := p.status().Requests.Outcomes; outcomes["retry"] == 0 || outcomes["unhealthy"] == 0 || outcomes["slow_start"] == 0 {
+	if outcomes := p.status().Requests.Outcomes; outcomes["retry"] == 0 || outcomes["unhealthy"] == 0 || outcomes["slow_start"] == 0 || outcomes["drained"] == 0 {
 		t.Errorf("the run was too calm: %v", outcomes)
 	}
 }

@@ -40,7 +40,7 @@ func TestMetricsFollowRingsAcrossReloads(t *testing.T) {
 		fmt.Sprintf(`member_state{ring="rooms",state="up",upstream=%q} 1`, a[0]),
 		fmt.Sprintf(`member_share{ring="users",upstream=%q} 0`+"\n", a[0]),
 		fmt.Sprintf(`member_in_flight{ring="users",upstream=%q} 1`, a[1]),
-		fmt.Sprintf(`member_cap{ring="users",upstream=%q} 16`, a[1]),
+		fmt.Sprintf(`member_cap{ring="users",upstream=%q} 24`, a[1]),
 		fmt.Sprintf(`fingerprint_info{fingerprint=%q,ring="users"} 1`, old["users"]))
 
 	p.reload(ringOf(a[:2], "name users", ""))

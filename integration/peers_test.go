@@ -11,11 +11,20 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-func startPeer(t *testing.T, peer rig.Peer, config string) (address string) {
+// need returns the path of a program. Without it the test is skipped, or under CI fails.
+func need(t *testing.T, program string) string {
 	t.Helper()
-	if _, err := peer.Find(); err != nil && os.Getenv("CI") == "" {
+	path, err := rig.Find(program)
+	if err != nil && os.Getenv("CI") == "" {
 		t.Skip(err)
 	}
+	must(t, err)
+	return path
+}
+
+func startPeer(t *testing.T, peer rig.Peer, config string) (address string) {
+	t.Helper()
+	need(t, string(peer))
 	process, err := peer.Start(t.TempDir(), config)
 	must(t, err)
 	t.Cleanup(process.Stop)

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -207,7 +207,7 @@ func TestEveryLayoutHasTheRingsFeatures(t *testing.T) {
 			p := startProxy(t, site)
 			before := p.place(200)
 			key := before.keyOf(a[0])
-			found := decode[state.Lookup](t, p.ring("lookup", "--json", key))
+			found := decode[report.Lookup](t, p.ring("lookup", "--json", key))
 			wantIn(t, p.ring("status", "--html", "status.html"), "layout "+layout)
 
 			backends.backends[0].Kill()

@@ -11,10 +11,11 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 // Prefix begins every route.
@@ -25,7 +26,7 @@ const maxBody = 1 << 20
 
 // Statuses is the answer of the status route.
 type Statuses struct {
-	Rings []state.Status `json:"rings"`
+	Rings []report.Status `json:"rings"`
 }
 
 // LookupRequest is the body of the lookup route. Caddy logs admin URIs, and a key may be a secret.
@@ -39,6 +40,8 @@ type LookupRequest struct {
 type DrainRequest struct {
 	Ring     string `json:"ring,omitempty"`
 	Upstream string `json:"upstream"`
+	// Now also drops the member's pins.
+	Now bool `json:"now,omitempty"`
 }
 
 // API is the admin module. Caddy builds it before the apps, so it looks rings up for each request.
@@ -78,7 +81,7 @@ func serve(w http.ResponseWriter, r *http.Request) error {
 	return methods[r.Method](w, r)
 }
 
-func answer[T Statuses | state.Lookup | state.DrainState](handle func(*http.Request) (T, error)) caddy.AdminHandlerFunc {
+func answer[T Statuses | report.Lookup | report.Drain](handle func(*http.Request) (T, error)) caddy.AdminHandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) error {
 		result, err := handle(r)
 		if err != nil {
@@ -111,17 +114,17 @@ func decode[T LookupRequest | DrainRequest](r *http.Request) (request T, err err
 	return request, nil
 }
 
-func findRing(name string) (*state.Ring, error) {
-	rings := state.Live()
+func findRing(name string) (*cluster.Cluster, error) {
+	rings := cluster.Process.Live()
 	if name = strings.TrimSpace(name); name == "" && len(rings) == 1 {
 		return rings[0], nil
 	}
 	var names []string
 	for _, r := range rings {
-		if r.Name == name {
+		if r.Name() == name {
 			return r, nil
 		}
-		names = append(names, r.Name)
+		names = append(names, r.Name())
 	}
 	switch {
 	case len(rings) == 0:
@@ -133,14 +136,14 @@ func findRing(name string) (*state.Ring, error) {
 }
 
 func status(r *http.Request) (Statuses, error) {
-	statuses, rings := Statuses{Rings: []state.Status{}}, state.Live()
+	statuses, rings := Statuses{Rings: []report.Status{}}, cluster.Process.Live()
 	name, pool := r.URL.Query().Get("ring"), r.URL.Query().Get("pool")
 	if name != "" || pool != "" {
 		chosen, err := findRing(name)
 		if err != nil {
 			return statuses, err
 		}
-		rings = []*state.Ring{chosen}
+		rings = []*cluster.Cluster{chosen}
 	}
 	for _, ring := range rings {
 		status, err := ring.Status(pool)
@@ -152,45 +155,49 @@ func status(r *http.Request) (Statuses, error) {
 	return statuses, nil
 }
 
-func lookup(r *http.Request) (state.Lookup, error) {
+func lookup(r *http.Request) (report.Lookup, error) {
 	request, err := decode[LookupRequest](r)
 	if err != nil {
-		return state.Lookup{}, err
+		return report.Lookup{}, err
 	}
 	ring, err := findRing(request.Ring)
 	if err != nil {
-		return state.Lookup{}, err
+		return report.Lookup{}, err
 	}
-	text := key.Normalizer(ring.Placement.Key)(request.Key)
+	text := key.Normalizer(ring.Sources())(request.Key)
 	if text == "" {
-		return state.Lookup{}, refuse(http.StatusBadRequest, errors.New("the key is empty; such a request goes to the fallback policy"))
+		return report.Lookup{}, refuse(http.StatusBadRequest, errors.New("the key is empty; such a request goes to the fallback policy"))
 	}
 	result, err := ring.Lookup(request.Pool, text)
 	return result, refuse(http.StatusNotFound, err)
 }
 
-func setDrained(drained bool) func(*http.Request) (state.DrainState, error) {
-	return func(r *http.Request) (state.DrainState, error) {
+func setDrained(drained bool) func(*http.Request) (report.Drain, error) {
+	return func(r *http.Request) (report.Drain, error) {
 		request, err := decode[DrainRequest](r)
 		if err != nil {
-			return state.DrainState{}, err
+			return report.Drain{}, err
 		}
 		ring, err := findRing(request.Ring)
 		if err != nil {
-			return state.DrainState{}, err
+			return report.Drain{}, err
 		}
-		result, err := ring.SetDrained(request.Upstream, drained)
-		if errors.Is(err, state.ErrLastMember) {
+		if !drained {
+			result, err := ring.Undrain(request.Upstream)
+			return result, refuse(http.StatusNotFound, err)
+		}
+		result, err := ring.Drain(request.Upstream, request.Now)
+		if errors.Is(err, cluster.ErrLastMember) {
 			return result, refuse(http.StatusConflict, err)
 		}
 		return result, refuse(http.StatusNotFound, err)
 	}
 }
 
-func drainState(r *http.Request) (state.DrainState, error) {
+func drainState(r *http.Request) (report.Drain, error) {
 	ring, err := findRing(r.URL.Query().Get("ring"))
 	if err != nil {
-		return state.DrainState{}, err
+		return report.Drain{}, err
 	}
 	result, err := ring.DrainState(r.URL.Query().Get("upstream"))
 	return result, refuse(http.StatusNotFound, err)

@@ -12,37 +12,43 @@ import (
 // Rule holds the options that decide when a request leaves its owner.
 type Rule struct {
 	// Factor is the balance factor, or 0 for no bound.
-	Factor    float64
-	Headroom  int
-	Replicas  int
-	SlowStart time.Duration
+	Factor float64
+	// Headroom is the least that the bound can be. Ordinary keys may pass the
+	// bound by as much again, or with AutoHeadroom by an amount that grows with the load.
+	Headroom     int
+	AutoHeadroom bool
+	Replicas     int
+	SlowStart    time.Duration
 }
 
-// Balancer applies a rule to one ring. Its slices are in the ring's order.
+// DefaultRule is the rule of a policy with no options.
+func DefaultRule() Rule { return Rule{Factor: 1.25, Headroom: 8, AutoHeadroom: true, Replicas: 1} }
+
+// Automatic headroom is leastHeadroom, or else headroomPerRoot times the root of the fair load,
+// which is how the swings of random arrivals grow.
+const (
+	leastHeadroom   = 16
+	headroomPerRoot = 5
+)
+
+// Balancer applies a rule to one pool. Its slices are in the ring's order.
 type Balancer struct {
 	Rule
-	Ring    *ring.Ring
-	Weights []float64
-	Members []*Member
-	Hot     *HotKeys
-}
-
-// New returns a balancer. members is in the ring's order.
-func New(rule Rule, r *ring.Ring, members []*Member, hot *HotKeys) *Balancer {
-	b := &Balancer{Rule: rule, Ring: r, Members: members, Hot: hot}
-	for _, m := range r.Members() {
-		b.Weights = append(b.Weights, m.Weight)
-	}
-	return b
+	// Ring is nil for a pool that forms none, and Backups for one without backups.
+	Ring, Backups *ring.Ring
+	Weights       []float64
+	Backup        []bool
+	Members       []*Member
+	Hot           *HotKeys
+	Clock         func() time.Time
 }
 
 // Request is one attempt to place a key.
 type Request struct {
+	Attempt
 	Key ring.Key
-	// Upstreams is in the ring's order.
-	Upstreams []Upstream
-	// Tried holds the dial addresses that have failed this request.
-	Tried []string
+	// Stream is set for a request that stays open and does no work, such as a WebSocket.
+	Stream bool
 	// Dice is a random number, for sampling and for ties between replicas.
 	Dice uint64
 	// DryRun leaves no trace, so that a lookup does not count as traffic.
@@ -54,17 +60,16 @@ type Choice struct {
 	// Member is ring.None if none is available that was not tried.
 	Member, Owner int
 	Outcome       Outcome
+	// crowded is set if the member is close to its cap.
+	crowded bool
 }
 
 // Pick chooses a member.
 func (b *Balancer) Pick(r *Request) Choice {
-	if !r.DryRun && len(r.Tried) == 0 {
-		b.Hot.Count(r.Key, r.Dice)
-	}
 	owner := b.Ring.Owner(r.Key)
-	if m := b.Members[owner]; b.Replicas == 1 && len(r.Tried) == 0 && m.flags.Load()|uint32(m.strain.Load()) == 0 {
-		if u := r.Upstreams[owner]; (b.Factor == 0 || u.NumRequests() < b.Headroom) && u.Healthy() && !u.Full() {
-			return Choice{owner, owner, Owner}
+	if m, u := b.Members[owner], r.Upstreams[owner]; b.Replicas == 1 && m.flags.Load() == 0 {
+		if _, rank := b.Obstacle(owner, &r.Attempt); rank == Usable && (b.Factor == 0 || m.load(u, r.Stream) < b.Headroom) {
+			return Choice{Member: owner, Owner: owner, Outcome: Owner}
 		}
 	}
 	s := newSearch(b, r)
@@ -76,10 +81,11 @@ func (b *Balancer) Pick(r *Request) Choice {
 // Caps returns for each member the load at which it turns every key away, or 0 if there is none.
 func (b *Balancer) Caps(upstreams []Upstream) []int {
 	caps := make([]int, len(b.Members))
-	s := newSearch(b, &Request{Upstreams: upstreams})
+	s := newSearch(b, &Request{Attempt: Attempt{Upstreams: upstreams}})
 	defer s.release()
+	s.rank = s.bestRank()
 	for i := range caps {
-		if b.Factor != 0 && b.Weights[i] > 0 && s.unavailable(i) == Owner {
+		if b.Factor != 0 && s.available(i) {
 			caps[i] = b.limit(i, s.fairLoad(i), false)
 		}
 	}
@@ -88,17 +94,16 @@ func (b *Balancer) Caps(upstreams []Upstream) []int {
 
 // limit is the load below which a member takes a key.
 func (b *Balancer) limit(member, fairLoad int, hot bool) int {
-	bound, strainedBound := max(fairLoad, b.Headroom), max(fairLoad, (b.Headroom+1)/2)
-	switch isStrained := b.Members[member].Has(strained); {
-	case isStrained && hot:
-		// Were hot keys to keep it at its bound, it would never have its headroom back.
-		return strainedBound / 2
-	case isStrained:
-		return strainedBound
+	switch bound := max(fairLoad, b.Headroom); {
+	case b.Members[member].Has(Slow):
+		return fairLoad
 	case hot:
 		return bound
+	case b.AutoHeadroom:
+		return bound + max(leastHeadroom, int(headroomPerRoot*math.Sqrt(float64(fairLoad))))
+	default:
+		return bound + b.Headroom
 	}
-	return bound + b.Headroom
 }
 
 // roundUp forgives the rounding error of a product that should be a whole number.

@@ -19,26 +19,35 @@ type Upstream interface {
 type Flag uint32
 
 const (
-	// Draining keeps a member off the ring on an operator's word.
+	// Draining marks a member that an operator has drained.
 	Draining Flag = 1 << iota
-	// Suspect keeps a member off the ring that was unhealthy before a reload, unless no other is left.
+	// Suspect marks a member that was unhealthy before a reload and has not been judged since.
 	Suspect
+	// Awaited marks a member that another Caddy of the fleet cannot use yet. It gets no new key.
+	Awaited
+	// Disputed marks a member that another Caddy of the fleet cannot use. No pin moves to it.
+	Disputed
+	// Slow marks a member whose requests take several times as long as the others'.
+	Slow
 	// Cold marks a member whose slow start will begin once its return is noticed.
 	Cold
 	warming
-	strained
 )
 
-// A member loses its headroom when the keys that it turned away outnumber
-// those that it took by strainLimit, and has it back when they are even again.
-const strainLimit = 16
+// Streams counts the open streams of one backend, for all rings that use it.
+type Streams struct {
+	open atomic.Int64
+	// Go packs smaller objects together, and would then never report this one as unused.
+	_ [8]byte
+}
 
 // Member is the changing state of one backend.
 type Member struct {
+	Streams *Streams
+
 	flags     atomic.Uint32
-	strain    atomic.Int32
-	lastKey   atomic.Uint64
 	rampStart atomic.Pointer[time.Time]
+	pace      pace
 }
 
 // Has reports whether any of the flags is set.
@@ -52,6 +61,18 @@ func (m *Member) Set(flags Flag, on bool) {
 	case m.Has(flags):
 		m.flags.And(^uint32(flags))
 	}
+}
+
+// OpenStreams returns the number of the backend's streams.
+func (m *Member) OpenStreams() int { return int(m.Streams.open.Load()) }
+
+// load is the member's open streams, or else its other requests in flight.
+func (m *Member) load(u Upstream, streams bool) int {
+	if streams {
+		return m.OpenStreams()
+	}
+	// A stream is counted here a moment before Caddy counts it.
+	return max(u.NumRequests()-m.OpenStreams(), 0)
 }
 
 // StartRamp begins a slow start.
@@ -71,22 +92,3 @@ func (m *Member) Ramp() (start time.Time, running bool) {
 
 // EndRamp puts a member whose slow start is over back on the path that reads no clock.
 func (m *Member) EndRamp() { m.Set(warming, false) }
-
-// recordArrival notes whether the member had room for an ordinary key of its
-// own. A run of one key counts once, so that no single user can strain it.
-func (m *Member) recordArrival(hash uint64, hadRoom bool) {
-	strain := m.strain.Load()
-	if hadRoom && strain == 0 && !m.Has(strained) || m.lastKey.Swap(hash) == hash {
-		return
-	}
-	if hadRoom {
-		strain = max(strain-1, 0)
-	} else {
-		strain = min(strain+1, strainLimit)
-	}
-	// A lost update only delays the verdict by one request.
-	m.strain.Store(strain)
-	if strain == 0 || strain == strainLimit {
-		m.Set(strained, strain > 0)
-	}
-}

@@ -13,12 +13,15 @@ import (
 type search struct {
 	*Balancer
 	Request
-	trustSuspects bool
+	// rank is the highest that may take the request.
+	rank Rank
+	// busy is nil unless the key is among the busiest.
+	busy *busyKey
+	hot  bool
 
-	hot         bool
 	now         time.Time
 	leadingRamp float64
-	// loadPerWeight is T over the usable members' weight, or 0 until it is needed.
+	// loadPerWeight is the available members' load, this request included, over their weight. It is 0 until needed.
 	loadPerWeight float64
 
 	scratch
@@ -32,14 +35,17 @@ type scratch struct {
 
 var searches = sync.Pool{New: func() any {
 	s := new(search)
-	s.isHome = func(member int) bool { return s.offRing(member) == Owner && s.warmedUp(member) }
-	s.hasRoom = func(member int) bool { return s.obstacle(member) == Owner && s.underLimit(member) }
+	s.isHome = func(member int) bool { return s.onRing(member) && s.warmedUp(member) }
+	s.hasRoom = func(member int) bool { return s.ready(member) && s.underLimit(member) }
 	return s
 }}
 
 func newSearch(b *Balancer, r *Request) *search {
 	s := searches.Get().(*search)
-	s.Balancer, s.Request, s.hot = b, *r, b.Hot.IsHot(r.Key.Hash())
+	if s.Balancer, s.Request = b, *r; !r.Stream {
+		s.busy = b.Hot.find(r.Key.Hash())
+		s.hot = s.busy != nil && s.busy.isHot()
+	}
 	return s
 }
 
@@ -49,38 +55,66 @@ func (s *search) release() {
 }
 
 func (s *search) choose(owner int) Choice {
-	member := s.find(owner)
-	if member == ring.None && slices.ContainsFunc(s.Members, func(m *Member) bool { return m.Has(Suspect) }) {
-		s.trustSuspects, s.leadingRamp, s.loadPerWeight = true, 0, 0
-		member = s.find(owner)
+	member := s.find(s.Ring, owner)
+	if member == ring.None {
+		if s.rank, s.leadingRamp, s.loadPerWeight = s.bestRank(), 0, 0; s.rank != Barred {
+			member = s.find(s.ringOfRank(), ring.None)
+		}
 	}
-	return Choice{member, owner, s.explain(member, owner)}
+	return Choice{member, owner, s.explain(member, owner), member != ring.None && s.crowded(member)}
 }
 
-func (s *search) find(owner int) int {
-	if s.Replicas == 1 && s.isHome(owner) {
+// crowded reports whether the request takes one of the last places below the member's cap.
+func (s *search) crowded(member int) bool {
+	if s.Factor == 0 || s.hot || s.load(member) < s.Headroom {
+		return false
+	}
+	fair := s.fairLoad(member)
+	return s.load(member) >= max(fair, s.limit(member, fair, false)-paceWindow)
+}
+
+func (s *search) bestRank() Rank {
+	best := Barred
+	for member, weight := range s.Weights {
+		if _, rank := s.Obstacle(member, &s.Attempt); weight > 0 {
+			best = min(best, rank)
+		}
+	}
+	return best
+}
+
+// ringOfRank returns the backups' ring if only backups are available.
+func (s *search) ringOfRank() *ring.Ring {
+	for member, backup := range s.Backup {
+		if !backup && s.available(member) || s.Backups == nil {
+			return s.Ring
+		}
+	}
+	return s.Backups
+}
+
+// find takes the key's owner on the ring, if that is known.
+func (s *search) find(r *ring.Ring, owner int) int {
+	if s.Replicas == 1 && owner != ring.None && s.isHome(owner) {
 		s.found = append(s.found[:0], owner)
-	} else if s.found = s.Ring.Preferred(s.found[:0], s.Key, s.Replicas, s.isHome); len(s.found) == 0 {
+	} else if s.found = r.Preferred(s.found[:0], s.Key, s.Replicas, s.isHome); len(s.found) == 0 {
 		return ring.None
 	}
 	if home := s.leastLoaded(s.found); home != ring.None {
-		hadRoom := s.underLimit(home)
-		if !s.hot && !s.DryRun && s.Headroom > 0 {
-			s.Members[home].recordArrival(s.Key.Hash(), hadRoom)
-		}
-		if hadRoom {
+		if s.underLimit(home) {
 			return home
 		}
+		if s.busy != nil && !s.hot && !s.DryRun && !s.Members[home].Has(Slow) {
+			s.busy.metTheCap()
+		}
 	}
-	if s.found = s.Ring.Preferred(s.found[:0], s.Key, 1, s.hasRoom); len(s.found) > 0 {
+	if s.found = r.Preferred(s.found[:0], s.Key, 1, s.hasRoom); len(s.found) > 0 {
 		return s.found[0]
 	}
 	// The bound never causes an error.
 	s.found = s.found[:0]
-	for member, weight := range s.Weights {
-		if weight > 0 {
-			s.found = append(s.found, member)
-		}
+	for member := range s.Weights {
+		s.found = append(s.found, member)
 	}
 	return s.leastLoaded(s.found)
 }
@@ -94,10 +128,10 @@ func (s *search) leastLoaded(members []int) int {
 		if next++; next == len(members) {
 			next = 0
 		}
-		if s.obstacle(member) != Owner {
+		if !s.ready(member) {
 			continue
 		}
-		if load := float64(s.Upstreams[member].NumRequests()) / s.Weights[member]; best == ring.None || load < bestLoad {
+		if load := float64(s.load(member)) / s.Weights[member]; best == ring.None || load < bestLoad {
 			best, bestLoad = member, load
 		}
 	}
@@ -108,6 +142,8 @@ func (s *search) explain(member, owner int) Outcome {
 	switch {
 	case member == ring.None:
 		return Unavailable
+	case s.Backup[member]:
+		return Backup
 	case len(s.Tried) > 0:
 		return Retry
 	case member == owner:
@@ -121,8 +157,10 @@ func (s *search) explain(member, owner int) Outcome {
 		return Replica
 	}
 	for _, passedOver := range s.found {
-		if reason := s.obstacle(passedOver); reason != Owner {
+		if reason, rank := s.Obstacle(passedOver, &s.Attempt); rank > s.rank {
 			return reason
+		} else if !s.warmedUp(passedOver) {
+			return SlowStart
 		}
 	}
 	if s.hot {
@@ -131,36 +169,18 @@ func (s *search) explain(member, owner int) Outcome {
 	return Overloaded
 }
 
-// offRing, unavailable and obstacle each add to the one before. They return Owner if nothing is in the way.
-func (s *search) offRing(member int) Outcome {
-	switch m := s.Members[member]; {
-	case m.Has(Draining):
-		return Drained
-	case m.Has(Suspect) && !s.trustSuspects, !s.Upstreams[member].Healthy():
-		return Unhealthy
-	}
-	return Owner
+// onRing also holds for a member that is only full or was tried, which keeps its place among a key's replicas.
+func (s *search) onRing(member int) bool {
+	reason, rank := s.Obstacle(member, &s.Attempt)
+	return rank <= s.rank || reason == Full || reason == Retry
 }
 
-func (s *search) unavailable(member int) Outcome {
-	switch reason := s.offRing(member); {
-	case reason != Owner:
-		return reason
-	case s.Upstreams[member].Full():
-		return Full
-	case len(s.Tried) > 0 && slices.Contains(s.Tried, s.Upstreams[member].String()):
-		return Retry
-	}
-	return Owner
+func (s *search) available(member int) bool {
+	_, rank := s.Obstacle(member, &s.Attempt)
+	return rank <= s.rank && rank != Barred && s.Weights[member] > 0
 }
 
-func (s *search) obstacle(member int) Outcome {
-	reason := s.unavailable(member)
-	if reason == Owner && !s.warmedUp(member) {
-		return SlowStart
-	}
-	return reason
-}
+func (s *search) ready(member int) bool { return s.available(member) && s.warmedUp(member) }
 
 // warmedUp gives each key one turn in every slow start, so that it moves once
 // even when several members start together. Progress is measured against the
@@ -172,7 +192,7 @@ func (s *search) warmedUp(member int) bool {
 	}
 	if s.leadingRamp == 0 {
 		for i := 0; i < len(s.Members) && s.leadingRamp < 1; i++ {
-			if s.Weights[i] > 0 && s.unavailable(i) == Owner {
+			if s.available(i) {
 				s.leadingRamp = max(s.leadingRamp, s.progress(i))
 			}
 		}
@@ -187,25 +207,27 @@ func (s *search) progress(member int) float64 {
 		return 1
 	}
 	if s.now.IsZero() {
-		s.now = time.Now()
+		s.now = s.Clock()
 	}
 	// Above zero, so that members that are all just starting can be compared.
 	return max(s.Progress(member, s.now), 1e-9)
 }
 
+func (s *search) load(member int) int { return s.Members[member].load(s.Upstreams[member], s.Stream) }
+
 func (s *search) underLimit(member int) bool {
-	load := s.Upstreams[member].NumRequests()
-	// The least that the limit can be is often enough to know.
+	load := s.load(member)
+	// No limit is below that for a fair load of 1, which often spares the pass over the pool.
 	return s.Factor == 0 || load < s.limit(member, 1, s.hot) || load < s.limit(member, s.fairLoad(member), s.hot)
 }
 
-// fairLoad is ceil(balance_factor × T × s).
+// fairLoad is balance_factor times the member's share, by weight, of the pool's load, rounded up.
 func (s *search) fairLoad(member int) int {
 	if s.loadPerWeight == 0 {
 		load, weight := 1, 0.0
-		for i, u := range s.Upstreams {
-			if s.Weights[i] > 0 && s.unavailable(i) == Owner {
-				load += u.NumRequests()
+		for i := range s.Upstreams {
+			if s.available(i) {
+				load += s.load(i)
 				weight += s.effectiveWeight(i)
 			}
 		}

@@ -10,7 +10,7 @@ import (
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 	"github.com/spf13/cobra"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/render"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 // common holds the flags that every subcommand has.
@@ -59,7 +59,7 @@ func command(use, short string, run func(out *terminal, args []string) error) *c
 			out := newTerminal(cmd.OutOrStdout(), cmd.ErrOrStderr())
 			err := run(out, args)
 			if flushErr := out.Flush(); err != nil {
-				return errors.New(render.Printable(err.Error()))
+				return errors.New(report.Printable(err.Error()))
 			} else if flushErr != nil {
 				return fmt.Errorf("writing the answer: %w", flushErr)
 			}

@@ -15,7 +15,7 @@ import (
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 const adminTimeout = 10 * time.Second
@@ -42,7 +42,7 @@ func (c *common) findAdmin(config []byte) (err error) {
 }
 
 type answer interface {
-	admin.Statuses | state.Lookup | state.DrainState | json.RawMessage
+	admin.Statuses | report.Lookup | report.Drain | json.RawMessage
 }
 
 func get[A answer](c *common, route string, query url.Values) (A, error) {

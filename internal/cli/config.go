@@ -10,63 +10,61 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
 )
 
 // Definer checks a policy's JSON, less its "policy" field, as provisioning it under parent would.
-type Definer func(policy json.RawMessage, parent *reverseproxy.Handler) (state.Definition, error)
+type Definer func(policy json.RawMessage, parent *reverseproxy.Handler) (cluster.Definition, error)
 
 // ringFinder reads the rings out of a JSON config. Provisioning it would open logs and probe upstreams.
 type ringFinder struct {
-	define       Definer
-	definitions  state.Config
-	rings, stock []plan.Side
+	define Definer
+	stage  *cluster.Stage
+	stock  []plan.Side
 }
 
 // findRings returns a config's rings, and its proxies that use one of Caddy's own hash policies.
 func findRings(config []byte, define Definer) (rings, stock []plan.Side, err error) {
-	f := ringFinder{define: define}
-	if err := f.walk(caddy.RemoveMetaFields(config)); err != nil {
+	f := ringFinder{define: define, stage: new(cluster.Registry).NewStage()}
+	if err := f.walk(caddy.RemoveMetaFields(config), nil); err != nil {
 		return nil, nil, err
 	}
-	configured := make([]string, len(f.rings))
-	for i, side := range f.rings {
-		configured[i] = side.Name
+	for _, r := range f.stage.Named() {
+		rings = append(rings, plan.Side{Traits: r.Traits(), Spec: r.Placement, Dynamic: r.Source != ""})
 	}
-	for i, name := range state.Names(configured) {
-		f.rings[i].Name = name
-	}
-	return f.rings, f.stock, nil
+	return rings, f.stock, nil
 }
 
-// walk goes in the order that gives unnamed rings their numbers: servers by name, and routes first.
-func (f *ringFinder) walk(node json.RawMessage) error {
-	var children []json.RawMessage
+// walk goes through a server in the order that Caddy provisions it: routes first. path has the fields that lead to the node.
+func (f *ringFinder) walk(node json.RawMessage, path []string) error {
+	var elements []json.RawMessage
 	var object map[string]json.RawMessage
-	if json.Unmarshal(node, &children) != nil && json.Unmarshal(node, &object) == nil {
-		if string(object["handler"]) == `"reverse_proxy"` {
-			if err := f.visitProxy(node); err != nil {
-				return err
-			}
-		}
-		children = append(children, object["routes"])
-		delete(object, "routes")
-		for _, field := range slices.Sorted(maps.Keys(object)) {
-			children = append(children, object[field])
+	if json.Unmarshal(node, &elements) != nil && json.Unmarshal(node, &object) == nil && string(object["handler"]) == `"reverse_proxy"` {
+		if err := f.visitProxy(node, path); err != nil {
+			return err
 		}
 	}
-	for _, child := range children {
-		if err := f.walk(child); err != nil {
+	for _, element := range elements {
+		if err := f.walk(element, path); err != nil {
+			return err
+		}
+	}
+	others := slices.DeleteFunc(slices.Sorted(maps.Keys(object)), func(field string) bool { return field == "routes" })
+	for _, field := range append([]string{"routes"}, others...) {
+		if object[field] == nil {
+			continue
+		}
+		if err := f.walk(object[field], append(slices.Clip(path), field)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (f *ringFinder) visitProxy(node json.RawMessage) error {
+func (f *ringFinder) visitProxy(node json.RawMessage, path []string) error {
 	proxy := new(reverseproxy.Handler)
 	if err := json.Unmarshal(node, proxy); err != nil {
 		return fmt.Errorf("reverse_proxy: %w", err)
@@ -83,7 +81,7 @@ func (f *ringFinder) visitProxy(node json.RawMessage) error {
 			side.Dials = append(side.Dials, upstream.Dial)
 		}
 	}
-	return f.visitPolicy(proxy.LoadBalancing.SelectionPolicyRaw, proxy, side)
+	return f.visitPolicy(proxy.LoadBalancing.SelectionPolicyRaw, proxy, side, path)
 }
 
 // stockSources gives the key source that stands for each of Caddy's own hash policies.
@@ -95,12 +93,12 @@ var stockSources = map[string]key.Source{
 	"ip_hash":        {Source: "template", Text: "{http.request.remote.host}"},
 }
 
-func (f *ringFinder) visitPolicy(raw json.RawMessage, proxy *reverseproxy.Handler, side plan.Side) error {
+func (f *ringFinder) visitPolicy(raw json.RawMessage, proxy *reverseproxy.Handler, side plan.Side, path []string) error {
 	var fields map[string]json.RawMessage
 	if json.Unmarshal(raw, &fields) != nil {
 		return nil
 	}
-	if err := f.visitPolicy(fields["fallback"], proxy, side); err != nil {
+	if err := f.visitPolicy(fields["fallback"], proxy, side, path); err != nil {
 		return err
 	}
 	text := func(field string) (value string) {
@@ -112,6 +110,7 @@ func (f *ringFinder) visitPolicy(raw json.RawMessage, proxy *reverseproxy.Handle
 		spelled, _ := source.Clean()
 		side.Name, side.Stock = "lb_policy "+text("policy"), true
 		side.Spec = placement.Spec{Layout: "caddy", Replicas: 1, Key: []string{spelled.String()}}
+		side.Key = side.Spec.Key
 		f.stock = append(f.stock, side)
 	}
 	if text("policy") != "consistent_ring" {
@@ -123,11 +122,11 @@ func (f *ringFinder) visitPolicy(raw json.RawMessage, proxy *reverseproxy.Handle
 	if err != nil {
 		return fmt.Errorf("consistent_ring: %w", err)
 	}
-	if _, isNew, err := f.definitions.Add(definition); err != nil {
+	if len(path) > 4 && slices.Equal(path[:3], []string{"apps", "http", "servers"}) {
+		definition.Server, definition.InNamedRoute = path[3], path[4] == "named_routes"
+	}
+	if _, err := f.stage.Add(definition); err != nil {
 		return fmt.Errorf("consistent_ring: name: %w", err)
-	} else if isNew {
-		side.Name, side.Named, side.Spec = definition.Name, definition.Name != "", definition.Placement
-		f.rings = append(f.rings, side)
 	}
 	return nil
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 func lookupCommand(c *common) *cobra.Command {
@@ -18,7 +18,7 @@ func lookupCommand(c *common) *cobra.Command {
 		if !utf8.ValidString(args[0]) {
 			return errors.New("the key is not UTF-8, and the admin API's JSON would alter it")
 		}
-		found, err := post[state.Lookup](c, "lookup", admin.LookupRequest{Ring: c.ring, Pool: pool, Key: args[0]})
+		found, err := post[report.Lookup](c, "lookup", admin.LookupRequest{Ring: c.ring, Pool: pool, Key: args[0]})
 		if err != nil {
 			return err
 		}
@@ -30,6 +30,9 @@ func lookupCommand(c *common) *cobra.Command {
 			rows = append(rows, []string{"pool", found.Pool})
 		}
 		rows = append(rows, []string{"owner", found.Owner}, []string{"goes to", cmp.Or(found.Upstream, "nowhere")}, []string{"reason", found.Reason})
+		if found.Pin != "" {
+			rows = append(rows, []string{"pin", found.Pin + ", " + report.Seconds(found.PinLeft) + " left"})
+		}
 		if len(found.Replicas) > 1 {
 			rows = append(rows, []string{"replicas", strings.Join(found.Replicas, ", ")})
 		}

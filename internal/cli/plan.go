@@ -24,22 +24,26 @@ type planner struct {
 	*common
 	define                 Definer
 	from, pool, keys, page string
-	add, remove            []string
+	add, remove, envFiles  []string
 }
 
 func planCommand(c *common, define Definer) *cobra.Command {
 	p := &planner{common: c, define: define}
 	cmd := command("plan", "Shows which keys a change would move, without making it", func(out *terminal, _ []string) error {
-		report, err := p.compare()
+		if err := loadEnvFiles(p.envFiles); err != nil {
+			return err
+		}
+		result, err := p.compare()
 		if err != nil {
 			return err
 		}
-		return p.print(out, report)
+		return p.print(out, result)
 	})
 	cmd.Flags().StringVar(&p.from, "from", "", "Config file to compare with (default: the running config)")
 	cmd.Flags().StringSliceVar(&p.add, "add", nil, "Upstream to add; repeatable")
 	cmd.Flags().StringSliceVar(&p.remove, "remove", nil, "Upstream to remove; repeatable")
 	cmd.Flags().StringVar(&p.keys, "keys", "", "File of real keys, one a line, or - for standard input")
+	cmd.Flags().StringSliceVar(&p.envFiles, "envfile", nil, "Environment file to load, as by \"caddy run\"; repeatable")
 	poolFlag(cmd, &p.pool)
 	htmlFlag(cmd, &p.page)
 	return cmd
@@ -53,41 +57,44 @@ type planReport struct {
 
 func (p *planner) edits() bool { return len(p.add)+len(p.remove) > 0 }
 
-func (p *planner) compare() (report planReport, err error) {
+func (p *planner) compare() (result planReport, err error) {
 	olds, news, err := p.sides()
 	if err != nil {
-		return report, err
+		return result, err
 	}
 	chosen, err := p.choose(news)
 	if err != nil {
-		return report, err
+		return result, err
 	}
 	pairs := plan.Pair(olds, news)
+	for n := 0; p.config == "" && n < len(news); n++ {
+		pairs[n] = plan.Pairing{Old: n, Carried: true}
+	}
 	for _, n := range chosen {
 		var made *plan.Plan
-		if pairs[n] < 0 {
+		if pairs[n].Old < 0 {
 			err = fmt.Errorf("ring %q is new, so there is nothing to compare it with; if it replaces a ring, give both one name", news[n].Name)
 		} else {
-			made, err = p.planRing(olds[pairs[n]], news[n])
+			made, err = p.planRing(olds[pairs[n].Old], news[n], pairs[n].Carried)
 		}
 		switch {
 		case err == nil:
-			report.Rings = append(report.Rings, made)
-		case len(chosen) == 1:
-			return report, err
+			result.Rings = append(result.Rings, made)
+		case len(chosen) == 1 && pairs[n].Old >= 0:
+			return result, err
 		default:
-			report.Skipped = append(report.Skipped, err.Error())
+			result.Skipped = append(result.Skipped, err.Error())
 		}
-	}
-	if len(report.Rings) == 0 {
-		return report, errors.New(strings.Join(report.Skipped, "; "))
 	}
 	for o, old := range olds {
-		if p.ring == "" && !old.Stock && !slices.Contains(pairs, o) {
-			report.Skipped = append(report.Skipped, fmt.Sprintf("ring %q is not in the new config, so all its keys lose their place", old.Name))
+		if p.ring == "" && !old.Stock && !slices.ContainsFunc(pairs, func(p plan.Pairing) bool { return p.Old == o }) {
+			result.Skipped = append(result.Skipped, fmt.Sprintf("ring %q is not in the new config, so %s", old.Name, old.Losses()))
 		}
 	}
-	return report, nil
+	if len(result.Rings) == 0 {
+		return result, errors.New(strings.Join(result.Skipped, "; "))
+	}
+	return result, nil
 }
 
 func (p *planner) sides() (olds, news []plan.Side, err error) {
@@ -163,7 +170,7 @@ func (p *planner) choose(sides []plan.Side) (chosen []int, err error) {
 	return chosen, nil
 }
 
-func (p *planner) planRing(from, to plan.Side) (*plan.Plan, error) {
+func (p *planner) planRing(from, to plan.Side, carried bool) (*plan.Plan, error) {
 	assumed := p.config != "" && from.Dynamic && to.Dynamic
 	if assumed {
 		to.Dials = from.Dials
@@ -175,7 +182,7 @@ func (p *planner) planRing(from, to plan.Side) (*plan.Plan, error) {
 	if to, err = to.Edited(p.remove, added); err != nil {
 		return nil, err
 	}
-	made, err := plan.New(from, to)
+	made, err := plan.New(from, to, carried)
 	if err == nil && assumed {
 		made.Notes = append(made.Notes, "The new config's dynamic source is taken to find the members that the pool has now.")
 	}

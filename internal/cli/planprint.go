@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/render"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 // move is one of the operator's keys that changes owner.
@@ -18,34 +19,34 @@ type move struct {
 	To   string `json:"to"`
 }
 
-func (p *planner) print(out *terminal, report planReport) error {
+func (p *planner) print(out *terminal, result planReport) error {
 	if p.keys != "" {
-		if err := p.printMoves(out, report.Rings[0]); err != nil {
+		if err := p.printMoves(out, result.Rings[0]); err != nil {
 			return err
 		}
 	}
 	if p.page != "" {
-		if err := render.WritePlans(p.page, report.Rings, report.Skipped, time.Now()); err != nil {
+		if err := render.WritePlans(p.page, result.Rings, result.Skipped, time.Now()); err != nil {
 			return err
 		}
 	}
 	switch {
 	case p.json && p.keys != "":
 		// The moves have opened the object.
-		text, err := json.MarshalIndent(report, "", "  ")
+		text, err := json.MarshalIndent(result, "", "  ")
 		out.json(bytes.TrimPrefix(text, []byte("{\n")))
 		out.raw("\n")
 		return err
 	case p.json:
-		return printJSON(out, report)
+		return printJSON(out, result)
 	}
-	for i, made := range report.Rings {
+	for i, made := range result.Rings {
 		if i > 0 {
 			out.line("")
 		}
 		printPlan(out, made)
 	}
-	for _, reason := range report.Skipped {
+	for _, reason := range result.Skipped {
 		out.line("")
 		out.line("Not planned: " + reason)
 	}
@@ -103,11 +104,14 @@ func printPlan(out *terminal, p *plan.Plan) {
 		rows = append(rows, []string{"Layout", render.BeforeAfter(p.From.Layout, p.To.Layout)})
 	}
 	rows = append(rows,
-		[]string{"Keys that move", render.Percent(p.Moved) + " (" + render.Precision(p) + ")"},
-		[]string{"Least possible", render.Percent(p.Least)},
-		[]string{"With hash % N", render.Percent(p.Modulo)})
+		[]string{"Keys that move", report.Percent(p.Moved) + " (" + render.Precision(p) + ")"},
+		[]string{"Least possible", report.Percent(p.Least)},
+		[]string{"With hash % N", report.Percent(p.Modulo)})
 	if p.Keys != nil {
 		rows = append(rows, []string{"Of your keys", render.KeyCounts(p.Keys)})
+	}
+	if p.Pins != nil {
+		rows = append(rows, []string{"Pinned keys", render.PinCounts(p.Pins)})
 	}
 	for _, note := range p.Notes {
 		rows = append(rows, []string{"Note", note})
@@ -116,7 +120,7 @@ func printPlan(out *terminal, p *plan.Plan) {
 
 	rows = [][]string{{"UPSTREAM", "BEFORE", "AFTER", "CHANGE"}}
 	for _, m := range p.Members {
-		rows = append(rows, []string{m.Upstream, render.Percent(m.Before), render.Percent(m.After), m.Change})
+		rows = append(rows, []string{m.Upstream, report.Percent(m.Before), report.Percent(m.After), m.Change})
 	}
 	printSection(out, rows)
 
@@ -127,7 +131,7 @@ func printPlan(out *terminal, p *plan.Plan) {
 		if p.Keys != nil {
 			count = strconv.Itoa(flow.Keys)
 		}
-		rows = append(rows, []string{flow.From, flow.To, render.Percent(flow.Share), count})
+		rows = append(rows, []string{flow.From, flow.To, report.Percent(flow.Share), count})
 	}
 	if printSection(out, rows); rest != "" {
 		out.line(rest)

@@ -14,7 +14,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/render"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 func statusCommand(c *common) *cobra.Command {
@@ -40,7 +40,7 @@ func statusCommand(c *common) *cobra.Command {
 				out.line("")
 			}
 			printSummary(out, status)
-			printMembers(out, status.Members)
+			printMembers(out, status.Members, status.Pins != nil)
 			printHotKeys(out, status.HotKeys)
 			printTransitions(out, status.Transitions)
 		}
@@ -51,51 +51,70 @@ func statusCommand(c *common) *cobra.Command {
 	return cmd
 }
 
-func printSummary(out *terminal, s state.Status) {
+func printSummary(out *terminal, s report.Status) {
 	rows := [][]string{{"Ring", s.Name}}
-	if s.Pool != "" {
-		rows = append(rows, []string{"Pool", s.Pool}, []string{"All pools", placement.Summary(s.Pools)})
+	if s.ID != "" {
+		rows = append(rows, []string{"Pool", s.ID}, []string{"All pools", placement.Summary(s.Pools)})
 	}
 	if s.Error != "" {
 		rows = append(rows, []string{"Problem", s.Error})
 	}
-	out.table(append(rows,
+	for _, warning := range s.Warnings {
+		rows = append(rows, []string{"Warning", warning})
+	}
+	rows = append(rows,
 		[]string{"Fingerprint", cmp.Or(s.Fingerprint, "none")},
-		[]string{"Settings", render.Settings(s)},
+		[]string{"Settings", report.Settings(s)},
 		[]string{"Requests", fmt.Sprintf("%d, of which %d keyless", s.Requests.Total, s.Requests.Keyless)},
-		[]string{"On owner", render.OwnerShare(s.Requests)},
-		[]string{"Elsewhere", render.Reasons(s.Requests)},
-	))
+		[]string{"On owner", report.OwnerShare(s.Requests)},
+		[]string{"Elsewhere", report.Reasons(s.Requests)},
+	)
+	if s.Requests.UnreadBodies > 0 {
+		rows = append(rows, []string{"Unread bodies", fmt.Sprint(s.Requests.UnreadBodies)})
+	}
+	if s.Pins != nil {
+		rows = append(rows, []string{"Pins", report.PinCounts(s.Pins)}, []string{"Store", report.StoreState(s.Pins.Store)})
+	}
+	out.table(rows)
 }
 
-func printMembers(out *terminal, members []state.MemberStatus) {
-	rows := [][]string{{"UPSTREAM", "IDENTITY", "STATE", "SINCE", "WEIGHT", "SHARE", "IN FLIGHT", "CAP"}}
+func printMembers(out *terminal, members []report.Member, pinned bool) {
+	rows := [][]string{{"UPSTREAM", "IDENTITY", "STATE", "SINCE", "WEIGHT", "SHARE", "IN FLIGHT", "CAP", "STREAMS", "DELAY", "PINS", "NOTE"}}
 	for _, m := range members {
 		loadCap := "-"
 		if m.Cap > 0 {
 			loadCap = strconv.Itoa(m.Cap)
 		}
 		rows = append(rows, []string{
-			m.Upstream, render.Alias(m), m.State, render.Clock(m.Since), fmt.Sprint(m.Weight), render.Percent(m.Share), strconv.Itoa(m.InFlight), loadCap,
+			m.Upstream, report.Alias(m), m.State, report.Clock(m.Since), fmt.Sprint(m.Weight), report.Percent(m.Share), strconv.Itoa(m.InFlight), loadCap,
+			strconv.Itoa(m.Streams), cmp.Or(report.Delay(m), "-"), countIf(pinned, m.AllPins()), report.Remarks(m),
 		})
 	}
 	printSection(out, rows)
 }
 
-func printHotKeys(out *terminal, keys []state.HotKey) {
-	rows := [][]string{{"HOT KEY HASH", "OF REQUESTS", "KEY"}}
-	for _, k := range keys[:min(len(keys), render.HotKeysShown)] {
-		rows = append(rows, []string{k.KeyHash, render.Percent(k.Share), k.Key})
+func printHotKeys(out *terminal, keys []report.HotKey) {
+	rows := [][]string{{"HOT KEY HASH", "OF REQUESTS", "IN FLIGHT", "OVERFLOWS FIRST", "KEY"}}
+	for _, k := range keys[:min(len(keys), report.HotKeysShown)] {
+		rows = append(rows, []string{k.KeyHash, report.Percent(k.Share), strconv.Itoa(k.InFlight), map[bool]string{true: "yes", false: "no"}[k.OverflowsFirst], k.Key})
 	}
 	printSection(out, rows)
 }
 
-func printTransitions(out *terminal, transitions []state.Transition) {
+func printTransitions(out *terminal, transitions []report.Transition) {
 	rows := [][]string{{"TRANSITION AT", "POOL", "UPSTREAM", "CHANGE", "SHARE"}}
 	for _, t := range slices.Backward(transitions) {
-		rows = append(rows, []string{render.Clock(t.Time), t.Pool, t.Upstream, render.Change(t), render.Percent(t.Share)})
+		rows = append(rows, []string{report.Clock(t.Time), t.Pool, t.Upstream, report.Change(t), report.Percent(t.Share)})
 	}
 	printSection(out, rows)
+}
+
+// countIf leaves a cell empty, and so a column out, where its count does not apply.
+func countIf(applies bool, count int) string {
+	if !applies {
+		return ""
+	}
+	return strconv.Itoa(count)
 }
 
 // printSection prints a table that has more than its headings.

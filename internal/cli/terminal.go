@@ -10,7 +10,7 @@ import (
 	"unicode"
 	"unicode/utf16"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/render"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 // terminal prints text so that no key, name or identity can act as a control
@@ -24,10 +24,10 @@ func newTerminal(out, progress io.Writer) *terminal { return &terminal{bufio.New
 
 func (t *terminal) raw(text string) { _, _ = t.WriteString(text) }
 
-func (t *terminal) line(text string) { t.raw(render.Printable(text) + "\n") }
+func (t *terminal) line(text string) { t.raw(report.Printable(text) + "\n") }
 
 // tell reports progress at once, apart from the answer.
-func (t *terminal) tell(text string) { _, _ = fmt.Fprintln(t.progress, render.Printable(text)) }
+func (t *terminal) tell(text string) { _, _ = fmt.Fprintln(t.progress, report.Printable(text)) }
 
 // table leaves out the columns that are empty below their heading.
 func (t *terminal) table(rows [][]string) {
@@ -42,7 +42,7 @@ func (t *terminal) table(rows [][]string) {
 	for _, row := range rows {
 		for column, cell := range row {
 			if used[column] {
-				_, _ = io.WriteString(w, render.Printable(cell)+"\t")
+				_, _ = io.WriteString(w, report.Printable(cell)+"\t")
 			}
 		}
 		_, _ = io.WriteString(w, "\n")

@@ -5,14 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"net/textproto"
-	"net/url"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
 // Source is one configured place to look for a key.
@@ -21,9 +18,10 @@ type Source struct {
 	Name   string
 	Ignore []string
 	Text   string
+	Path   string
 }
 
-const sourceList = "header <field>, cookie <name>, query <name>, uri, path, host, client_ip, normalized_uri or a text with {placeholders}"
+const sourceList = "header <field>, cookie <name>, query <name>, uri, path, host, client_ip, normalized_uri, json <path>, conversation or a text with {placeholders}"
 
 // Parse reads a source as the Caddyfile spells it.
 func Parse(first string, rest []string) (Source, error) {
@@ -33,6 +31,8 @@ func Parse(first string, rest []string) (Source, error) {
 		s = Source{Source: "template", Text: first}
 	case s.Source == "normalized_uri":
 		s.Ignore, rest = rest, nil
+	case s.Source == "json" && len(rest) > 0:
+		s.Path, rest = rest[0], rest[1:]
 	case s.takesName() && len(rest) > 0:
 		s.Name, rest = rest[0], rest[1:]
 	}
@@ -53,20 +53,22 @@ var httpToken = regexp.MustCompile("^[\\w!#$%&'*+.^`|~-]+$")
 
 // Clean checks a source and returns its one spelling.
 func (s Source) Clean() (Source, error) {
-	s.Source, s.Name = strings.ToLower(strings.TrimSpace(s.Source)), strings.TrimSpace(s.Name)
+	s.Source, s.Name, s.Path = strings.ToLower(strings.TrimSpace(s.Source)), strings.TrimSpace(s.Name), strings.TrimSpace(s.Path)
 	s.Ignore = slices.Compact(slices.Sorted(slices.Values(s.Ignore)))
 	if s.Source == "header" {
 		s.Name = http.CanonicalHeaderKey(s.Name)
 	}
 	switch {
-	case s.reader(false) == nil:
+	case s.reader(Options{}) == nil:
 		return s, fmt.Errorf("unknown source %q; use %s", s.Source, sourceList)
 	case s.takesName() && s.Name == "":
 		return s, fmt.Errorf("source %s needs a name, as in \"%[1]s user\"", s.Source)
 	case s.takesName() && s.Source != "query" && !httpToken.MatchString(s.Name):
 		return s, fmt.Errorf("%q cannot be a %s name; remove spaces, colons and other separators", s.Name, s.Source)
-	case !s.takesName() && s.Name != "", s.Source != "normalized_uri" && s.Ignore != nil, s.Source != "template" && s.Text != "":
-		return s, fmt.Errorf("source %s has a field of another source; name goes with header, cookie and query, ignore with normalized_uri, text with template", s.Source)
+	case !s.takesName() && s.Name != "", s.Source != "normalized_uri" && s.Ignore != nil, s.Source != "template" && s.Text != "", s.Source != "json" && s.Path != "":
+		return s, fmt.Errorf("source %s has a field of another source; name goes with header, cookie and query, ignore with normalized_uri, text with template, path with json", s.Source)
+	case s.Source == "json" && (slices.Contains(strings.Split(s.Path, "."), "") || strings.HasPrefix(s.Path, "$.") || strings.HasSuffix(s.Path, "]") || strings.Contains(s.Path, "].")):
+		return s, fmt.Errorf("%q is no path into a JSON body; join names and indexes with dots, as in \"json metadata.user_id\" or \"json params.0.id\"", s.Path)
 	case s.Source == "template":
 		return s, checkTemplate(s.Text)
 	}
@@ -103,141 +105,5 @@ func (s Source) String() string {
 	if s.Source == "template" {
 		return s.Text
 	}
-	return strings.TrimSpace(s.Source + " " + s.Name + strings.Join(s.Ignore, " "))
-}
-
-// Chain reads the first of several sources that a request has.
-type Chain []func(*http.Request) string
-
-// Compile takes clean sources. With verbatim, the Host header and an
-// absolute-form URI are left as they came, which is what other proxies hash.
-func Compile(sources []Source, verbatim bool) Chain {
-	chain := make(Chain, len(sources))
-	for i, s := range sources {
-		chain[i] = s.reader(verbatim)
-	}
-	return chain
-}
-
-// Read returns the request's key, or "" if it has none.
-func (c Chain) Read(r *http.Request) string {
-	for _, read := range c {
-		if text := read(r); text != "" {
-			return text
-		}
-	}
-	return ""
-}
-
-// Normalizer returns what turns a value typed by an operator into the key of a
-// request with that value, for sources as String spells them. With several
-// sources it is not known which one is meant, and the value is the key.
-func Normalizer(sources []string) func(string) string {
-	if len(sources) == 1 {
-		switch words := strings.Split(sources[0], " "); words[0] {
-		case "host":
-			return normalizeHost
-		case "normalized_uri":
-			return func(uri string) string { return normalizeURI(uri, words[1:]) }
-		}
-	}
-	return func(value string) string { return value }
-}
-
-func (s Source) reader(verbatim bool) func(*http.Request) string {
-	switch s.Source {
-	case "header":
-		return headerReader(s.Name, verbatim)
-	case "cookie":
-		return func(r *http.Request) string { return cookie(r, s.Name) }
-	case "query":
-		return func(r *http.Request) string { return query(r.URL.RawQuery, s.Name) }
-	case "uri":
-		return func(r *http.Request) string { return uri(r, verbatim) }
-	case "normalized_uri":
-		return func(r *http.Request) string { return normalizeURI(uri(r, false), s.Ignore) }
-	case "path":
-		return func(r *http.Request) string { return r.URL.Path }
-	case "host":
-		return func(r *http.Request) string { return normalizeHost(r.Host) }
-	case "client_ip":
-		return clientIP
-	case "template":
-		return templateReader(s.Text)
-	}
-	return nil
-}
-
-func headerReader(field string, verbatim bool) func(*http.Request) string {
-	switch {
-	case field == "Host" && verbatim:
-		return func(r *http.Request) string { return r.Host }
-	case field == "Host":
-		return func(r *http.Request) string { return strings.ToLower(r.Host) }
-	}
-	return func(r *http.Request) string {
-		if lines := r.Header[field]; len(lines) > 0 {
-			return lines[0]
-		}
-		return ""
-	}
-}
-
-// cookie spares the allocations of Request.Cookie, which would nearly double the cost of Select.
-func cookie(r *http.Request, name string) string {
-	for _, line := range r.Header["Cookie"] {
-		for pair := range strings.SplitSeq(line, ";") {
-			if field, value, _ := strings.Cut(pair, "="); textproto.TrimString(field) == name {
-				return strings.Trim(textproto.TrimString(value), `"`)
-			}
-		}
-	}
-	return ""
-}
-
-// query joins a parameter's values with commas, as Caddy's query policy does,
-// without building the map of all parameters.
-func query(raw, name string) string {
-	values := make([]string, 0, 4)
-	for pair := range strings.SplitSeq(raw, "&") {
-		field, value, _ := strings.Cut(pair, "=")
-		if field, err := url.QueryUnescape(field); err != nil || field != name || strings.Contains(pair, ";") {
-			continue
-		}
-		if value, err := url.QueryUnescape(value); err == nil {
-			values = append(values, value)
-		}
-	}
-	return strings.Join(values, ",")
-}
-
-func uri(r *http.Request, verbatim bool) string {
-	if strings.HasPrefix(r.RequestURI, "/") || verbatim && r.RequestURI != "" {
-		return r.RequestURI
-	}
-	return r.URL.RequestURI()
-}
-
-func clientIP(r *http.Request) string {
-	address, known := caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey).(string)
-	if !known {
-		address = r.RemoteAddr
-	}
-	return withoutPort(address)
-}
-
-func templateReader(text string) func(*http.Request) string {
-	names := Placeholders(text)
-	lone := len(names) == 1 && text == "{"+names[0]+"}"
-	return func(r *http.Request) (value string) {
-		repl, ok := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
-		switch {
-		case ok && lone:
-			value, _ = repl.GetString(names[0])
-		case ok:
-			// An empty or unknown placeholder is an error with no value: an absent key.
-			value, _ = repl.ReplaceOrErr(text, true, true)
-		}
-		return value
-	}
+	return strings.TrimSpace(s.Source + " " + s.Name + s.Path + strings.Join(s.Ignore, " "))
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-func chainOf(t *testing.T, lines string, verbatim bool) Chain {
+func chainOf(t *testing.T, lines string, verbatim bool) *Chain {
 	t.Helper()
 	var sources []Source
 	for line := range strings.SplitSeq(lines, "|") {
@@ -23,7 +23,7 @@ func chainOf(t *testing.T, lines string, verbatim bool) Chain {
 		source, _ = source.Clean()
 		sources = append(sources, source)
 	}
-	return Compile(sources, verbatim)
+	return new(Compile(sources, Options{Verbatim: verbatim, MaxBody: 1 << 20}))
 }
 
 func requestFor(target string) *http.Request {

@@ -7,6 +7,21 @@ import (
 	"strings"
 )
 
+// Normalizer returns what turns a value typed by an operator into the key of a
+// request with that value, for sources as String spells them. With several
+// sources it is not known which one is meant, and the value is the key.
+func Normalizer(sources []string) func(string) string {
+	if len(sources) == 1 {
+		switch words := strings.Split(sources[0], " "); words[0] {
+		case "host":
+			return normalizeHost
+		case "normalized_uri":
+			return func(uri string) string { return normalizeURI(uri, words[1:]) }
+		}
+	}
+	return func(value string) string { return value }
+}
+
 func normalizeHost(host string) string {
 	return strings.ToLower(strings.TrimSuffix(withoutPort(host), "."))
 }

@@ -7,22 +7,36 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 var (
-	selections  = describe("selections_total", "Selections by outcome. A retry is a further selection.", "outcome")
-	transitions = describe("transitions_total", "Members that left or joined the ring, by reason.", "reason")
-	fingerprint = describe("fingerprint_info", "Always 1. Rings with one fingerprint place every key alike.", "fingerprint")
-	memberState = describe("member_state", "1 for the state that the member is in, 0 for the others.", "upstream", "state")
-	share       = describe("member_share", "The member's part of the keyspace, from 0 to 1.", "upstream")
-	inFlight    = describe("member_in_flight", "The member's requests in flight from this process.", "upstream")
-	loadCap     = describe("member_cap", "The requests in flight at which the member turns every key away.", "upstream")
+	selections   = describe("selections_total", "Selections by outcome. A retry is a further selection.", "outcome")
+	transitions  = describe("transitions_total", "Members that left or joined the ring, by reason.", "reason")
+	fingerprint  = describe("fingerprint_info", "Always 1. Rings with one fingerprint place every key alike.", "fingerprint")
+	memberState  = describe("member_state", "1 for the state that the member is in, 0 for the others.", "upstream", "state")
+	share        = describe("member_share", "The member's part of the keyspace, from 0 to 1.", "upstream")
+	inFlight     = describe("member_in_flight", "The member's requests in flight from this process.", "upstream")
+	loadCap      = describe("member_cap", "The requests in flight, streams aside, at which the member turns every key away.", "upstream")
+	streams      = describe("member_streams", "The member's open WebSockets and event streams, which are among its requests in flight.", "upstream")
+	delay        = describe("member_delay_seconds", "The mean time of the member's last timed requests.", "upstream")
+	slow         = describe("member_slow", "1 while the member is held slow, else 0.", "upstream")
+	memberPins   = describe("member_pins", "The pins to the member that this process holds.", "upstream")
+	pinEvents    = describe("pins_total", "Pins that were made, learned, moved, expired or dropped.", "event")
+	unreadable   = describe("unreadable_answers_total", "Answers that ring_learn could not search, because the backend compressed them.")
+	unreadBodies = describe("unread_bodies_total", "Request bodies that were not searched for a key, for want of memory.")
+	storeUp      = describe("store_up", "1 while the pin store works, else 0.", "store")
+	storeLatency = describe("store_latency_seconds", "The time of the last exchange with the pin store.", "store")
 )
 
+// described has every description that describe has made.
+var described []*prometheus.Desc
+
 func describe(name, help string, labels ...string) *prometheus.Desc {
-	return prometheus.NewDesc("caddy_consistent_ring_"+name, help, append([]string{"ring"}, labels...), nil)
+	desc := prometheus.NewDesc("caddy_consistent_ring_"+name, help, append([]string{"ring"}, labels...), nil)
+	described = append(described, desc)
+	return desc
 }
 
 // Register may be called any number of times with one registry.
@@ -41,22 +55,42 @@ func Register(registry *prometheus.Registry) error {
 type collector struct{}
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{selections, transitions, fingerprint, memberState, share, inFlight, loadCap} {
+	for _, desc := range described {
 		out <- desc
 	}
 }
 
 func (collector) Collect(out chan<- prometheus.Metric) {
-	for _, r := range state.Live() {
-		s, readings := series{out, r.Name}, r.Readings()
+	for _, c := range cluster.Process.Live() {
+		readings := c.Readings()
+		s := series{out, readings.Ring}
 		for outcome, count := range readings.Selections {
-			s.send(selections, prometheus.CounterValue, float64(count), balance.Outcome(outcome).String())
+			s.send(selections, prometheus.CounterValue, float64(count), outcome)
 		}
-		for _, reason := range state.TransitionReasons {
+		for _, reason := range report.TransitionReasons {
 			s.send(transitions, prometheus.CounterValue, float64(readings.Transitions[reason]), reason)
 		}
-		s.sendPools(readings.Pools)
+		s.send(unreadBodies, prometheus.CounterValue, float64(readings.UnreadBodies))
+		if s.sendPools(readings.Pools, readings.Pins != nil); readings.Pins != nil {
+			s.sendPins(readings.Pins)
+		}
 	}
+}
+
+func (s series) sendPins(p *report.Pins) {
+	for event, count := range map[string]uint64{"made": p.Made, "learned": p.Learned, "moved": p.Moved, "expired": p.Expired, "dropped": p.Dropped} {
+		s.send(pinEvents, prometheus.CounterValue, float64(count), event)
+	}
+	s.send(unreadable, prometheus.CounterValue, float64(p.Unreadable))
+	s.send(storeUp, prometheus.GaugeValue, oneIf(p.Store.Error == ""), p.Store.Kind)
+	s.send(storeLatency, prometheus.GaugeValue, p.Store.Latency, p.Store.Kind)
+}
+
+func oneIf(holds bool) float64 {
+	if holds {
+		return 1
+	}
+	return 0
 }
 
 type series struct {
@@ -74,10 +108,10 @@ func (s series) send(desc *prometheus.Desc, kind prometheus.ValueType, value flo
 
 // sendPools has no label for the pool, since clients choose those names. What
 // holds for one pool alone is left out when there can be several.
-func (s series) sendPools(pools []state.PoolStatus) {
+func (s series) sendPools(pools []report.Pool, pinned bool) {
 	sent := map[string]bool{}
 	for _, pool := range pools {
-		only := pool.Pool == ""
+		only := pool.ID == ""
 		if only && pool.Fingerprint != "" {
 			s.send(fingerprint, prometheus.GaugeValue, 1, pool.Fingerprint)
 		}
@@ -86,14 +120,18 @@ func (s series) sendPools(pools []state.PoolStatus) {
 				continue
 			}
 			sent[m.Upstream] = true
-			for _, name := range state.MemberStates {
-				value := 0.0
-				if name == m.State {
-					value = 1
-				}
-				s.send(memberState, prometheus.GaugeValue, value, m.Upstream, name)
+			for _, name := range report.MemberStates {
+				s.send(memberState, prometheus.GaugeValue, oneIf(name == m.State), m.Upstream, name)
 			}
 			s.send(inFlight, prometheus.GaugeValue, float64(m.InFlight), m.Upstream)
+			s.send(streams, prometheus.GaugeValue, float64(m.Streams), m.Upstream)
+			s.send(slow, prometheus.GaugeValue, oneIf(m.Slow), m.Upstream)
+			if m.Delay > 0 {
+				s.send(delay, prometheus.GaugeValue, m.Delay, m.Upstream)
+			}
+			if pinned {
+				s.send(memberPins, prometheus.GaugeValue, float64(m.Pins), m.Upstream)
+			}
 			if only {
 				s.send(share, prometheus.GaugeValue, m.Share, m.Upstream)
 			}

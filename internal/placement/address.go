@@ -38,6 +38,14 @@ func Canonical(address string) string {
 	return strings.TrimPrefix(network, "tcp/") + net.JoinHostPort(host, cmp.Or(port, defaultPort))
 }
 
+func withoutFamily(address string) string {
+	return strings.TrimPrefix(strings.TrimPrefix(address, "tcp4/"), "tcp6/")
+}
+
+// Means reports whether a typed address stands for a member's. Both are Canonical.
+// Nobody types the "tcp4/" that dial_network puts before the members of an SRV pool.
+func Means(typed, member string) bool { return typed == member || typed == withoutFamily(member) }
+
 func isSocket(address string) bool {
 	network, _, found := strings.Cut(address, "/")
 	return found && (strings.HasPrefix(network, "unix") || strings.HasPrefix(network, "fd"))

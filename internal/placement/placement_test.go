@@ -78,3 +78,50 @@ func TestDynamicPools(t *testing.T) {
 		t.Error("a dynamic member was numbered by position")
 	}
 }
+
+func TestListingABackupMovesNoKeyInAnyLayout(t *testing.T) {
+	for _, layout := range []string{"native", "caddy", "nginx", "haproxy", "varnish"} {
+		plain := static(t, Spec{Layout: layout}, "a:1", "b:1", "c:1")
+		with := static(t, Spec{Layout: layout, Backup: []string{"y:1", "z:1"}}, "y:1", "a:1", "z:1", "b:1", "c:1")
+		standby := with.Without([]bool{false, true, false, true, true})
+		served := map[string]bool{}
+		for i := range 300 {
+			key := ring.NewKey(strings.Repeat("k", i))
+			if before, after := plain.Preferred(key, 3), with.Preferred(key, 5); !slices.Equal(before, after[:3]) || with.Addresses[standby.Owner(key)] != after[3] {
+				t.Fatalf("%s: %v became %v", layout, before, after)
+			}
+			served[with.Addresses[standby.Owner(key)]] = true
+		}
+		if len(served) != 2 || plain.Fingerprint == with.Fingerprint {
+			t.Errorf("%s: the backups' keys went to %v, under the fingerprint %s", layout, served, with.Fingerprint)
+		}
+	}
+}
+
+func TestOptionsFindMembersWhateverTheirAddressFamily(t *testing.T) {
+	spec := Spec{Layout: "native", Weight: map[string]float64{"a:1": 2}, Identity: map[string]string{"b:1": "x"}, Backup: []string{"c:1"}}
+	table := spec.Dynamic([]string{"tcp4/a.:1", "tcp4/b.:1", "tcp6/c.:1"})
+	if member, _ := table.Find("B:1"); member != 1 || table.Members[0].Weight != 2 || table.Members[1].Identity != "x" || !table.Backup[2] {
+		t.Errorf("found %d in %+v", member, table)
+	}
+	if both := static(t, Spec{Layout: "native"}, "tcp4/a:1", "tcp6/a:1"); len(both.Members) != 2 {
+		t.Errorf("members %v", both.Members)
+	}
+}
+
+func TestAConfiguredIdentityDisplacesAnEqualAddress(t *testing.T) {
+	spec := Spec{Layout: "native", Identity: map[string]string{"z:1": "a:1"}}
+	table, alone := spec.Dynamic([]string{"a:1", "b:1", "z:1"}), spec.Dynamic([]string{"b:1", "z:1"})
+	if len(table.Members) != 3 || !table.Backup[0] || ring.Diff(alone.Ring, table.Ring).Moved != 0 || table.ByPinName()["a:1"] != 2 {
+		t.Errorf("%+v", table)
+	}
+}
+
+func TestEqualPlacementsSharePoints(t *testing.T) {
+	byURI, byHost := static(t, Spec{Layout: "native", Key: []string{"uri"}}, "a:1", "b:1"), static(t, Spec{Layout: "native", Key: []string{"host"}}, "a:1", "b:1")
+	for _, other := range []Spec{{Layout: "native", VNodes: 9}, {Layout: "nginx"}, {Layout: "native", Weight: map[string]float64{"a:1": 2}}} {
+		if byURI.Ring != byHost.Ring || static(t, other, "a:1", "b:1").Ring == byURI.Ring {
+			t.Errorf("rings are shared wrongly with %+v", other)
+		}
+	}
+}

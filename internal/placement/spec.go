@@ -21,9 +21,28 @@ type Spec struct {
 	Replicas int `json:"replicas"`
 	// Key holds the key sources as the Caddyfile spells them.
 	Key []string `json:"key"`
-	// Weight and Identity are keyed by Canonical address.
+	// Weight, Identity and Backup go by Canonical address.
 	Weight   map[string]float64 `json:"weight,omitempty"`
 	Identity map[string]string  `json:"identity,omitempty"`
+	Backup   []string           `json:"backup,omitempty"`
+}
+
+// IdentityOf returns the identity that is configured for a Canonical address, or "".
+func (s Spec) IdentityOf(address string) string {
+	return cmp.Or(s.Identity[address], s.Identity[withoutFamily(address)])
+}
+
+func (s Spec) weightOf(address string) float64 {
+	for _, typed := range [...]string{address, withoutFamily(address)} {
+		if weight, set := s.Weight[typed]; set {
+			return weight
+		}
+	}
+	return 1
+}
+
+func (s Spec) isBackup(address string) bool {
+	return slices.ContainsFunc(s.Backup, func(typed string) bool { return Means(typed, address) })
 }
 
 // OptionError says which option is at fault, so that its line can be named.
@@ -118,21 +137,20 @@ func (s Spec) Static(dials []string) (*Table, error) {
 		}
 		listed[address] = true
 	}
-	unlisted := fmt.Errorf("no such upstream; the pool has %s", Summary(dials))
-	for _, address := range slices.Sorted(maps.Keys(s.Weight)) {
-		if !listed[address] {
-			return nil, &OptionError{"weight", address, unlisted}
-		}
+	for _, dial := range dials {
+		listed[withoutFamily(Canonical(dial))] = true
 	}
-	for _, address := range slices.Sorted(maps.Keys(s.Identity)) {
-		if !listed[address] {
-			return nil, &OptionError{"identity", address, unlisted}
+	for i, addresses := range [][]string{slices.Sorted(maps.Keys(s.Weight)), slices.Sorted(maps.Keys(s.Identity)), s.Backup} {
+		for _, address := range addresses {
+			if !listed[address] {
+				return nil, &OptionError{[]string{"weight", "identity", "backup"}[i], address, fmt.Errorf("no such upstream; the pool has %s", Summary(dials))}
+			}
 		}
 	}
 	identities, holders := s.identities(dials), map[string]string{}
 	for i, identity := range identities {
 		if holder, taken := holders[identity]; taken {
-			if address := Canonical(dials[i]); s.Identity[address] != "" {
+			if address := Canonical(dials[i]); s.IdentityOf(address) != "" {
 				return nil, sharedIdentity(address, holder, identity)
 			}
 			return nil, sharedIdentity(Canonical(holder), dials[i], identity)
@@ -140,6 +158,9 @@ func (s Spec) Static(dials []string) (*Table, error) {
 		holders[identity] = dials[i]
 	}
 	table := s.build(dials, identities)
+	if table.Err == nil && table.Ring == table.Backups {
+		return nil, Refuse("backup", "every upstream that takes keys is a backup; leave at least one out")
+	}
 	return table, table.Err
 }
 
@@ -149,8 +170,8 @@ func (s Spec) Dynamic(dials []string) *Table {
 	dials = slices.Compact(slices.Sorted(slices.Values(dials)))
 	identities := s.identities(dials)
 	if s.Layout == "haproxy" {
-		if i := slices.IndexFunc(dials, func(dial string) bool { return s.Identity[Canonical(dial)] == "" }); i >= 0 {
-			return newTable(dials, dials).refused(&OptionError{"identity", dials[i], errNoPositions})
+		if i := slices.IndexFunc(dials, func(dial string) bool { return s.IdentityOf(Canonical(dial)) == "" }); i >= 0 {
+			return s.newTable(dials, dials).refused(&OptionError{"identity", dials[i], errNoPositions})
 		}
 	}
 	return s.build(dials, identities)
@@ -162,7 +183,7 @@ func (s Spec) Listed(dials []string) *Table { return s.build(dials, s.identities
 func (s Spec) identities(dials []string) []string {
 	identities := make([]string, len(dials))
 	for i, dial := range dials {
-		switch identities[i] = s.Identity[Canonical(dial)]; {
+		switch identities[i] = s.IdentityOf(Canonical(dial)); {
 		case identities[i] != "" || s.Layout == "haproxy":
 		case s.Layout == "native":
 			identities[i] = foldHost(dial)
@@ -171,9 +192,26 @@ func (s Spec) identities(dials []string) []string {
 		}
 	}
 	if s.Layout == "haproxy" {
-		numberServers(identities)
+		s.numberBackupsLast(dials, identities)
 	}
 	return identities
+}
+
+// numberBackupsLast keeps a backup, wherever it is listed, from renumbering the others.
+func (s Spec) numberBackupsLast(dials, ids []string) {
+	var order []int
+	var ordered []string
+	for _, backup := range [...]bool{false, true} {
+		for i, dial := range dials {
+			if s.isBackup(Canonical(dial)) == backup {
+				order, ordered = append(order, i), append(ordered, ids[i])
+			}
+		}
+	}
+	numberServers(ordered)
+	for position, i := range order {
+		ids[i] = ordered[position]
+	}
 }
 
 // numberServers fills in ids as HAProxy does: by position, moving past those that are taken.

@@ -1,77 +1,138 @@
 package placement
 
 import (
+	"cmp"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/cespare/xxhash/v2"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/intern"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
 // Table is a ring with its members' dial addresses. It is immutable.
 type Table struct {
-	// Ring is nil if Err says why the pool cannot form one.
+	// Ring is nil if Err says why the pool cannot form one. It gives backups no
+	// points, unless the pool has nothing else.
 	Ring *ring.Ring
 	Err  error
+	// Backups has the same members in the same order, with points for the backups alone. It is nil if there are none.
+	Backups *ring.Ring
 
 	// Addresses holds dial addresses, and Canonicals their Canonical forms.
 	Addresses, Canonicals []string
 	Members               []ring.Member
-	// Dials is the pool as it was given. Two spellings of one identity, as DNS
-	// may give, are one member.
+	Backup                []bool
+	// Dials is the pool as it was given. Two spellings of one address, as DNS may give, are one member.
 	Dials []string
+	// Displaced lists the addresses whose identity the config gives to another member. They serve as backups.
+	Displaced []string
 	// Fingerprint covers everything that decides which identity gets a key.
 	Fingerprint string
 
 	// named marks the members whose identity was given in the config.
-	named []bool
-	index dialIndex
+	named  []bool
+	byDial map[string]int
 }
 
-func newTable(dials, identities []string) *Table {
-	t := &Table{Dials: dials, index: newDialIndex(len(dials))}
+func (s Spec) newTable(dials, identities []string) *Table {
+	t := &Table{Dials: dials, byDial: make(map[string]int, len(dials))}
+	canonicals, holders := make([]string, len(dials)), make(map[string]string, len(dials))
+	for i, dial := range dials {
+		if canonicals[i] = Canonical(dial); holders[identities[i]] == "" || s.IdentityOf(canonicals[i]) != "" {
+			holders[identities[i]] = canonicals[i]
+		}
+	}
 	byIdentity := make(map[string]int, len(dials))
 	for i, dial := range dials {
-		member, known := byIdentity[identities[i]]
-		if !known {
-			member, byIdentity[identities[i]] = len(t.Members), len(t.Members)
-			t.Addresses, t.Canonicals = append(t.Addresses, dial), append(t.Canonicals, Canonical(dial))
-			t.Members = append(t.Members, ring.Member{Identity: identities[i], Weight: 1})
+		identity, address := identities[i], canonicals[i]
+		displaced := holders[identity] != address
+		if displaced {
+			identity = address + " (displaced)"
+			t.Displaced = append(t.Displaced, dial)
 		}
-		t.index.add(dial, member)
+		member, known := byIdentity[identity]
+		if !known {
+			member, byIdentity[identity] = len(t.Members), len(t.Members)
+			t.Addresses, t.Canonicals = append(t.Addresses, dial), append(t.Canonicals, address)
+			t.Members = append(t.Members, ring.Member{Identity: identity, Weight: s.weightOf(address)})
+			t.Backup, t.named = append(t.Backup, displaced || s.isBackup(address)), append(t.named, s.IdentityOf(address) != "")
+		}
+		t.byDial[dial] = member
 	}
-	t.named = make([]bool, len(t.Members))
 	return t
 }
 
 func (t *Table) refused(err error) *Table {
-	t.Err = err
+	t.Ring, t.Backups, t.Err = nil, nil, err
 	return t
 }
 
 func (s Spec) build(dials, identities []string) *Table {
-	t := newTable(dials, identities)
-	for i, address := range t.Canonicals {
-		if weight, set := s.Weight[address]; set {
-			t.Members[i].Weight = weight
-		}
-		t.named[i] = s.Identity[address] != ""
-	}
-	layout, err := s.layout()
-	if err != nil {
-		return t.refused(err)
-	}
+	t := s.newTable(dials, identities)
 	if len(dials) == 0 {
 		return t.refused(errors.New("the pool is empty"))
 	}
-	if t.Ring, err = ring.New(layout, t.Members); err != nil {
+	var err error
+	if t.hasWeight(true) {
+		t.Backups, err = s.ringOf(t, true)
+	}
+	if t.Ring = t.Backups; err == nil && (t.Backups == nil || t.hasWeight(false)) {
+		t.Ring, err = s.ringOf(t, false)
+	}
+	if err != nil {
 		return t.refused(&OptionError{Option: s.blame(t), Err: err})
 	}
-	t.Members = t.Ring.Members()
-	t.Fingerprint = fmt.Sprintf("%012x", xxhash.Sum64(fmt.Appendf(nil, "%x %d %q", t.Ring.Fingerprint(), s.Replicas, s.Key))>>16)
+	placed := fmt.Appendf(nil, "%x %d %q", t.Ring.Fingerprint(), s.Replicas, s.Key)
+	if t.Backups != nil {
+		placed = fmt.Appendf(placed, " %x", t.Backups.Fingerprint())
+	}
+	t.Fingerprint = fmt.Sprintf("%012x", xxhash.Sum64(placed)>>16)
 	return t
+}
+
+func (t *Table) hasWeight(backup bool) bool {
+	for i, m := range t.Members {
+		if t.Backup[i] == backup && m.Weight > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// rings lets equal placements share their points, across sites and reloads.
+var rings intern.Table[[sha256.Size]byte, ring.Ring]
+
+// ringOf places either the backups or the others, and gives them their weights as the layout counts them.
+func (s Spec) ringOf(t *Table, backups bool) (*ring.Ring, error) {
+	layout, err := s.layout()
+	if err != nil {
+		return nil, err
+	}
+	members, text := slices.Clone(t.Members), fmt.Appendf(nil, "%s %d", s.Layout, s.VNodes)
+	for i := range members {
+		if t.Backup[i] != backups {
+			members[i].Weight = 0
+		}
+		text = fmt.Appendf(text, " %q %v", members[i].Identity, members[i].Weight)
+	}
+	key := sha256.Sum256(text)
+	r := rings.Find(key)
+	if r == nil {
+		if r, err = ring.New(layout, members); err != nil {
+			return nil, err
+		}
+		r = rings.Share(key, r)
+	}
+	for i, m := range r.Members() {
+		if t.Backup[i] == backups {
+			t.Members[i] = m
+		}
+	}
+	return r, nil
 }
 
 // blame names the option to look at when members that are fine one by one do not form a ring.
@@ -85,17 +146,31 @@ func (s Spec) blame(t *Table) string {
 	return "weight"
 }
 
+// MemberAt returns the member with exactly this dial address.
+func (t *Table) MemberAt(dial string) (member int, found bool) {
+	member, found = t.byDial[dial]
+	return member, found
+}
+
 // Find returns the member that an operator means by an address or an identity.
 func (t *Table) Find(text string) (member int, found bool) {
-	if member = slices.Index(t.Canonicals, Canonical(text)); member < 0 {
+	address := Canonical(text)
+	if member = slices.Index(t.Canonicals, address); member < 0 {
+		member = slices.IndexFunc(t.Canonicals, func(other string) bool { return Means(address, other) })
+	}
+	if member < 0 {
 		member = slices.IndexFunc(t.Members, func(m ring.Member) bool { return m.Identity == text })
 	}
 	return member, member >= 0
 }
 
-// Preferred returns the addresses of a key's first n members.
+// Preferred returns the addresses of a key's first n members, backups last.
 func (t *Table) Preferred(key ring.Key, n int) (addresses []string) {
-	for _, member := range t.Ring.Preferred(nil, key, n, nil) {
+	members := t.Ring.Preferred(nil, key, n, nil)
+	if t.Backups != nil && t.Backups != t.Ring {
+		members = t.Backups.Preferred(members, key, n-len(members), nil)
+	}
+	for _, member := range members {
 		addresses = append(addresses, t.Addresses[member])
 	}
 	return addresses
@@ -107,6 +182,30 @@ func (t *Table) Alias(member int) string {
 		return identity
 	}
 	return ""
+}
+
+// PinNames returns the names that a pin may know a member by, the one for new pins first:
+// its configured identity and its address. HAProxy's numbering by position is no name for a backend.
+func (t *Table) PinNames(member int) []string {
+	if identity := t.Members[member].Identity; t.named[member] && identity != t.Canonicals[member] {
+		return []string{identity, t.Canonicals[member]}
+	}
+	return []string{t.Canonicals[member]}
+}
+
+// ByPinName finds members by any of their PinNames. An identity outranks an equal address.
+func (t *Table) ByPinName() map[string]int {
+	members := t.byAddress()
+	for i, m := range t.Members {
+		if t.named[i] {
+			// An identity is often the address that the member had before, however that was spelled.
+			if _, taken := members[Canonical(m.Identity)]; !taken {
+				members[Canonical(m.Identity)] = i
+			}
+			members[m.Identity] = i
+		}
+	}
+	return members
 }
 
 // Predecessors gives for each member the same backend in an earlier table, or
@@ -148,17 +247,42 @@ func (t *Table) Stayers(earlier *Table) []int {
 	return stayers
 }
 
+// serving returns the ring that takes keys while the marked members are away.
+func (t *Table) serving(away []bool) (r *ring.Ring, without []int) {
+	r = cmp.Or(t.Backups, t.Ring)
+	for member, m := range t.Members {
+		if away[member] {
+			without = append(without, member)
+		} else if m.Weight > 0 && !t.Backup[member] {
+			r = t.Ring
+		}
+	}
+	return r, without
+}
+
 // Without returns the ring as it stands while the marked members are away.
 func (t *Table) Without(away []bool) *ring.Ring {
 	if t.Ring == nil {
 		nobody, _ := ring.New(ring.Native(1), []ring.Member{{Weight: 1}})
 		return nobody.Without(0)
 	}
-	var members []int
-	for member, isAway := range away {
-		if isAway {
-			members = append(members, member)
-		}
+	r, without := t.serving(away)
+	return r.Without(without...)
+}
+
+// Diff compares two tables, each without the members that are marked as away.
+func Diff(from *Table, awayBefore []bool, to *Table, awayAfter []bool) ring.Difference {
+	before, withoutBefore := from.serving(awayBefore)
+	if after, withoutAfter := to.serving(awayAfter); before == after && before != nil {
+		return before.DiffWithout(withoutBefore, withoutAfter)
 	}
-	return t.Ring.Without(members...)
+	return ring.Diff(from.Without(awayBefore), to.Without(awayAfter))
+}
+
+// Shares returns each member's part of the keyspace while the marked members are away.
+func (t *Table) Shares(away []bool) []float64 {
+	if t.Ring == nil {
+		return make([]float64, len(t.Members))
+	}
+	return t.Without(away).Shares()
 }

@@ -4,6 +4,7 @@ package plan
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -27,6 +28,10 @@ type Plan struct {
 	Samples int `json:"samples"`
 	// Keys is nil unless the operator's own keys were placed.
 	Keys *KeyCounts `json:"keys,omitempty"`
+	// Pins is nil unless the running ring has pins. Moved then holds for new keys alone.
+	Pins *PinCounts `json:"pins,omitempty"`
+	// EndedDrains lists the addresses that are drained now and would not be afterwards.
+	EndedDrains []string `json:"ended_drains,omitempty"`
 
 	Members []Member `json:"members"`
 	// Flows has the keys that move, the largest share first.
@@ -53,7 +58,7 @@ type Endpoint struct {
 // Member is one backend of either side.
 type Member struct {
 	Upstream string `json:"upstream"`
-	// Change is "added", "removed", "readdressed", "reweighted" or empty.
+	// Change is "added", "removed", "readdressed", "reweighted", "demoted" to a backup, "promoted" from one, or empty.
 	Change string  `json:"change,omitempty"`
 	Before float64 `json:"before"`
 	After  float64 `json:"after"`
@@ -78,10 +83,22 @@ type KeyCounts struct {
 	Modulo int `json:"hash_mod_n"`
 }
 
-// New compares two sides. Members that are away now are taken to stay away, as they do through a reload.
-func New(from, to Side) (*Plan, error) {
+// PinCounts counts pinned keys.
+type PinCounts struct {
+	Total  int `json:"total"`
+	Broken int `json:"broken"`
+}
+
+// New compares two sides. With carried, a reload hands the old one's state on, so members that are away stay away.
+func New(from, to Side, carried bool) (*Plan, error) {
 	p := &Plan{Ring: to.Name, Flows: []Flow{}, Notes: []string{}, flowIndex: map[[2]int]int{}}
-	to.Away = from.Away
+	to.Away = maps.Clone(from.Away)
+	for _, address := range from.Drains {
+		if !carried || !to.Dynamic && !to.has(address) {
+			p.EndedDrains = append(p.EndedDrains, address)
+			delete(to.Away, address)
+		}
+	}
 	fromTable, err := p.From.build(from)
 	if err != nil {
 		return nil, err
@@ -92,8 +109,24 @@ func New(from, to Side) (*Plan, error) {
 	}
 	p.listMembers(fromTable, toTable)
 	p.measure()
-	p.annotate(from, to)
+	p.annotate(from, to, carried)
+	if from.Pinned && from.Pins != nil {
+		sharesSource := slices.ContainsFunc(from.Key, func(source string) bool { return slices.Contains(to.Key, source) })
+		p.countPins(from.Pins, fromTable, toTable, carried && to.Pinned && sharesSource)
+	}
 	return p, nil
+}
+
+// countPins takes a pin to hold if the ring keeps its pins and still has a member of that name.
+func (p *Plan) countPins(pins map[string]int, from, to *placement.Table, kept bool) {
+	p.Pins = new(PinCounts)
+	names := to.ByPinName()
+	for i, address := range from.Addresses {
+		p.Pins.Total += pins[address]
+		if _, stays := names[from.PinNames(i)[0]]; !stays || !kept {
+			p.Pins.Broken += pins[address]
+		}
+	}
 }
 
 func (e *Endpoint) build(s Side) (table *placement.Table, err error) {
@@ -128,6 +161,10 @@ func (p *Plan) listMembers(from, to *placement.Table) {
 		case from.Canonicals[row] != to.Canonicals[i]:
 			change = "readdressed"
 			p.Notes = append(p.Notes, fmt.Sprintf("%s takes over the identity of %s, so those keys count as staying.", to.Addresses[i], from.Addresses[row]))
+		case to.Backup[i] && !from.Backup[row]:
+			change = "demoted"
+		case from.Backup[row] && !to.Backup[i]:
+			change = "promoted"
 		case from.Members[row].Weight != to.Members[i].Weight:
 			change = "reweighted"
 		}
@@ -176,7 +213,7 @@ func (p *Plan) flow(from, to int) *Flow {
 	return &p.Flows[i]
 }
 
-func (p *Plan) annotate(from, to Side) {
+func (p *Plan) annotate(from, to Side, carried bool) {
 	note := func(applies bool, text string) {
 		if applies {
 			p.Notes = append(p.Notes, text)
@@ -187,7 +224,10 @@ func (p *Plan) annotate(from, to Side) {
 		strings.Join(from.Spec.Key, ", "), strings.Join(to.Spec.Key, ", ")))
 	note(max(from.Spec.Replicas, to.Spec.Replicas) > 1, "Only each key's owner is compared, not its further replicas.")
 	note(from.Stock, "The old side is one of Caddy's own hash policies, with all its upstreams taken to be healthy.")
-	away := slices.DeleteFunc(slices.Clone(from.Dials), func(dial string) bool { return !from.Away[placement.Canonical(dial)] })
+	note(!carried && !from.Stock, fmt.Sprintf("A reload takes this for another ring than %q, and hands on none of its state; to keep that, keep the name.", from.Name))
+	note(len(p.EndedDrains) > 0, "This change ends the drain of "+placement.Summary(p.EndedDrains)+".")
+	note(len(to.Spec.Backup) > 0, "Backups have keys only while no other member is available: "+placement.Summary(to.Spec.Backup)+".")
+	away := slices.DeleteFunc(slices.Clone(from.Dials), func(dial string) bool { return !to.Away[placement.Canonical(dial)] })
 	note(len(away) > 0, "Unhealthy or drained now, and left off both sides: "+placement.Summary(away)+".")
 }
 

@@ -8,34 +8,57 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
 // Side is a ring before or after a change.
 type Side struct {
-	Name string
-	// Named is set if the name was configured, and Stock for one of Caddy's own hash policies.
-	Named, Stock bool
-	Spec         placement.Spec
-	Dynamic      bool
-	// Dials is empty for a dynamic pool that is not running.
-	Dials []string
+	// Its Dials is empty for a dynamic pool that is not running.
+	cluster.Traits
+	// Stock is set for one of Caddy's own hash policies.
+	Stock   bool
+	Spec    placement.Spec
+	Dynamic bool
 	// Away holds the canonical addresses of the members that are unhealthy or drained.
-	Away map[string]bool
+	Away   map[string]bool
+	Drains []string
+	// Pins counts the running ring's pins by dial address.
+	Pins map[string]int
 }
 
 // Running returns the side that a live ring is.
-func Running(status state.Status) Side {
-	s := Side{Name: status.Name, Named: status.Named, Spec: status.Placement, Dynamic: status.Dynamic, Away: map[string]bool{}}
+func Running(status report.Status) Side {
+	s := Side{
+		Traits: cluster.Traits{
+			Name: status.Name, Named: status.Named, Pinned: status.Pins != nil, Signature: status.Signature, Source: status.Source, Key: status.Placement.Key,
+		},
+		Spec: status.Placement, Dynamic: status.Dynamic, Away: map[string]bool{}, Drains: status.Drains, Pins: map[string]int{},
+	}
 	for _, m := range status.Members {
-		s.Dials = append(s.Dials, m.Upstream)
+		s.Dials, s.Pins[m.Upstream] = append(s.Dials, m.Upstream), m.AllPins()
 		if m.OffRing() {
 			s.Away[placement.Canonical(m.Upstream)] = true
 		}
 	}
 	return s
+}
+
+// Losses says what ends with a ring that the new config does not take over.
+func (s Side) Losses() string {
+	losses, pins := "all its keys lose their place", 0
+	for _, count := range s.Pins {
+		pins += count
+	}
+	if pins > 0 {
+		losses += fmt.Sprintf(", its %d pinned keys break", pins)
+	}
+	if len(s.Drains) > 0 {
+		losses += ", and the drains of " + placement.Summary(s.Drains) + " end"
+	}
+	return losses
 }
 
 // Build returns the side's table, and its ring without the members that are away.
@@ -67,18 +90,24 @@ func (s Side) Build() (table *placement.Table, usable *ring.Ring, err error) {
 func (s Side) Edited(remove, add []string) (Side, error) {
 	hadMembers := len(s.Dials) > 0
 	fromSRV := s.Dynamic && slices.ContainsFunc(s.Dials, func(dial string) bool { return strings.Contains(dial, ".:") })
+	network := ""
+	if fromSRV && strings.Contains(s.Dials[0], "/") {
+		network = s.Dials[0][:strings.Index(s.Dials[0], "/")+1]
+	}
 	s.Dials, s.Spec.Weight, s.Spec.Identity = slices.Clone(s.Dials), maps.Clone(s.Spec.Weight), maps.Clone(s.Spec.Identity)
 	for _, upstream := range remove {
 		upstream = strings.TrimSpace(upstream)
 		for _, address := range placement.Expand(upstream) {
 			i := slices.IndexFunc(s.Dials, func(dial string) bool {
-				return placement.Canonical(dial) == address || upstream != "" && s.Spec.Identity[placement.Canonical(dial)] == upstream
+				return placement.Means(address, placement.Canonical(dial)) || upstream != "" && s.Spec.IdentityOf(placement.Canonical(dial)) == upstream
 			})
 			if i < 0 {
 				return s, fmt.Errorf("ring %q has no upstream %q to remove; it has %s", s.Name, upstream, placement.Summary(s.Dials))
 			}
-			delete(s.Spec.Weight, placement.Canonical(s.Dials[i]))
-			delete(s.Spec.Identity, placement.Canonical(s.Dials[i]))
+			removed := func(typed string) bool { return placement.Means(typed, placement.Canonical(s.Dials[i])) }
+			maps.DeleteFunc(s.Spec.Weight, func(typed string, _ float64) bool { return removed(typed) })
+			maps.DeleteFunc(s.Spec.Identity, func(typed, _ string) bool { return removed(typed) })
+			s.Spec.Backup = slices.DeleteFunc(slices.Clone(s.Spec.Backup), removed)
 			s.Dials = slices.Delete(s.Dials, i, i+1)
 		}
 	}
@@ -90,7 +119,7 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 			return s, fmt.Errorf("ring %q already has the upstream %s", s.Name, dial)
 		}
 		if fromSRV {
-			dial = rooted(dial)
+			dial = network + rooted(strings.TrimPrefix(dial, network))
 		}
 		s.Dials = append(s.Dials, dial)
 	}
@@ -102,7 +131,7 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 
 func (s Side) has(dial string) bool {
 	address := placement.Canonical(dial)
-	return slices.ContainsFunc(s.Dials, func(other string) bool { return placement.Canonical(other) == address })
+	return slices.ContainsFunc(s.Dials, func(other string) bool { return placement.Means(address, placement.Canonical(other)) })
 }
 
 // rooted spells a name as an SRV answer will, with the final dot that is part of what is hashed.
@@ -114,27 +143,41 @@ func rooted(dial string) string {
 	return net.JoinHostPort(strings.TrimSuffix(host, ".")+".", port)
 }
 
-// Pair gives for each new ring the index of the old one that it replaces, or -1.
-func Pair(olds, news []Side) []int {
-	pairs := slices.Repeat([]int{-1}, len(news))
-	unnamed := func(a, b Side) bool { return !a.Named || !b.Named }
-	rings := len(slices.DeleteFunc(slices.Clone(olds), func(s Side) bool { return s.Stock }))
-	for _, same := range []func(a, b Side) bool{
-		func(a, b Side) bool { return a.Named && b.Named && a.Name == b.Name },
-		func(a, b Side) bool { return len(news) == 1 && (len(olds) == 1 || rings == 1 && !a.Stock) },
-		func(a, b Side) bool {
-			return unnamed(a, b) && len(a.Dials) > 0 && slices.Equal(a.Dials, b.Dials) && slices.Equal(a.Spec.Key, b.Spec.Key)
-		},
-		func(a, b Side) bool { return unnamed(a, b) && slices.ContainsFunc(b.Dials, a.has) },
-		func(a, b Side) bool { return unnamed(a, b) && a.Name == b.Name && a.Dynamic && b.Dynamic },
-	} {
-		for n := range news {
-			for o := 0; o < len(olds) && pairs[n] < 0; o++ {
-				if !slices.Contains(pairs, o) && same(olds[o], news[n]) {
-					pairs[n] = o
-				}
+// Pairing is the old side that a new ring is compared with.
+type Pairing struct {
+	// Old is -1 if there is none.
+	Old int
+	// Carried is set if a reload would hand its drains, health and pins on.
+	Carried bool
+}
+
+// Pair goes by the rule of a reload. A ring that this leaves without a predecessor
+// is still compared with a stock policy that it replaces, or with the only ring there was.
+func Pair(olds, news []Side) []Pairing {
+	pairs := slices.Repeat([]Pairing{{Old: -1}}, len(news))
+	for _, stock := range [...]bool{false, true} {
+		oldTraits, oldIndexes := traitsOf(olds, func(o int) bool { return olds[o].Stock == stock })
+		newTraits, newIndexes := traitsOf(news, func(n int) bool { return pairs[n].Old < 0 })
+		if len(oldIndexes) == 1 && len(news) == 1 && pairs[0].Old < 0 {
+			pairs[0].Old = oldIndexes[0]
+		}
+		for n, o := range cluster.Match(oldTraits, newTraits) {
+			if o >= 0 {
+				pairs[newIndexes[n]] = Pairing{oldIndexes[o], !stock}
 			}
 		}
 	}
 	return pairs
+}
+
+func traitsOf(sides []Side, wanted func(int) bool) (traits []cluster.Traits, indexes []int) {
+	for i, s := range sides {
+		if s.Dynamic {
+			s.Dials = nil
+		}
+		if wanted(i) {
+			traits, indexes = append(traits, s.Traits), append(indexes, i)
+		}
+	}
+	return traits, indexes
 }

@@ -8,6 +8,8 @@ import (
 	"os"
 	"strings"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 //go:embed page.html
@@ -24,8 +26,9 @@ type page struct {
 // write parses the template each time, so that a Caddy that only serves never pays for it.
 func (p page) write(file string) error {
 	parsed, err := template.New("page").Funcs(template.FuncMap{
-		"percent": Percent, "clock": Clock, "settings": Settings, "ownerShare": OwnerShare, "reasons": Reasons, "alias": Alias,
-		"change": Change, "beforeAfter": BeforeAfter, "precision": Precision, "keyCounts": KeyCounts,
+		"percent": report.Percent, "clock": report.Clock, "settings": report.Settings, "ownerShare": report.OwnerShare, "reasons": report.Reasons, "alias": report.Alias,
+		"change": report.Change, "beforeAfter": BeforeAfter, "precision": Precision, "keyCounts": KeyCounts, "brokenPins": PinCounts,
+		"delay": report.Delay, "remarks": report.Remarks, "pinCounts": report.PinCounts, "storeState": report.StoreState,
 		"colour": colour, "bar": barWidth, "row": func(index int) int { return index + 1 },
 	}).Parse(pageSource)
 	if err != nil {
@@ -38,7 +41,7 @@ func (p page) write(file string) error {
 	// HTML has no escape for controls, and one that reverses the text's direction could disguise a row.
 	lines := strings.FieldsFunc(html.String(), func(r rune) bool { return r == '\n' || r == '\r' })
 	for i, line := range lines {
-		lines[i] = Printable(line)
+		lines[i] = report.Printable(line)
 	}
 	// With log_keys the page holds keys, which may be secrets.
 	if err := os.WriteFile(file, []byte(strings.Join(lines, "\n")), 0o600); err != nil {

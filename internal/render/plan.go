@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -26,7 +27,7 @@ type planView struct {
 func WritePlans(file string, plans []*plan.Plan, skipped []string, now time.Time) error {
 	p := page{Title: "Ring plan", Time: now, Skipped: skipped}
 	for _, made := range plans {
-		v := planView{Plan: made, Dial: newDial(len(made.Members), Percent(made.Moved), "of keys move")}
+		v := planView{Plan: made, Dial: newDial(len(made.Members), report.Percent(made.Moved), "of keys move")}
 		v.Shown, v.Rest = LargestFlows(made.Flows)
 		v.drawDial()
 		if made.Samples == 0 {
@@ -48,7 +49,7 @@ func (v *planView) drawDial() {
 	start := 0.0
 	for row, m := range v.Members {
 		v.MostShare = max(v.MostShare, m.Before, m.After)
-		v.Dial.add(start, m.Before, outerRadius, sector{Colour: colour(row), Class: "stays", Title: m.Upstream + ": " + Percent(m.Before)})
+		v.Dial.add(start, m.Before, outerRadius, sector{Colour: colour(row), Class: "stays", Title: m.Upstream + ": " + report.Percent(m.Before)})
 		v.Dial.number(start, m.Before, labelRadius, row)
 		at, others := start, 0.0
 		for _, flow := range outflows[row] {
@@ -56,11 +57,11 @@ func (v *planView) drawDial() {
 				others += flow.Share
 				continue
 			}
-			title := fmt.Sprintf("%s to %s: %s", flow.From, flow.To, Percent(flow.Share))
+			title := fmt.Sprintf("%s to %s: %s", flow.From, flow.To, report.Percent(flow.Share))
 			v.Dial.add(at, flow.Share, movedRadius, sector{Colour: colour(flow.ToRow), Class: "moves", Title: title})
 			at += flow.Share
 		}
-		v.Dial.add(at, others, movedRadius, sector{Colour: "#667085", Class: "moves", Title: m.Upstream + " to many others: " + Percent(others)})
+		v.Dial.add(at, others, movedRadius, sector{Colour: "#667085", Class: "moves", Title: m.Upstream + " to many others: " + report.Percent(others)})
 		start += m.Before
 	}
 }

@@ -6,22 +6,22 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/state"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 type statusView struct {
-	state.Status
+	report.Status
 	Dial   dial
 	Window window
 	Arcs   []block
 	// Attention has the members that are not simply up, when the table is too long to take in.
-	Attention []state.MemberStatus
+	Attention []report.Member
 
 	mostShare, mostLoad float64
 }
 
 // WriteStatus writes a page about running rings.
-func WriteStatus(file string, statuses []state.Status, now time.Time) error {
+func WriteStatus(file string, statuses []report.Status, now time.Time) error {
 	p := page{Title: "Ring status", Time: now}
 	for _, status := range statuses {
 		p.Statuses = append(p.Statuses, newStatusView(status))
@@ -29,18 +29,18 @@ func WriteStatus(file string, statuses []state.Status, now time.Time) error {
 	return p.write(file)
 }
 
-func newStatusView(s state.Status) statusView {
-	s.HotKeys, s.Transitions = s.HotKeys[:min(len(s.HotKeys), HotKeysShown)], slices.Clone(s.Transitions)
+func newStatusView(s report.Status) statusView {
+	s.HotKeys, s.Transitions = s.HotKeys[:min(len(s.HotKeys), report.HotKeysShown)], slices.Clone(s.Transitions)
 	slices.Reverse(s.Transitions)
-	onRing := len(slices.DeleteFunc(slices.Clone(s.Members), state.MemberStatus.OffRing))
+	onRing := len(slices.DeleteFunc(slices.Clone(s.Members), report.Member.OffRing))
 	v := statusView{Status: s, Dial: newDial(len(s.Members), fmt.Sprintf("%d of %d", onRing, len(s.Members)), "members on the ring")}
 	start := 0.0
 	for i, m := range s.Members {
-		v.Dial.add(start, m.Share, outerRadius+14, sector{Colour: colour(i), Title: m.Upstream + ": " + Percent(m.Share)})
+		v.Dial.add(start, m.Share, outerRadius+14, sector{Colour: colour(i), Title: m.Upstream + ": " + report.Percent(m.Share)})
 		v.Dial.number(start, m.Share, labelRadius-4, i)
 		start += m.Share
-		v.mostShare, v.mostLoad = max(v.mostShare, m.Share), max(v.mostLoad, float64(m.InFlight), float64(m.Cap))
-		if v.Crowded() && (m.State != "up" || m.Cap > 0 && m.InFlight >= m.Cap) {
+		v.mostShare, v.mostLoad = max(v.mostShare, m.Share), max(v.mostLoad, float64(m.Work()), float64(m.Cap))
+		if v.Crowded() && (m.State != "up" || m.Slow || m.Cap > 0 && m.Work() >= m.Cap) {
 			v.Attention = append(v.Attention, m)
 		}
 	}

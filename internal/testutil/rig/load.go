@@ -12,14 +12,21 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
 
+const eventStream = "text/event-stream"
+
 // Farm is a set of backends that answer with their own index.
 type Farm []*Server
 
-// StartFarm gives each backend a number of workers and a queue. work does a request's job.
+// StartFarm gives each backend a number of workers and a queue. work does a request's job. An event stream stays idle and takes no worker.
 func StartFarm(backends, workers int, work func(backend int, r *http.Request)) (farm Farm, err error) {
 	for i := range backends {
 		busy := make(chan struct{}, workers)
 		farm = append(farm, &Server{Address: FreeAddress(), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.Header.Get("Accept") == eventStream {
+				_ = http.NewResponseController(w).Flush()
+				<-r.Context().Done()
+				return
+			}
 			select {
 			case busy <- struct{}{}:
 				work(i, r)
@@ -93,11 +100,23 @@ func RunWorkload(w workload.Workload, proxy string, schedule []workload.Request,
 			return nil, err
 		}
 	}
+	for _, request := range schedule {
+		if request.Stream {
+			stream, err := OpenStream(proxy, "X-Key: "+keys[request.Key], "Accept: "+eventStream)
+			if err != nil {
+				return nil, err
+			}
+			defer stream.Close()
+		}
+	}
 	var requests sync.WaitGroup
 	var mu sync.Mutex
 	var failure error
 	score, start := &workload.Score{Workload: w}, time.Now()
 	for _, request := range schedule {
+		if request.Stream {
+			continue
+		}
 		due := start.Add(request.At * stretch)
 		time.Sleep(time.Until(due))
 		requests.Go(func() {

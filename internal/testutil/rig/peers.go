@@ -17,17 +17,20 @@ const (
 	Varnish Peer = "varnishd"
 )
 
-// Find also looks where Debian puts servers, which is not on every user's PATH.
-func (p Peer) Find() (string, error) {
-	if path, err := exec.LookPath(string(p)); err == nil {
+// Find returns the path of a program. It also looks where Debian puts servers, which is not on every user's PATH.
+func Find(program string) (string, error) {
+	if path, err := exec.LookPath(program); err == nil {
 		return path, nil
 	}
-	path, err := exec.LookPath("/usr/sbin/" + string(p))
+	path, err := exec.LookPath("/usr/sbin/" + program)
 	if err != nil {
-		return "", fmt.Errorf("%s is not installed; Debian's packages are nginx-light, haproxy and varnish", p)
+		return "", fmt.Errorf("%s is not installed; .ci/run shows where to get it", program)
 	}
 	return path, nil
 }
+
+// Find returns the path of the peer's program.
+func (p Peer) Find() (string, error) { return Find(string(p)) }
 
 // Start runs the peer on a free port, in front of what pool defines: for nginx
 // an upstream and for HAProxy a backend, both named "app", and for Varnish a whole VCL.
@@ -49,7 +52,7 @@ func (p Peer) Start(dir, pool string) (*Process, error) {
 	if err := os.WriteFile(file, []byte(pool), 0o600); err != nil {
 		return nil, err
 	}
-	return start(exec.Command(program, args...), address, func(*Process) bool { return listening(address) })
+	return Run(exec.Command(program, args...), address)
 }
 
 const nginxFrame = `daemon off;

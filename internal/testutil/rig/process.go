@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"os"
 	"os/exec"
 	"strconv"
 	"sync"
@@ -55,6 +56,11 @@ func listening(address string) bool {
 	return err == nil && conn.Close() == nil
 }
 
+// Run starts a program and waits until it listens at an address.
+func Run(cmd *exec.Cmd, address string) (*Process, error) {
+	return start(cmd, address, func(*Process) bool { return listening(address) })
+}
+
 func start(cmd *exec.Cmd, address string, ready func(*Process) bool) (*Process, error) {
 	p := &Process{Address: address, cmd: cmd, exited: make(chan struct{})}
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = p, p, time.Second
@@ -92,13 +98,24 @@ func (p *Process) Output() string {
 	return p.output.String()
 }
 
+// PID returns the process's id.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
+
+// Signal sends a signal, as to freeze the process.
+func (p *Process) Signal(signal os.Signal) { _ = p.cmd.Process.Signal(signal) }
+
+// Kill ends the process with no warning, and waits for it.
+func (p *Process) Kill() {
+	_ = p.cmd.Process.Kill()
+	<-p.exited
+}
+
 // Stop ends the process and waits for it.
 func (p *Process) Stop() {
 	_ = p.cmd.Process.Signal(syscall.SIGTERM)
 	select {
 	case <-p.exited:
 	case <-time.After(stopTimeout):
-		_ = p.cmd.Process.Kill()
-		<-p.exited
+		p.Kill()
 	}
 }

@@ -1,10 +1,12 @@
 package rig
 
 import (
+	"bufio"
 	"errors"
 	"io"
 	"net"
 	"net/http"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -84,3 +86,28 @@ func Get(client *http.Client, url string, headers ...string) (Reply, error) {
 	}
 	return Fetch(client, request)
 }
+
+// Stream is a request whose answer has begun and does not end.
+type Stream struct {
+	Status int
+	Header http.Header
+	conn   net.Conn
+}
+
+// OpenStream sends a GET with whole header lines on a connection of its own.
+func OpenStream(address string, headerLines ...string) (*Stream, error) {
+	conn, err := net.Dial("tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	_ = conn.SetDeadline(time.Now().Add(time.Minute))
+	_, _ = io.WriteString(conn, "GET /stream HTTP/1.1\r\nHost: "+address+"\r\n"+strings.Join(headerLines, "\r\n")+"\r\n\r\n")
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil) //nolint:bodyclose // Close ends the connection.
+	if err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return &Stream{response.StatusCode, response.Header, conn}, nil
+}
+
+// Close hangs up.
+func (s *Stream) Close() { _ = s.conn.Close() }

@@ -2,6 +2,7 @@ package selection
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
@@ -29,7 +30,7 @@ type Case struct {
 	Source, Options string
 
 	// UUID gives keys of 36 bytes, where they have at most 9 otherwise.
-	UUID, Retries, Parallel, OverBound, HalfDown bool
+	UUID, Retries, Parallel, OverBound, HalfDown, Pinned bool
 	// Shuffled gives a dynamic pool another order at each call.
 	Dynamic, Shuffled bool
 }
@@ -51,7 +52,7 @@ var sourceJSON = map[string]string{
 
 // Cases lists the settings that are benchmarked.
 func Cases() (cases []Case) {
-	variants := []Case{{}, {Retries: true}, {Parallel: true}, {OverBound: true}, {HalfDown: true}, {Dynamic: true}, {Dynamic: true, Shuffled: true}}
+	variants := []Case{{}, {Retries: true}, {Parallel: true}, {Pinned: true}, {Pinned: true, Parallel: true}, {OverBound: true}, {HalfDown: true}, {Dynamic: true}, {Dynamic: true, Shuffled: true}}
 	for _, source := range Sources[1:] {
 		variants = append(variants, Case{Source: source})
 	}
@@ -68,6 +69,10 @@ func Cases() (cases []Case) {
 // Variant names a case apart from its policy, keys and size.
 func (c Case) Variant() string {
 	switch {
+	case c.Pinned && c.Parallel:
+		return "pinned, all cores"
+	case c.Pinned:
+		return "pinned"
 	case c.Retries:
 		return "with lb_retries"
 	case c.Parallel:
@@ -124,7 +129,7 @@ func (c Case) request(n int) *http.Request {
 // Batch is how many requests are made at a time, outside the timed part. They fit in a core's cache, as a live one does.
 const Batch = 16
 
-// Time returns the nanoseconds that one Select takes in each batch. Every call has a fresh request.
+// Time returns the nanoseconds that one Select takes in each batch. Every call has a fresh request, which ends after its batch.
 func (s *Subject) Time(batches int) (costs []float64) {
 	pools, workers := s.pools(), 1
 	if s.Parallel {
@@ -136,9 +141,12 @@ func (s *Subject) Time(batches int) (costs []float64) {
 	for worker := range workers {
 		running.Go(func() {
 			var requests [Batch]*http.Request
+			var ends [Batch]context.CancelFunc
 			for batch := range batches {
 				for i := range requests {
-					requests[i] = s.request((worker*batches+batch)*Batch + i)
+					r := s.request((worker*batches+batch)*Batch + i)
+					ctx, end := context.WithCancel(r.Context())
+					requests[i], ends[i] = r.WithContext(ctx), end
 				}
 				// Making requests takes longer than selecting, so without a barrier the cores would seldom select at once.
 				for arrived.Add(1); arrived.Load() < int64((batch+1)*workers); {
@@ -151,6 +159,11 @@ func (s *Subject) Time(batches int) (costs []float64) {
 					}
 				}
 				costs[worker*batches+batch] = float64(time.Since(start)) / Batch
+				for _, end := range ends {
+					end()
+				}
+				// What runs at a request's end must not pile up, and land in a later batch.
+				runtime.Gosched()
 			}
 		})
 	}

@@ -79,6 +79,9 @@ func (c Case) handlerJSON(dials []string) json.RawMessage {
 		if c.Options != "" {
 			fields = append(fields, c.Options)
 		}
+		if c.Pinned {
+			fields = append(fields, `"pin": {"store": "memory"}`)
+		}
 		policy = strings.Join(fields, ", ")
 	}
 	pool := `"upstreams": [{"dial": "` + strings.Join(dials, `"}, {"dial": "`) + `"}]`
@@ -118,7 +121,7 @@ func (s *Subject) trouble(ctx context.Context) error {
 		return nil
 	}
 	stub.target, stub.holding, stub.released = s.Policy.Select(s.Pool, s.request(0), nil), make(chan struct{}), ctx.Done()
-	for range 32 {
+	for range 64 {
 		go serve()
 		<-stub.holding
 	}

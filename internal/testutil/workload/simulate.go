@@ -1,6 +1,7 @@
 package workload
 
 import (
+	"container/heap"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -10,56 +11,120 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
-// Simulate runs the real balancer on simulated backends, in virtual time.
-func (w Workload) Simulate(rule balance.Rule, seed uint64, requests int) (*Score, error) {
-	var now time.Duration
-	members, upstreams := make([]ring.Member, w.Backends), make([]balance.Upstream, w.Backends)
-	backends, states := make([]*virtualBackend, w.Backends), make([]*balance.Member, w.Backends)
-	for i := range backends {
-		backends[i] = &virtualBackend{name: "backend-" + strconv.Itoa(i), now: &now, freeAt: make([]time.Duration, w.Workers())}
-		members[i], upstreams[i], states[i] = ring.Member{Identity: backends[i].name, Weight: 1}, backends[i], new(balance.Member)
+// Simulation runs the real balancer on simulated backends, in virtual time.
+type Simulation struct {
+	*balance.Balancer
+	Backends  []*Backend
+	Upstreams []balance.Upstream
+	Now       time.Duration
+
+	judged, usual time.Duration
+	open          openRequests
+	dice          *rand.PCG
+}
+
+// NewSimulation has a backend for each weight, which serves that many requests at once and queues the rest.
+func NewSimulation(rule balance.Rule, workers int, weights ...float64) *Simulation {
+	s, start := &Simulation{dice: rand.NewPCG(1, 1)}, time.Unix(1e9, 0)
+	s.Balancer = &balance.Balancer{
+		Rule: rule, Weights: weights, Backup: make([]bool, len(weights)), Hot: balance.NewHotKeys(len(weights), true),
+		Clock: func() time.Time { return start.Add(s.Now) },
 	}
-	r, err := ring.New(ring.Native(2048), members)
-	if err != nil {
-		return nil, err
+	var members []ring.Member
+	for i, weight := range weights {
+		b := &Backend{Name: "backend-" + strconv.Itoa(i), freeAt: make([]time.Duration, workers)}
+		s.Backends, s.Upstreams = append(s.Backends, b), append(s.Upstreams, b)
+		members, s.Members = append(members, ring.Member{Identity: b.Name, Weight: weight}), append(s.Members, &balance.Member{Streams: new(balance.Streams)})
 	}
-	balancer := balance.New(rule, r, states, balance.NewHotKeys(w.Backends, false))
-	keys, dice, score := w.Keys(), rand.NewPCG(seed, 1), &Score{Workload: w}
+	var err error
+	if s.Ring, err = ring.New(ring.Native(2048), members); err != nil {
+		panic(err)
+	}
+	return s
+}
+
+// Request prepares an attempt for a key.
+func (s *Simulation) Request(key string, tried ...string) *balance.Request {
+	return &balance.Request{Attempt: balance.Attempt{Upstreams: s.Upstreams, Tried: tried}, Key: ring.NewKey(key), Dice: s.dice.Uint64()}
+}
+
+// Send routes a request now. work says how long each backend would need for it.
+func (s *Simulation) Send(r *balance.Request, work func(backend int) time.Duration) (choice balance.Choice, latency time.Duration) {
+	choice = s.Pick(r)
+	b := s.Backends[choice.Member]
+	done := s.Now + work(choice.Member)
+	if !r.Stream {
+		done += max(b.freeAt[0]-s.Now, 0)
+		i, _ := slices.BinarySearch(b.freeAt[1:], done)
+		b.freeAt = slices.Insert(b.freeAt[1:], i, done)
+	}
+	b.Load++
+	heap.Push(&s.open, openRequest{done, b, s.Begin(r, choice)})
+	return choice, done - s.Now
+}
+
+// Advance lets time pass, ending requests and judging members on the way.
+func (s *Simulation) Advance(to time.Duration) {
+	for {
+		switch round := s.judged + balance.Round; {
+		case len(s.open) > 0 && s.open[0].done <= min(to, round):
+			ended := heap.Pop(&s.open).(openRequest)
+			s.Now = ended.done
+			ended.backend.Load--
+			ended.visit.End(s.Clock, false)
+		case round <= to:
+			s.Now, s.judged = round, round
+			s.usual = s.Judge(s.Upstreams, s.usual)
+		default:
+			s.Now = to
+			return
+		}
+	}
+}
+
+// Simulate plays a number of the workload's requests.
+func (w Workload) Simulate(rule balance.Rule, seed uint64, requests int) *Score {
+	s, keys, score := NewSimulation(rule, w.Workers(), slices.Repeat([]float64{1}, w.Backends)...), w.Keys(), &Score{Workload: w}
 	for _, request := range w.Schedule(seed, time.Duration(float64(requests)/w.Rate()*float64(time.Second))) {
-		now = request.At
-		choice := balancer.Pick(&balance.Request{Key: ring.NewKey(keys[request.Key]), Upstreams: upstreams, Dice: dice.Uint64()})
-		done := backends[choice.Member].serve(request.Work * w.Slowdown(choice.Member))
-		score.Add(request, choice.Owner, choice.Member, done-now)
+		s.Advance(request.At)
+		r := s.Request(keys[request.Key])
+		r.Stream = request.Stream
+		choice, latency := s.Send(r, func(backend int) time.Duration { return request.Work * w.Slowdown(backend) })
+		score.Add(request, choice.Owner, choice.Member, latency)
 	}
-	return score, nil
+	return score
 }
 
-type virtualBackend struct {
-	name string
-	now  *time.Duration
-	// freeAt has each worker's next idle moment and doneAt each request's end, both in order.
-	freeAt, doneAt []time.Duration
+// Backend is a simulated upstream.
+type Backend struct {
+	Name          string
+	Load          int
+	Sick, AtLimit bool
+	// freeAt has each worker's next idle moment, in order.
+	freeAt []time.Duration
 }
 
-func (b *virtualBackend) serve(work time.Duration) time.Duration {
-	done := max(*b.now, b.freeAt[0]) + work
-	b.freeAt, b.doneAt = insertInOrder(b.freeAt[1:], done), insertInOrder(b.doneAt, done)
-	return done
+func (b *Backend) String() string   { return b.Name }
+func (b *Backend) NumRequests() int { return b.Load }
+func (b *Backend) Healthy() bool    { return !b.Sick }
+func (b *Backend) Full() bool       { return b.AtLimit }
+func (*Backend) Fails() int         { return 0 }
+
+type openRequest struct {
+	done    time.Duration
+	backend *Backend
+	visit   balance.Visit
 }
 
-func insertInOrder(times []time.Duration, t time.Duration) []time.Duration {
-	i, _ := slices.BinarySearch(times, t)
-	return slices.Insert(times, i, t)
-}
+type openRequests []openRequest
 
-func (b *virtualBackend) NumRequests() int {
-	for len(b.doneAt) > 0 && b.doneAt[0] <= *b.now {
-		b.doneAt = b.doneAt[1:]
-	}
-	return len(b.doneAt)
-}
+func (h openRequests) Len() int           { return len(h) }
+func (h openRequests) Less(a, b int) bool { return h[a].done < h[b].done }
+func (h openRequests) Swap(a, b int)      { h[a], h[b] = h[b], h[a] }
+func (h *openRequests) Push(r any)        { *h = append(*h, r.(openRequest)) }
 
-func (b *virtualBackend) String() string { return b.name }
-func (*virtualBackend) Healthy() bool    { return true }
-func (*virtualBackend) Full() bool       { return false }
-func (*virtualBackend) Fails() int       { return 0 }
+func (h *openRequests) Pop() any {
+	last := (*h)[len(*h)-1]
+	*h = (*h)[:len(*h)-1]
+	return last
+}

@@ -12,16 +12,18 @@ import (
 // Kind is a pattern of traffic.
 type Kind string
 
-// The four workloads.
+// The workloads.
 const (
 	Uniform     Kind = "uniform"
 	Browser     Kind = "browser"
 	HotKey      Kind = "hot key"
 	SlowBackend Kind = "slow backend"
+	// Streams is uniform traffic beside idle streams, most of them in a few large rooms.
+	Streams Kind = "streams"
 )
 
 // Kinds lists the workloads.
-var Kinds = []Kind{Uniform, Browser, HotKey, SlowBackend}
+var Kinds = []Kind{Uniform, Browser, HotKey, SlowBackend, Streams}
 
 const meanService = 50 * time.Millisecond
 
@@ -58,6 +60,8 @@ type Request struct {
 	Key int
 	// Work is the time that a backend of normal speed needs for it.
 	Work time.Duration
+	// Stream marks a request that stays open for that time and takes no worker.
+	Stream bool
 }
 
 // Schedule draws the requests of one run, in order of arrival.
@@ -65,6 +69,14 @@ func (w Workload) Schedule(seed uint64, length time.Duration) (requests []Reques
 	random, arrivals := rand.New(rand.NewPCG(seed, 0)), w.Rate()
 	if w.Kind == Browser {
 		arrivals /= 3.5
+	}
+	for i := 0; w.Kind == Streams && i < 10*w.Backends; i++ {
+		// Rooms of 20 hold four fifths of the streams.
+		key := i
+		if i%5 != 0 {
+			key = i / 25
+		}
+		requests = append(requests, Request{Key: key, Work: length, Stream: true})
 	}
 	for at := time.Duration(0); at < length; at += time.Duration(random.ExpFloat64() / arrivals * float64(time.Second)) {
 		key, parallel := random.IntN(300*w.Backends), 1
@@ -74,7 +86,7 @@ func (w Workload) Schedule(seed uint64, length time.Duration) (requests []Reques
 			parallel += random.IntN(6)
 		}
 		for range parallel {
-			requests = append(requests, Request{at, key, time.Duration((1 + random.ExpFloat64()) * float64(meanService/2))})
+			requests = append(requests, Request{At: at, Key: key, Work: time.Duration((1 + random.ExpFloat64()) * float64(meanService/2))})
 		}
 	}
 	return requests
@@ -95,8 +107,11 @@ type Score struct {
 	latencies       []time.Duration
 }
 
-// Add notes one request. Its owner is where its key goes on an idle system.
+// Add notes one request, unless it is a stream. Its owner is where its key goes on an idle system.
 func (s *Score) Add(r Request, owner, servedBy int, latency time.Duration) {
+	if r.Stream {
+		return
+	}
 	s.latencies = append(s.latencies, latency)
 	if s.Kind == HotKey && r.Key == 0 || s.Slowdown(owner) > 1 {
 		return

@@ -1,0 +1,125 @@
+package balance
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Round is how often Judge is to be called.
+const Round = 200 * time.Millisecond
+
+// A member is slow while slowKeys of the last paceWindow keys that it served
+// took slowFactor times as long as is usual in its pool, and slowMargin longer.
+const (
+	paceWindow = 12
+	slowKeys   = 9
+	slowFactor = 3
+	slowMargin = 20 * time.Millisecond
+
+	// A member has a say in what is usual once this many of its keys were timed.
+	leastSamples = 4
+	// samplesPerPool bounds the requests that are timed in a round, since each costs a few microseconds.
+	samplesPerPool = 1200
+
+	// A verdict lapses this long after the last slow request, or after as long again as that took, if that is more.
+	verdictLife = 3 * time.Second
+	sampleLife  = 2 * time.Minute
+)
+
+// sample is one timed request.
+type sample struct {
+	key   uint64
+	start time.Time
+	// took is 0 while the request is open.
+	took atomic.Int64
+}
+
+const discarded = -1
+
+// elapsed is the time that the request took, or has taken so far.
+func (s *sample) elapsed(now time.Time) (d time.Duration, open bool) {
+	if took := s.took.Load(); took != 0 {
+		return time.Duration(took), false
+	}
+	return now.Sub(s.start), true
+}
+
+// pace times a sample of one member's requests, one for each key, so that no single tenant can make it look slow.
+type pace struct {
+	// timing is the length of pending, for requests to read without the lock.
+	timing atomic.Int32
+	delay  atomic.Int64
+
+	mu sync.Mutex
+	// pending has the samples that are not known yet to be quick or slow, and window the latest that are.
+	pending, window []*sample
+}
+
+func (p *pace) start(key uint64, now time.Time) *sample {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if slices.ContainsFunc(p.pending, func(s *sample) bool { return s.key == key }) {
+		return nil
+	}
+	s := &sample{key: key, start: now}
+	p.pending = append(p.pending, s)
+	p.timing.Store(int32(len(p.pending)))
+	return s
+}
+
+// collect moves samples that have ended, or are open beyond the limit, to the window.
+// It returns how many that holds, and whether they show the member to be slow.
+func (p *pace) collect(now time.Time, limit time.Duration) (samples int, slow bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.pending = slices.DeleteFunc(p.pending, func(s *sample) bool {
+		if took, open := s.elapsed(now); open && took <= min(limit, sampleLife) {
+			return false
+		} else if took != discarded {
+			p.window = append(slices.DeleteFunc(p.window, func(earlier *sample) bool { return earlier.key == s.key }), s)
+		}
+		return true
+	})
+	p.timing.Store(int32(len(p.pending)))
+	p.window = slices.DeleteFunc(p.window, func(s *sample) bool { return s.took.Load() == discarded || now.Sub(s.start) > sampleLife })
+	p.window = slices.Delete(p.window, 0, max(len(p.window)-paceWindow, 0))
+
+	var total time.Duration
+	over, fresh := 0, false
+	for _, s := range p.window {
+		took, _ := s.elapsed(now)
+		if total += took; took > limit {
+			over++
+			fresh = fresh || now.Sub(s.start) < took+max(took, verdictLife)
+		}
+	}
+	p.delay.Store(int64(total) / int64(max(len(p.window), 1)))
+	return len(p.window), over >= slowKeys && fresh
+}
+
+// Delay is the mean time of the member's last timed requests, or 0 if there are none.
+func (m *Member) Delay() time.Duration { return time.Duration(m.pace.delay.Load()) }
+
+// Judge takes in the requests that were timed, and decides which members are
+// slow and which keys are hot. usual is what it returned in the round before:
+// the median of the members' delays, or 0 if that is not known.
+func (b *Balancer) Judge(upstreams []Upstream, usual time.Duration) time.Duration {
+	limit, now := sampleLife, b.Clock()
+	if usual > 0 {
+		limit = max(slowFactor*usual, usual+slowMargin)
+	}
+	var delays []time.Duration
+	for i, m := range b.Members {
+		samples, slow := m.pace.collect(now, limit)
+		if m.Set(Slow, slow && b.Factor != 0); samples >= leastSamples && b.Standing(i, upstreams) == Owner {
+			delays = append(delays, m.Delay())
+		}
+	}
+	if b.Hot.judge(); len(delays) == 0 {
+		return 0
+	}
+	slices.Sort(delays)
+	return delays[(len(delays)-1)/2]
+}

@@ -1,0 +1,207 @@
+// Package cluster keeps the state of each ring for as long as configs name it.
+// A config only revises that state. docs/architecture.md says who may lock what.
+package cluster
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+)
+
+// Definition is what a config says about one ring.
+type Definition struct {
+	// Name is empty if none was configured.
+	Name string
+	// Signature is equal for rings with the same options, upstreams and checks, and Source for the same dynamic source.
+	Signature, Source string
+	// Server and InNamedRoute order the rings of a config.
+	Server       string
+	InNamedRoute bool
+
+	Placement placement.Spec
+	Rule      balance.Rule
+	LogKeys   bool
+	// Pin is nil for a ring without pins.
+	Pin *pin.Options
+
+	// Static and Upstreams are nil unless the pool is listed in the config.
+	Static    *placement.Table
+	Upstreams []balance.Upstream
+	// Ordered is set if pools that are not static still come in a meaningful order.
+	Ordered bool
+	// Scope is the placeholders that tell one dynamic pool from another, or "" if there is only one.
+	Scope string
+	// Refresh is how long Caddy keeps a dynamic source's answer, and Grace the source's grace_period.
+	Refresh, Grace time.Duration
+
+	// ActiveVerdict is how long active checks may need to judge a backend, and FailDuration how long passive ones remember a failure.
+	ActiveVerdict, FailDuration time.Duration
+	// Retired reports whether the config has been cancelled, which wipes Caddy's passive failures.
+	Retired func() bool
+
+	// Cautions are warnings about the config itself. The causes are the likely ones if nearly all requests have no key, or one key.
+	Cautions                []string
+	NoKeyCause, OneKeyCause string
+
+	Logger *zap.Logger
+	Emit   func(ring string, t report.Transition)
+}
+
+// Revision is a Definition in one config, tied to the Cluster that it revises.
+type Revision struct {
+	Definition
+	// Name is the configured name or a generated one.
+	Name string
+
+	stage *Stage
+	// These are set when the stage is bound, and never change.
+	cluster *Cluster
+	keeper  *keeper
+	static  *View
+	log     *zap.Logger
+}
+
+// Cluster is the state of one ring.
+type Cluster struct {
+	registry *Registry
+	tally
+
+	// current is the running config's revision, or the only one that there has been.
+	current atomic.Pointer[Revision]
+	// pools maps ids to *pool. It is written under mu.
+	pools sync.Map
+	// builders bounds the rings that are built at once, and so their memory.
+	builders chan struct{}
+
+	// mu guards the rest, and what is marked so in pools and members.
+	mu sync.Mutex
+	// staged is a revision that may serve requests already and is not committed yet.
+	staged *Revision
+	keeper *keeper
+	drains map[string]*drain
+	// edits has the addresses whose drain the store has yet to hear of, each with the number of its last edit.
+	edits    map[string]int
+	lastEdit int
+	fleet    fleet
+	history  history
+	warnings warnings
+}
+
+func newCluster(registry *Registry) *Cluster {
+	return &Cluster{registry: registry, builders: make(chan struct{}, 2), drains: map[string]*drain{}, edits: map[string]int{}}
+}
+
+// Name returns the ring's name in the running config.
+func (c *Cluster) Name() string { return c.current.Load().Name }
+
+// Sources returns the ring's key sources as the Caddyfile spells them.
+func (c *Cluster) Sources() []string { return c.current.Load().Placement.Key }
+
+// stage lets a revision serve requests beside the current one. It builds nothing and logs nothing.
+func (c *Cluster) stage(r *Revision, withStore bool) {
+	r.cluster, r.log = c, r.Logger.With(zap.String("ring", r.Name))
+	if !c.current.CompareAndSwap(nil, r) {
+		c.mu.Lock()
+		c.staged = r
+		c.mu.Unlock()
+		c.rememberHealth(r)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if r.Pin != nil {
+		if c.keeper == nil {
+			c.keeper = c.newKeeper(r, withStore)
+		}
+		r.keeper = c.keeper
+	}
+	if r.Static != nil {
+		r.static = &View{Picker: c.publish(r, c.poolFor(""), r.Static, r.Upstreams), Upstreams: r.Upstreams}
+	}
+}
+
+// commit makes a staged revision the current one.
+func (c *Cluster) commit(r *Revision) {
+	old := c.current.Load()
+	if old != r {
+		// Active checks may have reached a verdict since the revision was staged.
+		c.rememberHealth(r)
+	}
+	var outdated []*Picker
+	c.mu.Lock()
+	c.current.Store(r)
+	c.staged = nil
+	if r.static != nil {
+		c.poolFor("").guest.Store(r.static.Picker)
+	}
+	for _, p := range c.allPools() {
+		switch picker := p.pickerOf(r); {
+		case picker != nil:
+			p.picker.Store(picker)
+		case p.picker.Load() == nil || r.Static != nil || old.Scope != r.Scope:
+			c.pools.Delete(p.id)
+		default:
+			outdated = append(outdated, p.picker.Load())
+		}
+		p.guest.Store(nil)
+	}
+	c.applyDrains()
+	c.mu.Unlock()
+
+	c.keepFor(r)
+	// Until a request brings a fresh answer, a dynamic pool has the members that it had.
+	for _, earlier := range outdated {
+		table := r.build(earlier.Table.Dials)
+		v := &View{Picker: &Picker{Table: table}}
+		c.mu.Lock()
+		if seat(v, *earlier.upstreams.Load()) && earlier.pool.picker.Load() == earlier {
+			c.publish(r, earlier.pool, table, v.Upstreams)
+		}
+		c.mu.Unlock()
+	}
+	for _, caution := range r.Cautions {
+		if old == r || !slices.Contains(old.Cautions, caution) {
+			r.log.Warn(caution)
+		}
+	}
+	c.observe()
+}
+
+// drop forgets a revision whose config has failed.
+func (c *Cluster) drop(r *Revision) {
+	if c.current.Load() == r {
+		c.close()
+		return
+	}
+	c.mu.Lock()
+	if c.staged == r {
+		c.staged = nil
+	}
+	for _, p := range c.allPools() {
+		if p.guest.Store(nil); p.picker.Load() == nil {
+			c.pools.Delete(p.id)
+		}
+	}
+	c.mu.Unlock()
+	c.keepFor(c.current.Load())
+}
+
+// close ends a ring that no config has any more. It can still route the requests that outlive their config.
+func (c *Cluster) close() {
+	c.reportReassignments(c.current.Load(), time.Now(), true)
+	c.keepFor(&Revision{})
+}
+
+func (r *Revision) build(dials []string) *placement.Table {
+	if r.Ordered {
+		return r.Placement.Listed(dials)
+	}
+	return r.Placement.Dynamic(dials)
+}

@@ -1,0 +1,203 @@
+package cluster
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+// Status describes the ring and the given pool, or else the one used last.
+func (c *Cluster) Status(poolID string) (report.Status, error) {
+	r := c.current.Load()
+	r.ready()
+	status := report.Status{
+		Name: r.Name, Named: r.Definition.Name != "", Dynamic: r.Static == nil, Signature: r.Signature, Source: r.Source, Placement: r.Placement,
+		BalanceFactor: r.Rule.Factor, Headroom: r.Rule.Headroom, AutoHeadroom: r.Rule.AutoHeadroom, Requests: c.requests(),
+		Pool: report.Pool{Members: []report.Member{}, HotKeys: []report.HotKey{}},
+	}
+	c.mu.Lock()
+	pickers := c.pickers()
+	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), slices.Sorted(maps.Keys(c.activeDrains()))
+	status.Warnings = slices.DeleteFunc(slices.Concat(r.Cautions, c.warnings.shown[:]), func(text string) bool { return text == "" })
+	c.mu.Unlock()
+	var pins map[string]int
+	status.Pools = scopedIDs(pickers)
+	status.Pins, pins = r.pinStatus()
+	switch p, err := c.choose(pickers, poolID); {
+	case err == nil:
+		status.Pool = c.poolStatus(p, pins)
+		r.countFleetPins(p, status.Members)
+	case poolID != "":
+		return status, err
+	default:
+		status.Error = err.Error()
+	}
+	return status, nil
+}
+
+// Readings takes a snapshot of the counters and of every pool. It asks no store.
+func (c *Cluster) Readings() report.Readings {
+	r := c.current.Load()
+	readings := report.Readings{Ring: r.Name, Selections: map[string]uint64{}, UnreadBodies: c.unreadBodies.Load()}
+	for outcome := range balance.Outcomes {
+		readings.Selections[outcome.String()] = c.selections(outcome)
+	}
+	c.mu.Lock()
+	pickers := c.pickers()
+	readings.Transitions = maps.Clone(c.history.byReason)
+	c.mu.Unlock()
+	var pins map[string]int
+	readings.Pins, pins = r.pinStatus()
+	for _, p := range pickers {
+		readings.Pools = append(readings.Pools, c.poolStatus(p, pins))
+	}
+	return readings
+}
+
+func scopedIDs(pickers []*Picker) (ids []string) {
+	for _, p := range pickers {
+		if p.pool.id != "" {
+			ids = append(ids, p.pool.id)
+		}
+	}
+	return ids
+}
+
+func (c *Cluster) choose(pickers []*Picker, id string) (*Picker, error) {
+	id = strings.ToLower(strings.TrimSpace(id))
+	if i := slices.IndexFunc(pickers, func(p *Picker) bool { return id == "" || p.pool.id == id }); i >= 0 {
+		return pickers[i], nil
+	}
+	if id == "" {
+		return nil, c.errNoPool()
+	}
+	return nil, fmt.Errorf("ring %q has no pool %q; it has %s", c.Name(), id, placement.Summary(scopedIDs(pickers)))
+}
+
+func (c *Cluster) errNoPool() error {
+	return fmt.Errorf("ring %q has no members yet; a dynamic pool is discovered by its first request", c.Name())
+}
+
+func (r *Revision) pinStatus() (status *report.Pins, byMember map[string]int) {
+	k := r.keeper
+	if k == nil {
+		return nil, nil
+	}
+	status, byMember = &report.Pins{
+		Idle: r.Pin.Idle.Seconds(), Max: r.Pin.Max, Store: *k.state.Load(), Unreadable: r.cluster.unreadable.Load(),
+		Made: k.Made.Load(), Learned: k.Learned.Load(), Moved: k.Moved.Load(), Expired: k.Expired.Load(), Dropped: k.Dropped.Load(),
+	}, k.ByMember()
+	for _, pins := range byMember {
+		status.Live += pins
+	}
+	return status, byMember
+}
+
+func (r *Revision) countFleetPins(p *Picker, members []report.Member) {
+	if r.keeper == nil {
+		return
+	}
+	byName := p.Table.ByPinName()
+	if pins := r.keeper.Fleet(slices.Collect(maps.Keys(byName))); pins != nil {
+		for i := range members {
+			members[i].FleetPins = new(0)
+		}
+		for name, member := range byName {
+			*members[member].FleetPins += pins[name]
+		}
+	}
+}
+
+// shares is each member's part of the keyspace while those that are marked are away.
+type shares struct {
+	away []bool
+	of   []float64
+}
+
+func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
+	upstreams, b, now := *p.upstreams.Load(), p.Balancer, time.Now()
+	status := report.Pool{ID: p.pool.id, Fingerprint: p.Table.Fingerprint, Members: []report.Member{}, HotKeys: []report.HotKey{}}
+	caps, away := make([]int, len(p.members)), make([]bool, len(p.members))
+	if p.Table.Err != nil {
+		status.Error = p.Table.Err.Error()
+	} else {
+		caps = b.Caps(upstreams)
+	}
+	for _, busy := range b.Hot.List() {
+		status.HotKeys = append(status.HotKeys, report.HotKey{
+			KeyHash: report.FormatHash(busy.Hash), Key: busy.Text, Share: busy.Share, InFlight: busy.InFlight, OverflowsFirst: busy.Hot,
+		})
+	}
+	for i, m := range p.members {
+		state := "up"
+		if standing := b.Standing(i, upstreams); standing != balance.Owner {
+			state, away[i] = standing.String(), true
+		} else if b.Progress(i, now) < 1 {
+			state = "slow_start"
+		}
+		status.Members = append(status.Members, report.Member{
+			Upstream: p.Table.Addresses[i], Identity: p.Table.Members[i].Identity, State: state, Weight: p.Table.Members[i].Weight, Backup: p.Table.Backup[i],
+			InFlight: upstreams[i].NumRequests(), Streams: m.OpenStreams(), Cap: caps[i], Delay: m.Delay().Seconds(), Slow: m.Has(balance.Slow),
+		})
+	}
+	for name, count := range pins {
+		if member, listed := p.byPin[pin.Named(name)]; listed {
+			status.Members[member].Pins += count
+		}
+	}
+	known := p.shares.Load()
+	if known == nil || !slices.Equal(known.away, away) {
+		known = &shares{away, p.Table.Shares(away)}
+		p.shares.Store(known)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i, m := range p.members {
+		if status.Members[i].Share, status.Members[i].Since = known.of[i], m.since; m.Has(balance.Awaited) && !away[i] {
+			status.Members[i].Awaits = c.fleet.behind(p.pool.id, p.Table.PinNames(i)[0])
+		}
+	}
+	return status
+}
+
+const nextMembers = 5
+
+// Lookup routes a key without counting it, and without making or moving a pin.
+func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
+	r := c.current.Load()
+	r.ready()
+	p, err := c.choose(c.lockedPickers(), poolID)
+	if err != nil {
+		return report.Lookup{}, err
+	}
+	if p.Table.Err != nil {
+		return report.Lookup{}, fmt.Errorf("ring %q cannot place keys: %w", r.Name, p.Table.Err)
+	}
+	key := ring.NewKey(text)
+	lookup := report.Lookup{
+		Ring: r.Name, Pool: p.pool.id, KeyHash: report.FormatHash(key.Hash()),
+		Replicas: p.Table.Preferred(key, r.Rule.Replicas), Next: p.Table.Preferred(key, 1+nextMembers)[1:],
+	}
+	var pinned pin.Member
+	if r.keeper != nil {
+		var left time.Duration
+		pinned, left = r.keeper.Lookup(pin.DigestOf(p.pool.id, text))
+		lookup.Pin, lookup.PinLeft = pinned.String(), left.Seconds()
+	}
+	if member, listed := p.byPin[pinned]; listed {
+		lookup.Pin = p.Table.Addresses[member]
+	}
+	choice, _ := p.obey(pinned, &balance.Request{Attempt: balance.Attempt{Upstreams: *p.upstreams.Load()}, Key: key, DryRun: true})
+	if lookup.Owner, lookup.Reason = p.Table.Addresses[choice.Owner], choice.Outcome.String(); choice.Member != ring.None {
+		lookup.Upstream = p.Table.Addresses[choice.Member]
+	}
+	return lookup, nil
+}

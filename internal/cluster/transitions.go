@@ -1,0 +1,197 @@
+package cluster
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+const (
+	maxHeirs          = 32
+	recentTransitions = 20
+)
+
+// history keeps the latest transitions and counts all of them.
+type history struct {
+	recent   []report.Transition
+	byReason map[string]uint64
+}
+
+// standings is what the log says about a pool at one time. It is immutable.
+type standings struct {
+	picker *Picker
+	of     []balance.Outcome
+}
+
+// standings needs the cluster's mutex.
+func (p *Picker) standings() *standings {
+	s := &standings{p, make([]balance.Outcome, len(p.members))}
+	for i, m := range p.members {
+		s.of[i] = m.standing
+	}
+	return s
+}
+
+func (s *standings) away() []bool {
+	away := make([]bool, len(s.of))
+	for i, standing := range s.of {
+		away[i] = standing != balance.Owner
+	}
+	return away
+}
+
+// reportChanges reports a change of membership first, then one of health or drains.
+func (c *Cluster) reportChanges(r *Revision, last, next *standings, now time.Time) {
+	if last == nil || last.picker != next.picker {
+		between := &standings{next.picker, make([]balance.Outcome, len(next.of))}
+		if table, id := next.picker.Table, next.picker.pool.id; last != nil {
+			c.reportMembership(r, last, between, now)
+		} else if table.Ring != nil && id == "" {
+			r.log.Info("ring ready", describe(next.picker)...)
+		} else if table.Ring != nil {
+			// Clients decide how many such pools there are.
+			r.log.Debug("ring ready", describe(next.picker)...)
+		}
+		last = between
+	}
+	if slices.Equal(last.of, next.of) {
+		return
+	}
+	m := measureMoves(last, next, now)
+	for member, is := range next.of {
+		switch was := last.of[member]; {
+		case was == balance.Owner && is != balance.Owner:
+			c.record(r, m.left(member, is.String()))
+		case was == balance.Drained && is == balance.Owner:
+			c.record(r, m.joined(member, "undrained"))
+		case was == balance.Unhealthy && is == balance.Owner:
+			c.record(r, m.joined(member, "recovered"))
+		}
+	}
+}
+
+func describe(p *Picker) []zap.Field {
+	return []zap.Field{optional("pool", p.pool.id), zap.String("fingerprint", p.Table.Fingerprint), zap.Int("members", len(p.members))}
+}
+
+// reportMembership also carries the standings of those who stay over to next.
+func (c *Cluster) reportMembership(r *Revision, last, next *standings, now time.Time) {
+	from, to := last.picker.Table, next.picker.Table
+	stayers, stays := to.Stayers(from), make([]bool, len(from.Members))
+	for i, before := range stayers {
+		if before != ring.None {
+			next.of[i], stays[before] = last.of[before], true
+		}
+	}
+	if from.Fingerprint == to.Fingerprint && len(stayers) == len(stays) && !slices.Contains(stays, false) {
+		return
+	}
+	m := measureMoves(last, next, now)
+	for member := range stays {
+		if !stays[member] {
+			c.record(r, m.left(member, "removed"))
+		}
+	}
+	for member, before := range stayers {
+		if before == ring.None {
+			c.record(r, m.joined(member, "added"))
+		}
+	}
+	switch {
+	case from.Fingerprint == to.Fingerprint:
+	case from.Fingerprint == "":
+		r.log.Info("ring ready", describe(next.picker)...)
+	default:
+		r.log.Info("ring changed", append(describe(next.picker), zap.String("previous", from.Fingerprint), zap.Float64("moved", m.moved))...)
+	}
+}
+
+// moves attributes one difference between two rings to the members behind it.
+type moves struct {
+	from, to *placement.Table
+	template report.Transition
+	outflows map[int][]ring.Flow
+	inflow   map[int]float64
+	moved    float64
+}
+
+func measureMoves(last, next *standings, now time.Time) *moves {
+	m := &moves{
+		from: last.picker.Table, to: next.picker.Table, template: report.Transition{Time: now, Pool: next.picker.pool.id},
+		outflows: map[int][]ring.Flow{}, inflow: map[int]float64{},
+	}
+	predecessors := m.to.Predecessors(m.from)
+	for _, flow := range placement.Diff(m.from, last.away(), m.to, next.away()).Flows {
+		m.outflows[flow.From] = append(m.outflows[flow.From], flow)
+		m.inflow[flow.To] += flow.Share
+		if flow.From == ring.None || flow.To == ring.None || predecessors[flow.To] != flow.From {
+			m.moved += flow.Share
+		}
+	}
+	return m
+}
+
+func (m *moves) joined(member int, reason string) report.Transition {
+	t := m.template
+	t.Upstream, t.Identity, t.Reason = m.to.Addresses[member], m.to.Alias(member), reason
+	t.Joined, t.Share = true, m.inflow[member]
+	return t
+}
+
+func (m *moves) left(member int, reason string) report.Transition {
+	t := m.template
+	t.Upstream, t.Identity, t.Reason = m.from.Addresses[member], m.from.Alias(member), reason
+	t.Heirs = map[string]float64{}
+	flows := m.outflows[member]
+	slices.SortStableFunc(flows, func(a, b ring.Flow) int { return cmp.Compare(b.Share, a.Share) })
+	for rank, flow := range flows {
+		switch t.Share += flow.Share; {
+		case flow.To == ring.None:
+		case rank < maxHeirs:
+			t.Heirs[m.to.Addresses[flow.To]] = flow.Share
+		default:
+			t.Heirs["others"] += flow.Share
+		}
+	}
+	return t
+}
+
+func (c *Cluster) record(r *Revision, t report.Transition) {
+	c.mu.Lock()
+	h := &c.history
+	if h.byReason == nil {
+		h.byReason = map[string]uint64{}
+	}
+	h.byReason[t.Reason]++
+	h.recent = append(h.recent[max(len(h.recent)+1-recentTransitions, 0):], t)
+	c.mu.Unlock()
+
+	fields := []zap.Field{
+		optional("pool", t.Pool), zap.String("upstream", t.Upstream), optional("identity", t.Identity),
+		zap.String("reason", t.Reason), zap.Float64("share", t.Share),
+	}
+	switch {
+	case t.Joined:
+		r.log.Info("upstream joined ring", fields...)
+	case t.Reason == "unhealthy":
+		r.log.Warn("upstream left ring", append(fields, zap.Reflect("heirs", t.Heirs))...)
+	default:
+		r.log.Info("upstream left ring", append(fields, zap.Reflect("heirs", t.Heirs))...)
+	}
+	r.Emit(r.Name, t)
+}
+
+// optional is for text that may be missing and may come from a client.
+func optional(name, value string) zap.Field {
+	if value == "" {
+		return zap.Skip()
+	}
+	return zap.String(name, report.Printable(value))
+}

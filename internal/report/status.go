@@ -1,0 +1,187 @@
+// Package report has the snapshots that rings give of themselves, and their wording. Their JSON is the admin API's.
+package report
+
+import (
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+)
+
+// MemberStates lists the values of Member.State.
+var MemberStates = []string{"up", "slow_start", "unhealthy", "drained"}
+
+// Status is a snapshot of a ring and one of its pools.
+type Status struct {
+	Name    string `json:"name"`
+	Named   bool   `json:"named"`
+	Dynamic bool   `json:"dynamic"`
+	// Signature is equal for rings with the same options, upstreams and checks, and Source for those with the same dynamic source.
+	Signature string         `json:"signature"`
+	Source    string         `json:"source,omitempty"`
+	Placement placement.Spec `json:"placement"`
+	// BalanceFactor is 0 if the bound is off.
+	BalanceFactor float64 `json:"balance_factor"`
+	Headroom      int     `json:"headroom"`
+	AutoHeadroom  bool    `json:"headroom_auto"`
+	// Pools lists the pools of a dynamic name with placeholders, the most recently used first.
+	Pools []string `json:"pools,omitempty"`
+	Pool
+	Requests    Requests     `json:"requests"`
+	Transitions []Transition `json:"transitions"`
+	// Drains lists the drained addresses, with those that have left the pool for now.
+	Drains   []string `json:"drains,omitempty"`
+	Pins     *Pins    `json:"pins,omitempty"`
+	Warnings []string `json:"warnings,omitempty"`
+}
+
+// Pool is a snapshot of one pool.
+type Pool struct {
+	ID          string `json:"pool,omitempty"`
+	Fingerprint string `json:"fingerprint"`
+	// Error says why the pool has no ring.
+	Error   string   `json:"error,omitempty"`
+	Members []Member `json:"members"`
+	HotKeys []HotKey `json:"hot_keys"`
+}
+
+// Member is a snapshot of one member.
+type Member struct {
+	Upstream string    `json:"upstream"`
+	Identity string    `json:"identity"`
+	State    string    `json:"state"`
+	Since    time.Time `json:"since"`
+	Weight   float64   `json:"weight"`
+	Backup   bool      `json:"backup,omitempty"`
+	// Share is the part of the keyspace that the member has now, with what it took over from others.
+	Share float64 `json:"share"`
+	// InFlight includes Streams.
+	InFlight int `json:"in_flight"`
+	Streams  int `json:"streams"`
+	// Cap applies to the requests that are not streams. It is 0 if the bound is off or the member takes none.
+	Cap int `json:"cap"`
+	// Delay is 0 if no recent request was timed.
+	Delay float64 `json:"delay_seconds"`
+	Slow  bool    `json:"slow"`
+	// Pins counts this process's. FleetPins is nil unless a shared store has answered.
+	Pins      int  `json:"pins"`
+	FleetPins *int `json:"fleet_pins,omitempty"`
+	// Awaits names the Caddys of the fleet that cannot use the member, and so keep new keys from it.
+	Awaits []string `json:"awaits,omitempty"`
+}
+
+// OffRing reports whether the member's keys go to others.
+func (m Member) OffRing() bool { return m.State == "unhealthy" || m.State == "drained" }
+
+// Work counts the requests in flight that are not streams.
+func (m Member) Work() int { return max(m.InFlight-m.Streams, 0) }
+
+// AllPins counts the fleet's pins if they are known.
+func (m Member) AllPins() int {
+	if m.FleetPins == nil {
+		return m.Pins
+	}
+	return max(m.Pins, *m.FleetPins)
+}
+
+// HotKey is a key that carries many of the requests.
+type HotKey struct {
+	KeyHash  string  `json:"key_hash"`
+	Key      string  `json:"key,omitempty"`
+	Share    float64 `json:"share"`
+	InFlight int     `json:"in_flight"`
+	// OverflowsFirst is set while it also keeps several requests in flight.
+	OverflowsFirst bool `json:"overflows_first"`
+}
+
+// Requests counts each request once, by the outcome of its last attempt.
+type Requests struct {
+	Total   uint64 `json:"total"`
+	Keyless uint64 `json:"keyless"`
+	// OwnerShare is the part of the requests with a key that its owner, a replica or its pinned member served.
+	OwnerShare float64           `json:"owner_share"`
+	Outcomes   map[string]uint64 `json:"outcomes"`
+	// UnreadBodies counts the requests whose body was not searched for a key, for want of memory.
+	UnreadBodies uint64 `json:"unread_bodies,omitempty"`
+}
+
+// Pins is a snapshot of a ring's pins in this process.
+type Pins struct {
+	Idle    float64 `json:"idle_seconds"`
+	Max     int     `json:"max"`
+	Live    int     `json:"live"`
+	Made    uint64  `json:"made"`
+	Learned uint64  `json:"learned"`
+	Moved   uint64  `json:"moved"`
+	Expired uint64  `json:"expired"`
+	Dropped uint64  `json:"dropped"`
+	// Unreadable counts the answers that ring_learn could not search, because the backend compressed them.
+	Unreadable uint64 `json:"unreadable"`
+	Store      Store  `json:"store"`
+}
+
+// Store is a snapshot of where pins are kept.
+type Store struct {
+	Kind string `json:"kind"`
+	// Error is empty while the store works.
+	Error   string  `json:"error,omitempty"`
+	Latency float64 `json:"latency_seconds"`
+	// Peers names the other Caddys that share it.
+	Peers []string `json:"peers,omitempty"`
+}
+
+// TransitionReasons lists the values of Transition.Reason.
+var TransitionReasons = []string{"unhealthy", "recovered", "added", "removed", "drained", "undrained"}
+
+// Transition is a member leaving or joining a ring.
+type Transition struct {
+	Time     time.Time `json:"time"`
+	Pool     string    `json:"pool,omitempty"`
+	Upstream string    `json:"upstream"`
+	Identity string    `json:"identity,omitempty"`
+	Joined   bool      `json:"joined"`
+	Reason   string    `json:"reason"`
+	Share    float64   `json:"share"`
+	// Heirs gives the share that each member took from one that left. The smallest are summed as "others".
+	Heirs map[string]float64 `json:"heirs,omitempty"`
+}
+
+// Readings is what metrics are made from.
+type Readings struct {
+	Ring string
+	// Selections has every outcome.
+	Selections, Transitions map[string]uint64
+	UnreadBodies            uint64
+	Pools                   []Pool
+	Pins                    *Pins
+}
+
+// Lookup says where a key belongs and where it would go now.
+type Lookup struct {
+	Ring    string `json:"ring"`
+	Pool    string `json:"pool,omitempty"`
+	KeyHash string `json:"key_hash"`
+	Owner   string `json:"owner"`
+	// Upstream is empty if no member is available.
+	Upstream string   `json:"upstream"`
+	Reason   string   `json:"reason"`
+	Replicas []string `json:"replicas"`
+	// Next has the members that follow the owner in the key's order of preference.
+	Next []string `json:"next"`
+	// Pin is the member that the key is pinned to, and PinLeft how long that lasts without a request.
+	Pin     string  `json:"pin,omitempty"`
+	PinLeft float64 `json:"pin_seconds_left,omitempty"`
+}
+
+// Drain says how far a drain has come. With a shared store its counts are the fleet's.
+type Drain struct {
+	Ring     string `json:"ring"`
+	Upstream string `json:"upstream"`
+	Drained  bool   `json:"drained"`
+	InFlight int    `json:"in_flight"`
+	Pins     int    `json:"pins"`
+	// Unconfirmed says why the counts may fall short of the fleet's.
+	Unconfirmed string `json:"unconfirmed,omitempty"`
+}
+
+// Done reports whether the member can be stopped.
+func (d Drain) Done() bool { return d.InFlight == 0 && d.Pins == 0 && d.Unconfirmed == "" }

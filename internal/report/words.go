@@ -1,0 +1,173 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+)
+
+// HotKeysShown is how many a table or page shows. JSON has all of them.
+const HotKeysShown = 10
+
+// FormatHash gives the key_hash of logs, placeholders and reports.
+func FormatHash(hash uint64) string { return fmt.Sprintf("%016x", hash) }
+
+// Printable spells out control characters and invalid bytes as Go escapes.
+func Printable(text string) string {
+	if utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		return text
+	}
+	var escaped strings.Builder
+	for len(text) > 0 {
+		r, size := utf8.DecodeRuneInString(text)
+		if character := text[:size]; unicode.IsGraphic(r) && r != utf8.RuneError {
+			escaped.WriteString(character)
+		} else {
+			escaped.WriteString(strings.Trim(strconv.QuoteToGraphic(character), `"`))
+		}
+		text = text[size:]
+	}
+	return escaped.String()
+}
+
+// Percent never rounds some down to none, or nearly all up to all.
+func Percent(share float64) string {
+	switch {
+	case share > 0 && share < 0.00005:
+		return "<0.01%"
+	case share >= 0.99995 && share < 1-1e-12:
+		return ">99.99%"
+	}
+	return fmt.Sprintf("%.2f%%", 100*share)
+}
+
+// Clock gives a moment in local time.
+func Clock(t time.Time) string { return t.Local().Format(time.DateTime) }
+
+// Settings sums up a ring's options.
+func Settings(s Status) string {
+	settings := "key " + strings.Join(s.Placement.Key, ", else ") + "; layout " + s.Placement.Layout
+	if s.Placement.Replicas > 1 {
+		settings += fmt.Sprintf("; replicas %d", s.Placement.Replicas)
+	}
+	if s.BalanceFactor == 0 {
+		return settings + "; balance_factor off"
+	}
+	headroom := strconv.Itoa(s.Headroom)
+	if s.AutoHeadroom {
+		headroom = "auto"
+	}
+	return settings + fmt.Sprintf("; balance_factor %v; headroom %s", s.BalanceFactor, headroom)
+}
+
+// OwnerShare says how many of the requests with a key stayed put.
+func OwnerShare(r Requests) string {
+	if r.Total == r.Keyless {
+		return "no request with a key yet"
+	}
+	return Percent(r.OwnerShare)
+}
+
+// Reasons lists why the other requests with a key went elsewhere, the commonest first.
+func Reasons(r Requests) string {
+	var parts []string
+	for _, reason := range slices.SortedFunc(maps.Keys(r.Outcomes), func(a, b string) int {
+		return cmp.Or(cmp.Compare(r.Outcomes[b], r.Outcomes[a]), cmp.Compare(a, b))
+	}) {
+		if count := r.Outcomes[reason]; !slices.Contains([]string{"owner", "replica", "pinned", "keyless"}, reason) {
+			parts = append(parts, fmt.Sprintf("%s %d (%s)", reason, count, Percent(float64(count)/float64(r.Total-r.Keyless))))
+		}
+	}
+	return cmp.Or(strings.Join(parts, ", "), "none")
+}
+
+// Alias returns a member's identity if it differs from its address.
+func Alias(m Member) string {
+	if m.Identity == m.Upstream {
+		return ""
+	}
+	return m.Identity
+}
+
+// Change names a transition.
+func Change(t Transition) string {
+	if t.Joined {
+		return "joined: " + t.Reason
+	}
+	return "left: " + t.Reason
+}
+
+// Seconds gives a duration to about three digits.
+func Seconds(seconds float64) string {
+	d, unit := time.Duration(seconds*float64(time.Second)), time.Microsecond
+	for unit < time.Second && d >= 1000*unit {
+		unit *= 10
+	}
+	return d.Round(unit).String()
+}
+
+// Delay gives a member's measured delay, or "" if it has none.
+func Delay(m Member) string {
+	if m.Delay == 0 {
+		return ""
+	}
+	return Seconds(m.Delay)
+}
+
+// Remarks says what else keeps keys from a member.
+func Remarks(m Member) string {
+	var remarks []string
+	if m.Backup {
+		remarks = append(remarks, "backup")
+	}
+	if m.Slow {
+		remarks = append(remarks, "held slow")
+	}
+	if len(m.Awaits) > 0 {
+		remarks = append(remarks, "awaits "+strings.Join(m.Awaits, ", "))
+	}
+	return strings.Join(remarks, "; ")
+}
+
+// PinCounts sums up a ring's pins.
+func PinCounts(p *Pins) string {
+	counts := fmt.Sprintf("%d of at most %d, idle %s; %d made, %d learned, %d moved, %d expired, %d dropped",
+		p.Live, p.Max, Seconds(p.Idle), p.Made, p.Learned, p.Moved, p.Expired, p.Dropped)
+	if p.Unreadable > 0 {
+		counts += fmt.Sprintf("; %d answers unreadable", p.Unreadable)
+	}
+	return counts
+}
+
+// StoreState says whether a store works, and with whom it is shared.
+func StoreState(s Store) string {
+	switch {
+	case s.Error != "":
+		return s.Kind + ", away: " + s.Error
+	case s.Kind == "memory":
+		return s.Kind
+	case len(s.Peers) > 0:
+		return fmt.Sprintf("%s, latency %s, shared with %s", s.Kind, Seconds(s.Latency), placement.Summary(s.Peers))
+	}
+	return s.Kind + ", latency " + Seconds(s.Latency)
+}
+
+// Remaining says what a drain still waits for.
+func Remaining(d Drain) string {
+	remaining := fmt.Sprintf("%d in flight", d.InFlight)
+	if d.Pins > 0 {
+		remaining += fmt.Sprintf(" and %d pinned", d.Pins)
+	}
+	if d.Unconfirmed != "" {
+		remaining += " (" + d.Unconfirmed + ")"
+	}
+	return remaining
+}
