@@ -104,3 +104,39 @@ func FuzzOddText(f *testing.F) {
 		}
 	})
 }
+
+func TestOddValuesAreKeysButDisplaceNoRegularOne(t *testing.T) {
+	r := requestFor("/?doc=page;7&rate=100%&both=a;b&both=c")
+	r.Header.Set("Cookie", "sid=zoë1")
+	for lines, want := range map[string]string{
+		"query doc": "page;7", "query rate": "100%", "query both": "c", "query doc|path": "/",
+		"{http.request.uri.query.doc}":                     "page;7",
+		"{http.request.host}:{http.request.cookie.sid}":    "Shop.Example.:zoë1",
+		"{http.request.cookie.sid}|client_ip":              "2001:db8::1",
+		"{http.request.cookie.sid}{http.request.cookie.x}": "",
+	} {
+		if got := chainOf(t, lines, false).Read(r); got != want {
+			t.Errorf("%s: got %q, want %q", lines, got, want)
+		}
+	}
+}
+
+func TestALearnedIDIsWhatItsSourceWillRead(t *testing.T) {
+	for _, c := range []struct {
+		sources, id string
+		before      byte
+		want        string
+	}{
+		{"cookie sid", `"s%3Aa+b"`, '=', "s%3Aa+b"}, {"header ETag", `"a%20b"`, 0, `"a%20b"`},
+		{"query sid", "a%2Fb+c", '=', "a/b c"}, {"query sid|json sid", "a%2Fb+c", '"', "a%2Fb+c"},
+		{"{http.request.uri.path.1}", "a%20b+c", '/', "a b+c"}, {"query sid|header X-Sid", "a%20b", '=', "a b|a%20b"},
+	} {
+		var plain []Source
+		for _, source := range chainOf(t, c.sources, false).Sources {
+			plain = append(plain, source.Plain())
+		}
+		if got := strings.Join(Keys(plain, c.id, c.before), "|"); got != c.want {
+			t.Errorf("%+v: got %q", c, got)
+		}
+	}
+}
