@@ -41,7 +41,7 @@ func (b *backend) stream(w http.ResponseWriter, r *http.Request) {
 
 func (b *backend) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
-	case r.URL.Path == "/health" && b.sick.Load():
+	case r.URL.Path == "/health" && (b.sick.Load() || r.Header.Get("X-Sick") == b.Address):
 		w.WriteHeader(http.StatusServiceUnavailable)
 	case r.URL.Path == "/hold":
 		b.held.Add(1)
@@ -66,12 +66,13 @@ func (b *backend) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	work, _ := time.ParseDuration(r.Header.Get("X-Work"))
 	time.Sleep(work)
-	body, _ := io.ReadAll(r.Body)
+	body := sha256.New()
+	_, _ = io.Copy(body, r.Body)
 	for _, line := range r.Header["X-Answer"] {
 		field, value, _ := strings.Cut(line, ": ")
 		w.Header().Add(field, value)
 	}
-	w.Header().Set("Seen-Body", fmt.Sprintf("%x", sha256.Sum256(body)))
+	w.Header().Set("Seen-Body", fmt.Sprintf("%x", body.Sum(nil)))
 	w.Header().Set("Seen-Uri", r.RequestURI)
 	w.Header().Set("Seen-Owner", r.Header.Get("X-Owner"))
 	_, _ = io.WriteString(w, b.Address)

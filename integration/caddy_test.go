@@ -165,7 +165,7 @@ func (p *proxy) ask(method, path, contentType, body string) rig.Reply {
 	request.Close = true
 	request.Header.Set("Content-Type", contentType)
 	request.Header.Set("Cache-Control", "must-revalidate")
-	reply, err := rig.Fetch(p.client, request)
+	reply, err := rig.Fetch(rig.NewClient(), request)
 	must(p.t, err)
 	return reply
 }
@@ -265,7 +265,7 @@ func memberOf(status report.Status, upstream string) (found report.Member) {
 
 // entry is a line of Caddy's log.
 type entry struct {
-	Level, Msg, Ring, Pool, Upstream, Identity, Reason, From, To, Key, Fingerprint, Previous, Event string
+	Level, Msg, Ring, Pool, Upstream, Identity, Reason, From, To, Key, Fingerprint, Previous, Event, Error string
 
 	KeyHash      string `json:"key_hash"`
 	Share, Moved float64

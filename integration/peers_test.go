@@ -3,6 +3,7 @@ package integration
 import (
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"os"
 	"regexp"
 	"strings"
@@ -154,7 +155,8 @@ func TestMigrationGuide(t *testing.T) {
 	t.Parallel()
 	guide, err := os.ReadFile("../docs/migrating.md")
 	must(t, err)
-	blocks := codeBlock.FindAllStringSubmatch(string(guide), -1)
+	pairs, _, _ := strings.Cut(string(guide), "## Keys that need care")
+	blocks := codeBlock.FindAllStringSubmatch(pairs, -1)
 	if len(blocks) != 8 {
 		t.Fatalf("%d blocks, want a pair for each of four peers", len(blocks))
 	}
@@ -170,6 +172,49 @@ func TestMigrationGuide(t *testing.T) {
 				theirs = startProxy(t, local(blocks[i][2])).Site
 			}
 			wantAgreement(t, theirs, startProxy(t, local(blocks[i+1][2])).Site, rand.New(rand.NewPCG(2, 5)))
+		})
+	}
+}
+
+func TestMigrationGuidesKeysAgreeWithTheLivePeers(t *testing.T) {
+	t.Parallel()
+	guide, err := os.ReadFile("../docs/migrating.md")
+	must(t, err)
+	rows := regexp.MustCompile("(?m)^\\| (nginx|HAProxy) `((?:hash|balance) [^`]+)` \\| `({[^`]+)` \\|").FindAllStringSubmatch(string(guide), -1)
+	if len(rows) != 5 {
+		t.Fatalf("%d keys found", len(rows))
+	}
+	for _, row := range rows {
+		t.Run(row[2], func(t *testing.T) {
+			t.Parallel()
+			a, peer := startPool(t, 5).addresses, rig.Peer(strings.ToLower(row[1]))
+			var servers []server
+			for i, address := range a {
+				servers = append(servers, server{address: address, id: 1 + i, weight: 1})
+			}
+			theirs, ours := peerConfigs[peer](servers)
+			theirs = strings.NewReplacer("hash $http_x_key", row[2], "balance hdr(X-Key)", row[2]).Replace(theirs)
+			site := recipe(t, "../docs/migrating.md", "Keys that need care", "caddyfile", nil) +
+				"handle_path /app/* {\n" + strings.Replace(ringOf(a, ours, ""), "header X-Key", row[3], 1) + "}"
+			proxies, served := [2]string{startPeer(t, peer, theirs), startProxy(t, site).Site}, map[string]bool{}
+			for i := range 200 {
+				target := fmt.Sprintf("%s/app/a%%20%d/%%7e?menu=1&%s=x%%2F+%d&u=2", when(i%3 == 0, "http://shop.example"), i, []string{"u", "U"}[i%2], i)
+				var replies [2]rig.Reply
+				for side, address := range proxies {
+					request, err := http.NewRequest(http.MethodGet, "http://"+address, nil)
+					must(t, err)
+					request.URL.Opaque, request.Host, request.Close = strings.TrimPrefix(target, "http:"), "shop.example", true
+					request.Header.Set("X-Forwarded-For", fmt.Sprintf("198.18.0.%d, 10.0.0.1", i))
+					replies[side], err = rig.Fetch(rig.NewClient(), request)
+					must(t, err)
+				}
+				if served[replies[0].Body] = true; replies[0].Body != replies[1].Body {
+					t.Fatalf("%s: the peer chose %.80q, we chose %q", target, replies[0].Body, replies[1].Body)
+				}
+			}
+			if len(served) < 3 {
+				t.Errorf("only %v served", served)
+			}
 		})
 	}
 }

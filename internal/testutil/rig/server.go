@@ -102,11 +102,15 @@ func OpenStream(address string, headerLines ...string) (*Stream, error) {
 	}
 	_ = conn.SetDeadline(time.Now().Add(time.Minute))
 	_, _ = io.WriteString(conn, "GET /stream HTTP/1.1\r\nHost: "+address+"\r\n"+strings.Join(headerLines, "\r\n")+"\r\n\r\n")
-	response, err := http.ReadResponse(bufio.NewReader(conn), nil) //nolint:bodyclose // Close ends the connection.
-	if err != nil {
-		return nil, errors.Join(err, conn.Close())
+	for answers := bufio.NewReader(conn); ; {
+		response, err := http.ReadResponse(answers, nil) //nolint:bodyclose // Close ends the connection.
+		if err != nil {
+			return nil, errors.Join(err, conn.Close())
+		}
+		if response.StatusCode != http.StatusEarlyHints {
+			return &Stream{response.StatusCode, response.Header, conn}, nil
+		}
 	}
-	return &Stream{response.StatusCode, response.Header, conn}, nil
 }
 
 // Close hangs up.

@@ -1,0 +1,186 @@
+package integration
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
+)
+
+// send posts a body, chunked unless it is a strings.Reader. It is safe on any goroutine.
+func (p *proxy) send(path string, body io.Reader, headers ...string) rig.Reply {
+	request, _ := http.NewRequest(http.MethodPost, "http://"+p.Site+path, body)
+	for i := 0; i < len(headers); i += 2 {
+		request.Header.Set(headers[i], headers[i+1])
+	}
+	reply, err := rig.Fetch(p.client, request)
+	if err != nil || reply.Status != http.StatusOK {
+		p.t.Errorf("POST %s: status %d, %v", path, reply.Status, err)
+	}
+	return reply
+}
+
+func (p *proxy) post(path, body string) rig.Reply {
+	return p.send(path, strings.NewReader(body), "Content-Type", "application/json")
+}
+
+func wantWhole(t *testing.T, reply rig.Reply, body string) {
+	t.Helper()
+	if reply.Header.Get("Seen-Body") != fmt.Sprintf("%x", sha256.Sum256([]byte(body))) {
+		t.Errorf("the backend did not get %.60q whole", body)
+	}
+}
+
+func TestTheBackendGetsTheBodyWholeHoweverItComes(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct{ source, around, extra string }{
+		"json":             {"json user", "", ""},
+		"buffered":         {"json user", "", "request_buffers 1MB"},
+		"partly buffered":  {"json user", "", "request_buffers 1kB"},
+		"body placeholder": {"{http.request.body}", "", ""},
+		"through map":      {"{user}", "map {http.request.body} {user} {\n`~\"user\": \"([^\"]+)\"` ${1}\n}\n", ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			backends := startPool(t, 3)
+			// A third of the keys need a retry.
+			backends.backends[0].Kill()
+			p := startProxy(t, c.around+strings.Replace(ringOf(backends.addresses, "", "lb_retries 1\n"+c.extra), "header X-Key", c.source, 1))
+			for _, protocols := range []*http.Protocols{nil, onlyHTTP2()} {
+				p.client.Transport = &http.Transport{Protocols: protocols, ExpectContinueTimeout: time.Minute}
+				for i := range 24 {
+					key, padding := keyName(i), strings.Repeat("x", 70_000)
+					body := fmt.Sprintf(`{"a": %q, "user": %q, "z": %[1]q}`, padding, key)
+					if name == "body placeholder" {
+						key = body
+					}
+					var reader io.Reader = strings.NewReader(body)
+					if i%2 == 0 {
+						reader = io.MultiReader(reader)
+					}
+					reply := p.send("/", reader, "Expect", when(i%4 < 2, "100-continue"))
+					if wantWhole(t, reply, body); reply.Body != expected(t, backends.addresses[1:], key)[0] {
+						t.Fatalf("request %d went to %s", i, reply.Body)
+					}
+				}
+				wantWhole(t, p.post("/", `{"user": "cut`), `{"user": "cut`)
+				p.client.CloseIdleConnections()
+			}
+			if p.status().Requests.Outcomes["retry"] == 0 {
+				t.Error("no request was retried")
+			}
+		})
+	}
+}
+
+func TestSlowClientsAndStreamsHoldUpNobody(t *testing.T) {
+	t.Parallel()
+	backends := startPool(t, 2)
+	p := startProxy(t, strings.Replace(ringOf(backends.addresses, "", ""), "header X-Key", "conversation", 1))
+	begin := func(contentType, start string) net.Conn {
+		conn, err := net.Dial("tcp", p.Site)
+		must(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+		_, err = fmt.Fprintf(conn, "POST /hold HTTP/1.1\r\nHost: a\r\nContent-Type: %s\r\nTransfer-Encoding: chunked\r\n\r\n%s", contentType, start)
+		must(t, err)
+		return conn
+	}
+	slow := begin("application/json", "6\r\n{\"a\":\"\r\n")
+	begin("application/grpc", "")
+	begin("application/octet-stream", "")
+	eventually(t, "the streams have reached a backend", func() bool { return backends.held() == 2 })
+	p.post("/", `{"prompt": "Hi"}`)
+	if requests := p.status().Requests; requests.Total != 3 || requests.Keyless != 2 {
+		t.Errorf("%+v", requests)
+	}
+	must(t, slow.Close())
+	eventually(t, "the vanished client's request has ended", func() bool { return p.status().Requests.Total == 4 })
+	backends.release()
+}
+
+func TestTwoHundredLargeBodiesAtOnce(t *testing.T) {
+	const clients = 200
+	size := 8 << 20
+	if raceDetector {
+		size = 1 << 20
+	}
+	p := newProxy(t)
+	p.Env = []string{"GOMEMLIMIT=256MiB"}
+	p.start(strings.Replace(ringOf(startPool(t, 3).addresses, "", ""), "header X-Key", "json user", 1))
+	start, end := `{"a": "`+strings.Repeat("x", size-100), `", "user": "ann"}`
+	sum := fmt.Sprintf("%x", sha256.Sum256([]byte(start+end)))
+	// No body ends before all are under way.
+	var underWay sync.WaitGroup
+	underWay.Add(clients)
+	atOnce(clients, func(int) {
+		barrier := readerFunc(func([]byte) (int, error) {
+			underWay.Done()
+			underWay.Wait()
+			return 0, io.EOF
+		})
+		if p.send("/", io.MultiReader(strings.NewReader(start), barrier, strings.NewReader(end))).Header.Get("Seen-Body") != sum {
+			t.Error("a body did not arrive whole")
+		}
+	})
+	requests := p.status().Requests
+	if requests.UnreadBodies == 0 || requests.UnreadBodies != requests.Keyless || p.post("/", start+end).Body == "" || p.status().Requests.Keyless != requests.Keyless {
+		t.Errorf("%+v, and then %+v", requests, p.status().Requests)
+	}
+	p.awaitWarning("request bodies go unread", "max_body")
+	// Sys only grows, so it covers the peak.
+	peak := p.profiled("heap?debug=1", `# Sys = (\d+)`) >> 20
+	if t.Logf("%d of %d went keyless, in %d MiB", requests.Keyless, clients, peak); peak > 320 {
+		t.Error("want little more than the cap of 256 MiB")
+	}
+}
+
+type readerFunc func([]byte) (int, error)
+
+func (f readerFunc) Read(b []byte) (int, error) { return f(b) }
+
+func TestOddCookiesAndParametersAreKeys(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 5).addresses
+	p := startProxy(t, strings.Replace(ringOf(a, "key {host}:{cookie.sid}", ""), "header X-Key", "query doc", 1))
+	for i := range 10 {
+		doc, sid := fmt.Sprint("page;", i), fmt.Sprint("zoë", i)
+		wantSame(t, expected(t, a, doc, "127.0.0.1:"+sid), placement{p.where("/?doc=" + doc), p.where("/", "Cookie", "sid="+sid)})
+	}
+}
+
+func TestKeysThatGoWrongAreWarnedOf(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 2).addresses
+	underscored := strings.Replace(ringOf(a, "", ""), "X-Key", "session_id", 1)
+	p := startProxy(t, underscored)
+	p.awaitWarning("Caddy drops the request header", "expected_underscore_headers Session_id")
+	for i := range 200 {
+		p.where("/", "session_id", keyName(i))
+	}
+	p.awaitWarning("nearly all requests have no key", "expected_underscore_headers")
+
+	p = newProxy(t)
+	must(t, p.Start(strings.Replace(p.Caddyfile("", underscored), "servers {", "servers {\nexpected_underscore_headers Session_id", 1)))
+	if p.where("/", "session_id", "k"); p.status().Warnings != nil || p.status().Requests.Keyless > 0 {
+		t.Errorf("with the option that the warning names: %+v", p.status())
+	}
+
+	for source, warned := range map[string]bool{"": true, "{orig_uri}": false} {
+		p = startProxy(t, "forward_auth "+strings.Join(a, " ")+" {\nuri /auth\nlb_policy consistent_ring "+source+"\n}\nrespond ok")
+		for i := range 250 {
+			p.where(fmt.Sprint("/page/", i))
+		}
+		if warned {
+			p.awaitWarning("nearly all requests have the same key", "{orig_uri}")
+		} else if keys := p.status().HotKeys; len(keys) > 0 {
+			t.Errorf("%+v", keys)
+		}
+	}
+}

@@ -1,0 +1,217 @@
+//go:build unix
+
+package integration
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/gomodule/redigo/redis"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+)
+
+// unlike gives each Caddy another placement, so that only the store can make them agree.
+func (f fleet) unlike(upstreams []string, options, extra string) {
+	for i, p := range f {
+		p.reload(shared(ringOf(upstreams, fmt.Sprintf("vnodes %d\n%s", 1+200*i, options), extra)))
+	}
+}
+
+// This test does not run beside the others: a starved Caddy would give up on the store after its 100 ms.
+func TestAFleetGivesEachNewKeyOneMember(t *testing.T) {
+	a := startPool(t, 4).addresses
+	f := startFleet(newStore(t).start(), ringOf(a, "pin 1h", ""))
+	f.unlike(a, "pin 1h", "")
+	for key := range 1000 {
+		var served [3]string
+		if atOnce(3, func(i int) { served[i] = f[i].served("X-Key", keyName(key)) }); served[0] != served[1] || served[0] != served[2] {
+			t.Fatalf("%s went to %v", keyName(key), served)
+		}
+	}
+	if made := f[0].status().Pins.Made + f[1].status().Pins.Made + f[2].status().Pins.Made; made != 1000 {
+		t.Errorf("%d pins were made", made)
+	}
+}
+
+func TestAFleetFollowsMovesAndDrains(t *testing.T) {
+	backends, s := startPool(t, 4), newStore(t).start()
+	a, site := backends.addresses, ringOf(backends.addresses, "pin 1h", "lb_retries 1")
+	f := startFleet(s, site)
+	before := f.agreed(100)
+	backends.backends[0].Kill()
+	moved := f[0].place(100)
+	wantOnlyMoved(t, before, moved, a[0])
+	must(t, backends.backends[0].Start())
+	f.await("the moves are known", func(status report.Status) bool { return memberOf(status, a[0]).Pins == 0 })
+	wantSame(t, moved, f.agreed(100))
+
+	f[1].hold(backends, moved.keyOf(a[1]))
+	f[0].ring("drain", a[1])
+	f[2].Kill()
+	f[2] = s.caddy(site)
+	if memberOf(f[2].status(), a[1]).State != "drained" || f[2].pinOf(moved.keyOf(a[1])) != a[1] {
+		t.Errorf("a Caddy that starts later has %+v", f[2].status().Members)
+	}
+	eventually(t, "a drain counts the whole fleet", func() bool {
+		state := decode[report.Drain](t, f[2].steer("drain", a[1]).Body)
+		return state == report.Drain{Ring: "sessions", Upstream: a[1], Drained: true, InFlight: 1, Pins: moved.counts()[a[1]]}
+	})
+	backends.release()
+	f[2].ring("drain", a[1], "--now", "--wait")
+	wantOnlyMoved(t, moved, f.agreed(100), a[1])
+	f[1].ring("undrain", a[1])
+	f.await("the drain has ended", func(status report.Status) bool { return status.Drains == nil })
+
+	other := s.caddy(ringOf(a[:1], "name other\npin 1h", ""))
+	if other.place(100); other.status().Pins.Made != 100 || other.status().Pins.Store.Peers != nil {
+		t.Errorf("a ring of another name has %+v", other.status().Pins)
+	}
+	for _, key := range s.keys("*") {
+		if life, _ := redis.Int(s.do("PTTL", key), nil); life < 0 || strings.Contains(key, "user-") {
+			t.Errorf("%s lasts %d ms", key, life)
+		}
+	}
+}
+
+func TestAnOpenSocketKeepsItsRoomForTheWholeFleet(t *testing.T) {
+	a, s := startPool(t, 3).addresses, newStore(t).start()
+	f := startFleet(s, ringOf(a, "pin 3s", ""))
+	home := f[0].socket("room").Header.Get("Backend")
+	f[0].ring("drain", home)
+	f[0].where("/", "X-Key", "passer-by")
+	eventually(t, "an idle pin has left the store", func() bool { return f[0].status().Pins.Expired == 1 && len(s.keys("*:pin:*")) < 2 })
+	if joined := f[1].socket("room").Header.Get("Backend"); joined != home {
+		t.Errorf("the room is on %s and on %s", home, joined)
+	}
+}
+
+func TestAFleetRidesOutItsStore(t *testing.T) {
+	for name, outage := range map[string]func(*store) (end func()){
+		"killed and restarted empty": func(s *store) func() {
+			s.Kill()
+			return func() { s.start() }
+		},
+		"frozen": func(s *store) func() {
+			s.Signal(syscall.SIGSTOP)
+			return func() { s.Signal(syscall.SIGCONT) }
+		},
+		"full": func(s *store) func() {
+			s.do("CONFIG", "SET", "maxmemory", "1")
+			return func() { s.do("CONFIG", "SET", "maxmemory", "0") }
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a, s := startPool(t, 4).addresses, newStore(t).start()
+			f := startFleet(s, ringOf(a, "pin 1h", ""))
+			f.unlike(a, "pin 1h", "")
+			known := f[0].place(100)
+			f[0].ring("drain", a[0])
+			f.await("the drain is known", func(status report.Status) bool { return status.Drains != nil })
+
+			end := outage(s)
+			wantSame(t, known, f[0].place(200)[:100])
+			f[1].place(200)
+			f.await("the outage shows", func(status report.Status) bool { return status.Pins.Store.Error != "" })
+			wantIn(t, f[0].metrics(), `store_up{ring="sessions",store="redis"} 0`, "store_latency_seconds")
+			wantIn(t, f[1].ring("drain", a[1]), "the store is away")
+			if text := f[0].ring("status", "--json"); strings.Contains(text, "s3cret") {
+				t.Error("the password is in status")
+			}
+
+			end()
+			f.await("it has caught up", func(status report.Status) bool { return status.Pins.Store.Error == "" && len(status.Drains) == 2 })
+			eventually(t, "the Caddys agree again", func() bool { return slices.Equal(f[0].place(200), f[1].place(200)) })
+			wantSame(t, known, f.agreed(200)[:100])
+			for _, p := range f {
+				if told := p.logged("pin store is"); len(told) != 2 {
+					t.Errorf("logged %+v, want one entry each way", told)
+				}
+			}
+		})
+	}
+}
+
+func TestAStoreThatIsMissingAtTheStartOrRefusesThePassword(t *testing.T) {
+	t.Parallel()
+	s := newStore(t)
+	site := ringOf(startPool(t, 3).addresses, "pin 1h", "")
+	p := s.caddy(site)
+	p.place(50)
+	p.awaitLog("pin store is away", "")
+	s.start()
+	eventually(t, "the pins are written", func() bool { return len(s.keys("*:pin:*")) == 50 })
+
+	s.do("CONFIG", "SET", "requirepass", "changed")
+	refused := s.caddy(site)
+	refused.place(5)
+	wantIn(t, refused.awaitLog("pin store is away", "").Error, "WRONGPASS")
+}
+
+func TestKeysDoNotBounceWhenCaddysDisagree(t *testing.T) {
+	a := startPool(t, 4).addresses
+	// A backend fails the health checks that name it.
+	checks := func(sick string) string { return activeChecks + "health_headers {\nX-Sick " + sick + "\n}" }
+	for name, sites := range map[string][2]string{
+		"health": {ringOf(a, "pin 1h", checks(a[0])), ringOf(a, "pin 1h", checks(a[1]))},
+		"pool":   {ringOf(a[1:], "pin 1h", ""), ringOf([]string{a[0], a[2], a[3]}, "pin 1h", "")},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := startFleet(newStore(t).start(), ringOf(a, "pin 1h", ""))
+			f.agreed(100)
+			f[0].reload(shared(sites[0]))
+			f[1].reload(shared(sites[1]))
+			for i, p := range f[:2] {
+				eventually(t, "status says who is behind", func() bool { return len(memberOf(p.status(), a[1-i]).Awaits) == 1 })
+			}
+			f[2:].await("the third knows too", func(s report.Status) bool { return memberOf(s, a[0]).Awaits != nil && memberOf(s, a[1]).Awaits != nil })
+			f[0].place(200)
+			f[1].place(200)
+			f.await("the moves are known", func(s report.Status) bool { return memberOf(s, a[0]).Pins+memberOf(s, a[1]).Pins == 0 })
+			if wantSame(t, f.agreed(200), f.agreed(200)); f[0].status().Pins.Moved+f[1].status().Pins.Moved > 100 {
+				t.Errorf("%+v and %+v", f[0].status().Pins, f[1].status().Pins)
+			}
+		})
+	}
+}
+
+func TestACaddyWithALapsedDNSAnswerHoldsNobodyBack(t *testing.T) {
+	a, names := startPool(t, 3).addresses, startResolver(t)
+	names.set("app.test", a[:2]...)
+	f := startFleet(newStore(t).start(), names.ringOf(names.srv("app.test"), "pin 1h", ""))
+	f.agreed(10)
+	names.set("app.test", a...)
+	key := 10
+	eventually(t, "the newcomer takes a key", func() bool {
+		key++
+		return f[0].where("/", "X-Key", keyName(key)) == a[2]
+	})
+	if served := f[1].where("/", "X-Key", keyName(key)); served != a[2] {
+		t.Errorf("the idle Caddy sent it to %s", served)
+	}
+}
+
+// The fixture holds the commands that recreate what a release with format 1 stored. It must never be written again.
+func TestStoreFormat1StillOpens(t *testing.T) {
+	t.Parallel()
+	a, s := startPool(t, 3).addresses, newStore(t).start()
+	commands, err := os.ReadFile("testdata/store-format1.txt")
+	must(t, err)
+	for line := range strings.Lines(string(commands)) {
+		words := strings.Fields(line)
+		s.do(words[0], redis.Args{}.AddFlat(words[1:])...)
+	}
+	p := s.caddy(ringOf(a, fmt.Sprintf("name my/shop\nidentity %s blue\nidentity %s green\npin 1h", a[0], a[1]), ""))
+	status := p.status()
+	if !slices.Equal(status.Drains, []string{"10.0.0.9:8080"}) || len(status.Pins.Store.Peers) != 1 || memberOf(status, a[0]).AllPins() != 2 {
+		t.Errorf("%+v, with %+v", status, status.Pins)
+	}
+	if wantSame(t, placement{a[0], a[1], a[0]}, p.place(3)); p.status().Requests.Outcomes["pinned"] != 3 || p.get("/").Status != http.StatusOK {
+		t.Errorf("%+v", p.status().Requests)
+	}
+}

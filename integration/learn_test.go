@@ -1,0 +1,163 @@
+package integration
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
+)
+
+func (p *proxy) pinOf(key string) string {
+	p.t.Helper()
+	body, _ := json.Marshal(admin.LookupRequest{Key: key})
+	return decode[report.Lookup](p.t, p.ask(http.MethodPost, "/consistent_ring/lookup", "application/json", string(body)).Body).Pin
+}
+
+func pinnedBy(source string, upstreams []string) string {
+	return strings.Replace(ringOf(upstreams, "pin", "lb_retries 1"), "header X-Key", source, 1)
+}
+
+func TestIDsAreLearnedFromHeadersWhereverTheProxyIs(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 4).addresses
+	// In answer, request and header, # stands for a number.
+	for _, c := range []struct{ learn, source, around, answer, request, header string }{
+		{"", "cookie sid", "handle {\n%s}", `Set-Cookie: sid="zoë%3A#"; Path=/`, "/", `Cookie: a=1; sid="zoë%3A#"`},
+		{"", "{cookie.sid}", "route {\n%s}", "Set-Cookie: sid=#", "/", "Cookie: sid=#"},
+		{"", "header Mcp-Session-Id", "encode gzip\n%s", "Mcp-Session-Id: id-#", "/", "Mcp-Session-Id: id-#"},
+		{"cookie JSESSIONID", "query jsessionid", "forward_auth " + a[0] + " {\nuri /\n}\n%s", "Set-Cookie: JSESSIONID=#", "/?jsessionid=#", "A: b"},
+		{"header location /files/([^/]+)$", "{path.1}", "handle_path /api/* {\n%s}\nring_learn cookie other", "Location: http://a/files/a%20#", "/api/files/a%20#", "A: b"},
+	} {
+		p := startProxy(t, "ring_learn "+c.learn+"\n"+fmt.Sprintf(c.around, pinnedBy(c.source, a)))
+		for n := range 20 {
+			fill := strings.NewReplacer("#", fmt.Sprint(n)).Replace
+			field, value, _ := strings.Cut(fill(c.header), ": ")
+			if issuer, next := p.where("/api/files", "X-Answer", fill(c.answer)), p.where(fill(c.request), field, value); issuer != next {
+				t.Fatalf("%+v: issued by %s and sent to %s", c, issuer, next)
+			}
+		}
+		if pins := p.status().Pins; pins.Learned != 20 || pins.Made != 0 {
+			t.Errorf("%+v: %+v", c, pins)
+		}
+	}
+}
+
+func TestADeletedCookieEndsTheRequestsPin(t *testing.T) {
+	t.Parallel()
+	p := startProxy(t, "ring_learn\n"+pinnedBy("cookie sid", startPool(t, 2).addresses))
+	for answer, ends := range map[string]bool{
+		"sid=; Path=/": true, "sid=deleted; expires=Thu, 01-Jan-1970 00:00:01 GMT": true, "sid=x; Max-Age=0": true,
+		"sid=mine; Max-Age=60": false, "other=; Max-Age=0": false,
+	} {
+		if p.where("/", "Cookie", "sid=mine", "X-Answer", "Set-Cookie: "+answer); (p.pinOf("mine") == "") != ends {
+			t.Errorf("after %q the pin is %q", answer, p.pinOf("mine"))
+		}
+	}
+	if learned := p.status().Pins.Learned; learned != 0 {
+		t.Errorf("%d pins were learned", learned)
+	}
+}
+
+// startDripper answers with the pieces that it is handed, each as a write of its own, until it gets "".
+func startDripper(t *testing.T) (address string, pieces chan string) {
+	pieces = make(chan string, 8)
+	server := &rig.Server{Address: rig.FreeAddress(), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.WriteHeader(http.StatusEarlyHints)
+		for w.Header()["Content-Type"] = nil; ; {
+			_ = http.NewResponseController(w).Flush()
+			select {
+			case piece := <-pieces:
+				if _, _ = io.WriteString(w, piece); piece == "" {
+					return
+				}
+			case <-r.Context().Done():
+				return
+			}
+		}
+	})}
+	must(t, server.Start())
+	t.Cleanup(server.Kill)
+	return server.Address, pieces
+}
+
+func TestIDsAreLearnedFromABodyWholeAndWithoutDelay(t *testing.T) {
+	t.Parallel()
+	address, pieces := startDripper(t)
+	for _, c := range []struct {
+		pattern string
+		pieces  []string
+		// The key is to be known once the client has this many pieces, or else at the end.
+		key   string
+		after int
+	}{
+		{`"sid":"([^"]+)"`, []string{`0{"sid":"ab`, `c\/d"`, `}`}, "abc/d", 2},
+		{`sessionId=(\S+)`, []string{"data: /messages?sessionId=a%2B", "b\n\n", ": ping\n\n"}, "a+b", 2},
+		{`id=(\w+(?:-\w+)*)`, []string{"id=ab", "-", "cd"}, "ab-cd", 4},
+		{`id=(\w+)`, []string{strings.Repeat(" ", 4090) + "id=abc", "def "}, "", 0},
+	} {
+		p := startProxy(t, "ring_learn body `"+c.pattern+"`\n"+pinnedBy("query sid", []string{address}))
+		response, err := p.client.Get("http://" + p.Site)
+		must(t, err)
+		for i, piece := range append(c.pieces, "") {
+			pieces <- piece
+			got := make([]byte, max(len(piece), 1))
+			n, _ := io.ReadFull(response.Body, got)
+			want := c.key != "" && i+1 >= c.after
+			if learned := p.status().Pins.Learned; string(got[:n]) != piece || (learned == 1) != want || want && p.pinOf(c.key) != address {
+				t.Errorf("%s: after %.40q the client has %.40q, and %d pins are learned", c.pattern, piece, got, learned)
+			}
+		}
+		must(t, response.Body.Close())
+	}
+}
+
+func TestALearnedPinLivesWhileItsAnswerIsOpen(t *testing.T) {
+	t.Parallel()
+	address, pieces := startDripper(t)
+	p := startProxy(t, "ring_learn body id=(\\w+)\n"+ringOf([]string{address}, "pin 1s", ""))
+	pieces <- "id=events\n"
+	stream, err := rig.OpenStream(p.Site, "Accept: text/event-stream")
+	must(t, err)
+	eventually(t, "the id is learned", func() bool { return p.pinOf("events") != "" })
+	other, err := rig.OpenStream(p.Site, "X-Key: other")
+	must(t, err)
+	other.Close()
+	if eventually(t, "a later pin has expired", func() bool { return p.status().Pins.Expired == 1 }); p.pinOf("events") == "" {
+		t.Error("the learned pin has expired")
+	}
+	stream.Close()
+	eventually(t, "it expires too", func() bool { return p.pinOf("events") == "" })
+}
+
+func TestWhatCannotBeLearnedIsToldWithItsFix(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 1).addresses
+	p := startProxy(t, "ring_learn\nring_learn body (x)\n"+pinnedBy("query sid", a))
+	for range 3 {
+		p.where("/", "Accept-Encoding", "br", "X-Answer", "Content-Encoding: br")
+	}
+	p.awaitWarning("ring_learn cannot read a body", "header_up Accept-Encoding identity")
+	p.awaitWarning("a bare ring_learn has nothing to learn", "ring_learn body")
+	wantIn(t, p.metrics(), `unreadable_answers_total{ring="sessions"} 3`)
+
+	for site, want := range map[string]string{
+		"ring_learn\n" + ringOf(a, "", ""):               `add \"pin\"`,
+		"ring_learn body (\n" + ringOf(a, "pin", ""):     "Go's syntax",
+		"ring_learn body sid\n" + ringOf(a, "pin", ""):   "put parentheses",
+		"ring_learn query sid\n" + ringOf(a, "pin", ""):  "cookie <name>",
+		"ring_learn header\n" + ringOf(a, "pin", ""):     "needs a name",
+		ringOf(a, "pin", "") + ringOf(a, "pin 1h", ""):   "give one of them a name",
+		"ring_learn body a b c\n" + ringOf(a, "pin", ""): "quote a regexp",
+	} {
+		_, stderr, err := p.try("", "validate", "--config", p.configFile("bad", site))
+		if wantIn(t, stderr, want); err == nil {
+			t.Errorf("%s was accepted", site)
+		}
+	}
+}

@@ -1,0 +1,29 @@
+groups:
+  - name: consistent_ring
+    rules:
+      # Requests that a drain or a slow start moves were meant to move, and count on neither side.
+      - alert: RingStickinessFalling
+        expr: |
+          sum by (job, ring) (rate(caddy_consistent_ring_selections_total{outcome!~"owner|replica|pinned|keyless|drained|slow_start"}[5m]))
+            / sum by (job, ring) (rate(caddy_consistent_ring_selections_total{outcome!~"keyless|drained|slow_start"}[5m])) > 0.1
+        for: 10m
+        annotations:
+          summary: Over a tenth of the requests of ring {{ $labels.ring }} leave their backend. "caddy ring status" says why.
+
+      # One job is taken to be one fleet.
+      - alert: RingFleetDisagrees
+        expr: count by (job, ring) (count by (job, ring, fingerprint) (caddy_consistent_ring_fingerprint_info)) > 1
+        for: 5m
+        annotations:
+          summary: The Caddys of ring {{ $labels.ring }} have different members or options.
+
+      - alert: RingStoreAway
+        expr: caddy_consistent_ring_store_up == 0
+        for: 1m
+        annotations:
+          summary: The pins of ring {{ $labels.ring }} are neither saved nor shared.
+
+      - alert: RingPinsDropped
+        expr: sum by (job, ring) (increase(caddy_consistent_ring_pins_total{event="dropped"}[10m])) > 0
+        annotations:
+          summary: Ring {{ $labels.ring }} drops live pins. Raise max, or shorten the idle time.

@@ -1,0 +1,95 @@
+rule_files: [alerts.yml]
+tests:
+  - name: a failing backend, beside a busy job that is well
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_selections_total{job="shop", ring="r", outcome="owner"}
+        values: 0+80x30
+      - series: caddy_consistent_ring_selections_total{job="shop", ring="r", outcome="unhealthy"}
+        values: 0+20x30
+      - series: caddy_consistent_ring_selections_total{job="blog", ring="r", outcome="owner"}
+        values: 0+9000x30
+    alert_rule_test:
+      - {eval_time: 5m, alertname: RingStickinessFalling, exp_alerts: []}
+      - eval_time: 20m
+        alertname: RingStickinessFalling
+        exp_alerts:
+          - exp_labels: {job: shop, ring: r}
+            exp_annotations:
+              summary: Over a tenth of the requests of ring r leave their backend. "caddy ring status" says why.
+
+  - name: a drain, a slow start, pins and keyless requests
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_selections_total{job="shop", ring="r", outcome="owner"}
+        values: 0+1x30
+      - series: caddy_consistent_ring_selections_total{job="shop", ring="r", outcome="pinned"}
+        values: 0+90x30
+      - series: caddy_consistent_ring_selections_total{job="shop", ring="r", outcome="drained"}
+        values: 0+50x30
+      - series: caddy_consistent_ring_selections_total{job="shop", ring="r", outcome="slow_start"}
+        values: 0+50x30
+      - series: caddy_consistent_ring_selections_total{job="shop", ring="r", outcome="keyless"}
+        values: 0+50x30
+      - series: caddy_consistent_ring_selections_total{job="shop", ring="r", outcome="retry"}
+        values: 0+1x30
+    alert_rule_test:
+      - {eval_time: 20m, alertname: RingStickinessFalling, exp_alerts: []}
+
+  - name: one job with two fingerprints
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_fingerprint_info{job="shop", instance="a", ring="r", fingerprint="1"}
+        values: 1x30
+      - series: caddy_consistent_ring_fingerprint_info{job="shop", instance="b", ring="r", fingerprint="2"}
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 2m, alertname: RingFleetDisagrees, exp_alerts: []}
+      - eval_time: 10m
+        alertname: RingFleetDisagrees
+        exp_alerts:
+          - exp_labels: {job: shop, ring: r}
+            exp_annotations:
+              summary: The Caddys of ring r have different members or options.
+
+  - name: two jobs with a ring of one name
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_fingerprint_info{job="shop", instance="a", ring="r", fingerprint="1"}
+        values: 1x30
+      - series: caddy_consistent_ring_fingerprint_info{job="shop", instance="b", ring="r", fingerprint="1"}
+        values: 1x30
+      - series: caddy_consistent_ring_fingerprint_info{job="blog", instance="c", ring="r", fingerprint="2"}
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 10m, alertname: RingFleetDisagrees, exp_alerts: []}
+
+  - name: a blip of the store, and then an outage
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_store_up{job="shop", ring="r", store="redis"}
+        values: 1 0 1 1 0 0 0
+    alert_rule_test:
+      - {eval_time: 1m, alertname: RingStoreAway, exp_alerts: []}
+      - eval_time: 6m
+        alertname: RingStoreAway
+        exp_alerts:
+          - exp_labels: {job: shop, ring: r, store: redis}
+            exp_annotations:
+              summary: The pins of ring r are neither saved nor shared.
+
+  - name: pins that expire, and later some that are dropped
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_pins_total{job="shop", ring="r", event="expired"}
+        values: 0+9x10
+      - series: caddy_consistent_ring_pins_total{job="shop", ring="r", event="dropped"}
+        values: 0 0 0 0 3 3
+    alert_rule_test:
+      - {eval_time: 3m, alertname: RingPinsDropped, exp_alerts: []}
+      - eval_time: 5m
+        alertname: RingPinsDropped
+        exp_alerts:
+          - exp_labels: {job: shop, ring: r}
+            exp_annotations:
+              summary: Ring r drops live pins. Raise max, or shorten the idle time.
