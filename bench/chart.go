@@ -44,7 +44,7 @@ func drawChart(file string, results []result) error {
 			}
 			score := r.scores[i]
 			text(movedX-8, y+12, weight+` text-anchor="end"`, r.name)
-			bar(movedX, panelWidth*score.OffOwner()/0.6, percent(score.OffOwner()))
+			bar(movedX, panelWidth*score.OffOwner()/0.65, percent(score.OffOwner()))
 			bar(latencyX, logWidth(score.P99()), duration(score.P99()))
 			y += barHeight
 		}

@@ -13,12 +13,13 @@ type contender struct {
 	policy string
 	peer   rig.Peer
 	// checked adds health checks and retries, and slowStart a ramp of that duration.
-	checked   bool
-	slowStart string
+	checked, pinned bool
+	slowStart       string
 }
 
 var (
 	ours    = contender{name: "consistent_ring", policy: "consistent_ring"}
+	pinned  = contender{name: "consistent_ring with pin", policy: "consistent_ring", pinned: true}
 	header  = contender{name: "Caddy header", policy: "header"}
 	haproxy = contender{name: "HAProxy bounded", peer: rig.HAProxy}
 	nginx   = contender{name: "nginx", peer: rig.Nginx}
@@ -43,6 +44,14 @@ func when(condition bool, text string) string {
 	return ""
 }
 
+// policyLine gives the options to our policy alone.
+func (c contender) policyLine(options string) string {
+	if c.policy == "header" {
+		return "lb_policy header X-Key"
+	}
+	return "lb_policy consistent_ring header X-Key {\n" + options + "\n}"
+}
+
 func (c contender) start(dir string, backends []string) (*rig.Process, error) {
 	var config strings.Builder
 	switch c.peer {
@@ -60,12 +69,9 @@ func (c contender) start(dir string, backends []string) (*rig.Process, error) {
 		}
 		return c.peer.Start(dir, "upstream app {\nhash $http_x_key consistent;\n"+config.String()+"keepalive 512;\n}")
 	}
-	policy := "header X-Key"
-	if c.policy != "header" {
-		policy = "consistent_ring header X-Key {\n" + when(c.slowStart != "", "slow_start "+c.slowStart) + "\n}"
-	}
 	caddy := rig.NewCaddy(dir)
-	err := caddy.Start(caddy.Caddyfile("", fmt.Sprintf("reverse_proxy %s {\nlb_policy %s\n%s\n}", strings.Join(backends, " "), policy,
+	err := caddy.Start(caddy.Caddyfile("", fmt.Sprintf("%s\nreverse_proxy %s {\n%s\n%s\n}", when(c.pinned, "ring_learn"), strings.Join(backends, " "),
+		c.policyLine(when(c.slowStart != "", "slow_start "+c.slowStart)+when(c.pinned, "\npin")),
 		when(c.checked, "health_uri /health\nhealth_interval 200ms\nfail_duration 200ms\nlb_retries 2"))))
 	return caddy.Process, err
 }

@@ -30,6 +30,7 @@ type part struct {
 
 var parts = []part{
 	{"stickiness", stickiness}, {"rule", rule}, {"cache", cacheTier}, {"select", selectCost}, {"throughput", throughput}, {"placement", placementQuality},
+	{"scale", scale}, {"pins", pinCost}, {"store", storeCost}, {"body", bodyCost}, {"llm", llmServers},
 }
 
 func main() {

@@ -15,7 +15,7 @@ func throughput(s settings) error {
 	rows := [][]string{{"upstreams", ours.name, header.name}}
 	for _, upstreams := range []int{10, 1000} {
 		progress.Printf("throughput: %d upstreams", upstreams)
-		rates, err := saturateBoth(s, upstreams)
+		rates, err := saturateBoth(s, upstreams, ours, header)
 		if err != nil {
 			return err
 		}
@@ -29,14 +29,14 @@ func throughput(s settings) error {
 	return nil
 }
 
-func saturateBoth(s settings, upstreams int) (rates [2][]float64, err error) {
+func saturateBoth(s settings, upstreams int, first, second contender) (rates [2][]float64, err error) {
 	farm, err := rig.StartFarm(upstreams, clients, func(int, *http.Request) {})
 	if err != nil {
 		return rates, err
 	}
 	defer farm.Kill()
 	var proxies [2]*rig.Process
-	for i, c := range []contender{ours, header} {
+	for i, c := range []contender{first, second} {
 		if proxies[i], err = c.start(s.dir, farm.Addresses()); err != nil {
 			return rates, err
 		}

@@ -33,17 +33,9 @@ type resolver struct {
 func startResolver(t *testing.T) *resolver {
 	t.Helper()
 	r := &resolver{address: rig.FreeAddress(), records: map[string][]string{}, random: rand.New(rand.NewPCG(1, 2))}
-	packets, err := net.ListenPacket("udp", r.address)
+	stop, err := rig.ServeDNS(r.address, r)
 	must(t, err)
-	streams, err := net.Listen("tcp", r.address)
-	must(t, err)
-	for _, server := range []*dns.Server{{PacketConn: packets}, {Listener: streams}} {
-		started := make(chan struct{})
-		server.Handler, server.NotifyStartedFunc = r, func() { close(started) }
-		go func() { _ = server.ActivateAndServe() }()
-		<-started
-		t.Cleanup(func() { must(t, server.Shutdown()) })
-	}
+	t.Cleanup(func() { must(t, stop()) })
 	return r
 }
 

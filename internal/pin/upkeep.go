@@ -2,6 +2,7 @@ package pin
 
 import (
 	"cmp"
+	"runtime"
 	"slices"
 )
 
@@ -9,6 +10,8 @@ import (
 func (t *Table) Sweep() {
 	for i := range t.shards {
 		for t.sweepBatch(&t.shards[i]) {
+			// A request that waits for the lock would otherwise lose it to the next batch.
+			runtime.Gosched()
 		}
 	}
 	for t.evict() {
