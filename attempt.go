@@ -30,9 +30,9 @@ type attempt struct {
 	// earlier is the attempt before, by any policy, for the same client request.
 	earlier *attempt
 	// held is nil for an attempt that has nothing to give back at its end.
-	held          *heldTicket
-	member, owner int32
-	outcome       balance.Outcome
+	held    *heldTicket
+	member  int32
+	outcome balance.Outcome
 	// retries is set if the attempt avoided the upstreams of those before it.
 	retries bool
 }
@@ -83,7 +83,7 @@ func (a *attempt) publish(vars map[string]any) (delegated bool) {
 	if vars == nil {
 		return false
 	}
-	if a.owner == ring.None {
+	if a.outcome == balance.Keyless || a.outcome == balance.BadPool {
 		latest, _ := vars[attemptVar].(*attempt)
 		delegated, a.earlier = latest != a.earlier, latest
 	}
@@ -107,13 +107,13 @@ func (a *attempt) placeholder(name string) (any, bool) {
 	if !ours {
 		return nil, false
 	}
-	switch placed := a.owner != ring.None; {
+	switch placed := a.key != "" && a.picker != nil && a.picker.Table.Ring != nil; {
 	case name == "reason":
 		return a.outcome.String(), true
 	case name == "key_hash" && a.key != "":
 		return report.FormatHash(ring.NewKey(a.key).Hash()), true
 	case name == "owner" && placed:
-		return a.picker.Table.Addresses[a.owner], true
+		return a.picker.Table.Addresses[a.picker.Table.Ring.Owner(ring.NewKey(a.key))], true
 	case name == "replicas" && placed:
 		return strings.Join(a.picker.Table.Preferred(ring.NewKey(a.key), a.picker.Balancer.Replicas), ","), true
 	}

@@ -54,7 +54,7 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 		s.choose(&n, w)
 	}
 
-	a.member, a.owner, a.outcome, a.retries = int32(n.route.Member), int32(n.route.Owner), n.route.Outcome, n.request.Tried != nil
+	a.member, a.outcome, a.retries = int32(n.route.Member), n.route.Outcome, n.request.Tried != nil
 	delegated := a.publish(n.vars)
 	// A fallback that is a ring too has counted the request's load already.
 	if n.route.Member != ring.None && !delegated {

@@ -21,7 +21,7 @@ const (
 	// A member has a say in what is usual once this many of its keys were timed.
 	leastSamples = 4
 	// samplesPerPool bounds the requests that are timed in a round, since each costs a few microseconds.
-	samplesPerPool = 1200
+	samplesPerPool = 400
 
 	// A verdict lapses this long after the last slow request, or after as long again as that took, if that is more.
 	verdictLife = 3 * time.Second

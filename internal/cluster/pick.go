@@ -79,6 +79,7 @@ func (v *View) stillServes(hold pin.Hold) bool {
 }
 
 // obey chooses for a key that is pinned to a member, or to none. It reports whether the pin is to stay as it is.
+// A pin that decides spares the lookup of the owner.
 func (p *Picker) obey(pinned pin.Member, r *balance.Request) (choice balance.Choice, settled bool) {
 	member, listed := p.byPin[pinned]
 	obstacle := balance.Unhealthy
@@ -87,9 +88,9 @@ func (p *Picker) obey(pinned pin.Member, r *balance.Request) (choice balance.Cho
 	}
 	switch obstacle {
 	case balance.Owner:
-		return balance.Choice{Member: member, Owner: p.Table.Ring.Owner(r.Key), Outcome: balance.Pinned}, true
+		return balance.Choice{Member: member, Owner: ring.None, Outcome: balance.Pinned}, true
 	case balance.Full:
-		return balance.Choice{Member: ring.None, Owner: p.Table.Ring.Owner(r.Key), Outcome: balance.Unavailable}, true
+		return balance.Choice{Member: ring.None, Owner: ring.None, Outcome: balance.Unavailable}, true
 	}
 	r.MovesPin = pinned != pin.Member{}
 	switch choice = p.Balancer.Pick(r); {

@@ -196,7 +196,7 @@ func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 		lookup.Pin = p.Table.Addresses[member]
 	}
 	choice, _ := p.obey(pinned, &balance.Request{Attempt: balance.Attempt{Upstreams: *p.upstreams.Load()}, Key: key, DryRun: true})
-	if lookup.Owner, lookup.Reason = p.Table.Addresses[choice.Owner], choice.Outcome.String(); choice.Member != ring.None {
+	if lookup.Owner, lookup.Reason = p.Table.Addresses[p.Table.Ring.Owner(key)], choice.Outcome.String(); choice.Member != ring.None {
 		lookup.Upstream = p.Table.Addresses[choice.Member]
 	}
 	return lookup, nil

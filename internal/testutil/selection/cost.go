@@ -100,7 +100,7 @@ func (c Case) Keys() string {
 func (c Case) String() string { return fmt.Sprintf("%s/%s/%d", c.Variant(), c.Keys(), c.Upstreams) }
 
 // request carries the nth key in the case's source, and in X-Key for Caddy's policy.
-func (c Case) request(n int) *http.Request {
+func (c Case) request(ctx context.Context, n int) *http.Request {
 	if n %= 3000; c.OverBound {
 		n = 0
 	}
@@ -123,7 +123,7 @@ func (c Case) request(n int) *http.Request {
 		r.URL.Path, r.URL.RawQuery = "/items/"+key, "page=2&k="+key+"&utm_source=mail"
 	}
 	r.RequestURI = r.URL.RequestURI()
-	return Prepare(r)
+	return Prepare(r.WithContext(ctx))
 }
 
 // Batch is how many requests are made at a time, outside the timed part. They fit in a core's cache, as a live one does.
@@ -144,9 +144,9 @@ func (s *Subject) Time(batches int) (costs []float64) {
 			var ends [Batch]context.CancelFunc
 			for batch := range batches {
 				for i := range requests {
-					r := s.request((worker*batches+batch)*Batch + i)
-					ctx, end := context.WithCancel(r.Context())
-					requests[i], ends[i] = r.WithContext(ctx), end
+					var ctx context.Context
+					ctx, ends[i] = context.WithCancel(context.Background())
+					requests[i] = s.request(ctx, (worker*batches+batch)*Batch+i)
 				}
 				// Making requests takes longer than selecting, so without a barrier the cores would seldom select at once.
 				for arrived.Add(1); arrived.Load() < int64((batch+1)*workers); {
@@ -162,8 +162,6 @@ func (s *Subject) Time(batches int) (costs []float64) {
 				for _, end := range ends {
 					end()
 				}
-				// What runs at a request's end must not pile up, and land in a later batch.
-				runtime.Gosched()
 			}
 		})
 	}
@@ -192,7 +190,7 @@ func (s *Subject) pools() []reverseproxy.UpstreamPool {
 func (s *Subject) Allocations() float64 {
 	requests, pool := make([]*http.Request, Batch+1), s.pools()[0]
 	for i := range requests {
-		requests[i] = s.request(i)
+		requests[i] = s.request(context.Background(), i)
 	}
 	return testing.AllocsPerRun(Batch, func() {
 		s.Policy.Select(pool, requests[0], nil)

@@ -110,7 +110,7 @@ func Prepare(r *http.Request) *http.Request {
 func (s *Subject) trouble(ctx context.Context) error {
 	stub := new(stubBackend)
 	s.handler.LoadBalancing.SelectionPolicy, s.handler.Transport = stub, stub
-	serve := func() { _ = s.handler.ServeHTTP(httptest.NewRecorder(), s.request(0), nil) }
+	serve := func() { _ = s.handler.ServeHTTP(httptest.NewRecorder(), s.request(context.Background(), 0), nil) }
 	for i := 0; s.HalfDown && i < len(s.Pool); i += 2 {
 		stub.target = s.Pool[i]
 		if serve(); stub.target.Healthy() {
@@ -120,12 +120,12 @@ func (s *Subject) trouble(ctx context.Context) error {
 	if !s.OverBound {
 		return nil
 	}
-	stub.target, stub.holding, stub.released = s.Policy.Select(s.Pool, s.request(0), nil), make(chan struct{}), ctx.Done()
+	stub.target, stub.holding, stub.released = s.Policy.Select(s.Pool, s.request(context.Background(), 0), nil), make(chan struct{}), ctx.Done()
 	for range 64 {
 		go serve()
 		<-stub.holding
 	}
-	if s.Case.Policy != "header" && s.Policy.Select(s.Pool, s.request(0), nil) == stub.target {
+	if s.Case.Policy != "header" && s.Policy.Select(s.Pool, s.request(context.Background(), 0), nil) == stub.target {
 		return errors.New("the owner is not over its bound")
 	}
 	return nil
