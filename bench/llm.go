@@ -101,11 +101,11 @@ func runChats(s settings, program, model, policy string, withHeader bool) (moved
 	var cached, computed int
 	for turn := range turns {
 		for _, chat := range random.Perm(chats) {
-			var question string
+			var words []string
 			for range 12 {
-				question += strconv.FormatUint(random.Uint64(), 36) + " "
+				words = append(words, strconv.FormatUint(random.Uint64(), 36))
 			}
-			histories[chat] = append(histories[chat], message{"user", question})
+			histories[chat] = append(histories[chat], message{"user", strings.Join(words, " ")})
 			body, _ := json.Marshal(map[string]any{"model": "tiny", "messages": histories[chat], "max_tokens": 16, "temperature": 0})
 			request, _ := http.NewRequest(http.MethodPost, "http://"+caddy.Site+"/v1/chat/completions", bytes.NewReader(body))
 			if request.Header.Set("Content-Type", "application/json"); withHeader {

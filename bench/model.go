@@ -34,18 +34,21 @@ func (g *gguf) array(name string, kind uint32, length int, values []byte) {
 	g.field(name, ggufArray, append(little.AppendUint64(little.AppendUint32(nil, kind), uint64(length)), values...))
 }
 
-func (g *gguf) tensor(name string, columns, rows int, value func(row int) float32) {
-	g.tensors = little.AppendUint64(little.AppendUint64(little.AppendUint32(ggufText(g.tensors, name+".weight"), 2), uint64(columns)), uint64(rows))
+// width is the length of the model's vectors, and so of every tensor's rows.
+const width = 64
+
+func (g *gguf) tensor(name string, rows int, value func(row int) float32) {
+	g.tensors = little.AppendUint64(little.AppendUint64(little.AppendUint32(ggufText(g.tensors, name+".weight"), 2), width), uint64(rows))
 	// Type 0 is float32. With these sizes every tensor ends on the alignment.
 	g.tensors, g.tensorCount = little.AppendUint64(little.AppendUint32(g.tensors, 0), uint64(len(g.data))), g.tensorCount+1
-	for i := range columns * rows {
-		g.data = little.AppendUint32(g.data, math.Float32bits(value(i/columns)))
+	for i := range width * rows {
+		g.data = little.AppendUint32(g.data, math.Float32bits(value(i/width)))
 	}
 }
 
 // writeModel writes a llama of one layer with random weights. A token is a character, and it only ever says printable ones.
 func writeModel(file string) error {
-	const width, unspoken = 64, 3 + 256
+	const unspoken = 3 + 256
 	const normal, unknown, control, rawByte = 1, 2, 3, 6
 	var g gguf
 	var tokens, kinds []byte
@@ -74,18 +77,18 @@ func writeModel(file string) error {
 
 	random := rand.New(rand.NewPCG(1, 1))
 	noise := func(int) float32 { return float32(random.NormFloat64()) / 8 }
-	g.tensor("token_embd", width, vocabulary, noise)
-	g.tensor("output", width, vocabulary, func(token int) float32 {
+	g.tensor("token_embd", vocabulary, noise)
+	g.tensor("output", vocabulary, func(token int) float32 {
 		if token < unspoken {
 			return 0
 		}
 		return noise(token)
 	})
 	for _, name := range []string{"output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"} {
-		g.tensor(name, width, 1, func(int) float32 { return 1 })
+		g.tensor(name, 1, func(int) float32 { return 1 })
 	}
 	for _, name := range []string{"attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"} {
-		g.tensor("blk.0."+name, width, width, noise)
+		g.tensor("blk.0."+name, width, noise)
 	}
 	head := little.AppendUint64(little.AppendUint64(little.AppendUint32([]byte("GGUF"), 3), g.tensorCount), g.fieldCount)
 	head = append(append(head, g.fields...), g.tensors...)

@@ -62,11 +62,11 @@ func freeAddresses(n int) string {
 func manySites(s settings, c contender) (string, error) {
 	caddy, backends := rig.NewCaddy(s.dir), freeAddresses(30)
 	_, port, _ := net.SplitHostPort(caddy.Site)
-	config := caddy.Caddyfile("", "")
+	config := []byte(caddy.Caddyfile("", ""))
 	for i := range 1000 {
-		config += fmt.Sprintf("http://site%d.test:%s {\nreverse_proxy %s {\n%s\n}\n}\n", i, port, backends, c.policyLine(fmt.Sprint("name site", i)))
+		config = fmt.Appendf(config, "http://site%d.test:%s {\nreverse_proxy %s {\n%s\n}\n}\n", i, port, backends, c.policyLine(fmt.Sprint("name site", i)))
 	}
-	if err := caddy.Start(config); err != nil {
+	if err := caddy.Start(string(config)); err != nil {
 		return "", err
 	}
 	defer caddy.Stop()

@@ -51,6 +51,7 @@ func TestIdleSocketsMoveNobody(t *testing.T) {
 	})
 }
 
+//nolint:staticcheck // net/http's own client refuses the :protocol header of an extended CONNECT.
 func TestAWebSocketOverHTTP2IsAStream(t *testing.T) {
 	t.Parallel()
 	p := newProxy(t)

@@ -61,7 +61,7 @@ func TestRollingDeployRecipe(t *testing.T) {
 		app.deployed.Store(new(filepath.Join(p.Dir, "deployed-"+app.Address)))
 	}
 	script := exec.CommandContext(t.Context(), "sh", "-ec", recipe(t, recipes, "A rolling deploy", "sh", apps.addresses))
-	script.Dir, script.Env = p.Dir, append(caddy.Env, "PATH="+bin+":"+os.Getenv("PATH"))
+	script.Dir, script.Env = p.Dir, slices.Concat(caddy.Env, []string{"PATH=" + bin + ":" + os.Getenv("PATH")})
 	visitors, output := p.logIn(30), make(chan string, 1)
 	go func() {
 		text, err := script.CombinedOutput()

@@ -166,7 +166,7 @@ func lookup(r *http.Request) (report.Lookup, error) {
 	}
 	text := key.Normalizer(ring.Sources())(request.Key)
 	if text == "" {
-		return report.Lookup{}, refuse(http.StatusBadRequest, errors.New("the key is empty; such a request goes to the fallback policy"))
+		return report.Lookup{}, refuse(http.StatusBadRequest, errors.New("the key is empty; such a request is placed at random, or by the fallback policy"))
 	}
 	result, err := ring.Lookup(request.Pool, text)
 	return result, refuse(http.StatusNotFound, err)

@@ -104,9 +104,9 @@ func (c *Cluster) reportMembership(r *Revision, last, next *standings, now time.
 			c.record(r, m.joined(member, "added"))
 		}
 	}
-	switch {
-	case from.Fingerprint == to.Fingerprint:
-	case from.Fingerprint == "":
+	switch from.Fingerprint {
+	case to.Fingerprint:
+	case "":
 		r.log.Info("ring ready", describe(next.picker)...)
 	default:
 		r.log.Info("ring changed", append(describe(next.picker), zap.String("previous", from.Fingerprint), zap.Float64("moved", m.moved))...)
