@@ -219,3 +219,36 @@ func TestWorkloadsOnTheGrid(t *testing.T) {
 		})
 	}
 }
+
+func TestOneTenantOnAQuietMemberIsNoVerdict(t *testing.T) {
+	p := equal(3)
+	for n := range 40 {
+		for member := range 3 {
+			p.Send(p.Request(p.keyOf(member, n*member)), firstTakes(5*quick))
+		}
+		p.Advance(p.Now + balance.Round)
+	}
+	if p.slow() != nil {
+		t.Error("one key made its member slow")
+	}
+}
+
+func TestFailedAttemptsAreNotTimed(t *testing.T) {
+	p := equal(1)
+	r := p.Request("k")
+	visit := p.Begin(r, p.Pick(r))
+	p.Advance(time.Second)
+	visit.End(p.Clock, true)
+	if p.Advance(2 * time.Second); p.Members[0].Delay() != 0 {
+		t.Errorf("the delay is %v", p.Members[0].Delay())
+	}
+}
+
+func TestAPinLeavesASuspectButNotADrainedOrSlowMember(t *testing.T) {
+	for flag, want := range map[balance.Flag]balance.Outcome{balance.Suspect: balance.Unhealthy, balance.Draining | balance.Slow: balance.Owner} {
+		p := equal(2)
+		if p.Members[0].Set(flag, true); p.PinObstacle(0, &p.Request("k").Attempt) != want {
+			t.Errorf("with flags %b the obstacle is not %s", flag, want)
+		}
+	}
+}

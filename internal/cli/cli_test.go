@@ -11,6 +11,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
@@ -82,5 +83,21 @@ func TestWaitEndsOnlyWhenNothingIsLeft(t *testing.T) {
 		if server.Close(); len(answers) > 0 || (err == nil) != (want == "") || err == nil && !strings.Contains(progress, "2 pinned") {
 			t.Errorf("%d answers are left after %v, with %q", len(answers), err, progress)
 		}
+	}
+}
+
+func TestDrainSendsItsFlags(t *testing.T) {
+	var sent admin.DrainRequest
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_ = json.NewDecoder(r.Body).Decode(&sent)
+		_ = json.NewEncoder(w).Encode(report.Drain{Upstream: sent.Upstream, Drained: true})
+	}))
+	cmd := drainCommand(&common{address: server.Listener.Addr().String(), ring: "shop"})
+	var output strings.Builder
+	cmd.SetOut(&output)
+	cmd.SetArgs([]string{" a:1 ", "--now"})
+	err := cmd.Execute()
+	if server.Close(); err != nil || sent != (admin.DrainRequest{Ring: "shop", Upstream: "a:1", Now: true}) || !strings.Contains(output.String(), " drained") {
+		t.Errorf("sent %+v and printed %q, %v", sent, &output, err)
 	}
 }

@@ -129,3 +129,29 @@ func TestOneKeyForAllIsToldOnceAndShownWhileItLasts(t *testing.T) {
 		}
 	})
 }
+
+func TestAMemberKeepsItsStateThroughChangesBetweenTwoRounds(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		r := p.load()
+		Seat(r, "", fakes("a:1"), true)
+		p.after(time.Second)
+		joined := Seat(r, "", fakes("a:1", "b:1"), true).members[1]
+		if Seat(r, "", fakes("a:1", "b:1", "c:1"), true).members[1] != joined {
+			t.Error("b is taken for new a second time")
+		}
+	})
+}
+
+func TestAnEmptyAnswerIsRiddenOutForTheGracePeriodAlone(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		p.edit = func(d *Definition) { d.Grace = time.Minute }
+		r := p.load()
+		Seat(r, "", fakes("a:1", "b:1"), true)
+		for _, want := range []int{2, 2, 0} {
+			if known := r.LastKnown(""); len(known) != want {
+				t.Errorf("got %v, want %d members", known, want)
+			}
+			time.Sleep(time.Minute)
+		}
+	})
+}

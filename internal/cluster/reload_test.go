@@ -66,51 +66,6 @@ func TestConfigThatFailsAfterStartingChangesNothing(t *testing.T) {
 	})
 }
 
-func TestADrainWhileConfigsOverlapHoldsInBoth(t *testing.T) {
-	inBubble(t, func(t *testing.T, p *process) {
-		old, next := p.load(fakes("a:1", "b:1")...), p.provision(fakes("a:1", "b:1", "c:1")...)
-		next.stage.Start()
-		p.drain("a:1")
-		if placed := slices.Concat(place(old.Listed()), place(next.Listed()), place(p.finish(next).Listed())); slices.Contains(placed, "a:1") {
-			t.Error("the drained member got a request")
-		}
-	})
-}
-
-func TestDrainOutlastsAGapInDNSButNotTheMember(t *testing.T) {
-	inBubble(t, func(t *testing.T, p *process) {
-		Seat(p.load(), "", fakes("a:1", "b:1"), true)
-		p.drain("a:1")
-		for _, gap := range []time.Duration{absentDrainLife / 2, absentDrainLife * 2} {
-			Seat(p.running, "", fakes("b:1"), true)
-			for range gap / time.Minute {
-				time.Sleep(time.Minute)
-				p.load()
-			}
-			if back := slices.Contains(place(Seat(p.running, "", fakes("a:1", "b:1"), true)), "a:1"); back != (gap > absentDrainLife) {
-				t.Errorf("after a gap of %s, the member takes keys: %v", gap, back)
-			}
-			time.Sleep(time.Second)
-		}
-	})
-}
-
-func TestRemovalFromTheConfigEndsADrain(t *testing.T) {
-	inBubble(t, func(t *testing.T, p *process) {
-		upstreams := fakes("a:1", "b:1")
-		p.load(upstreams...)
-		p.drain("a:1")
-		upstreams[0].load.Store(2)
-		p.load(upstreams[1])
-		if state, err := p.registry.Live()[0].DrainState("a:1"); err != nil || state.InFlight != 2 || p.status().Drains != nil {
-			t.Errorf("%+v, %v", state, err)
-		}
-		if !slices.Contains(place(p.load(upstreams...).Listed()), "a:1") {
-			t.Error("the member is still drained")
-		}
-	})
-}
-
 func TestAReloadAppliesToADynamicPoolBeforeAnyRequest(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		Seat(p.load(), "", fakes("a:1", "b:1"), true)

@@ -78,6 +78,11 @@ func TestACleanStopLosesNothingAndPinsStillExpire(t *testing.T) {
 		if d.Sweep(); !has(d.Table, 1) || !has(d.Table, 2) || d.size.Load() != 2 {
 			t.Errorf("%v are left, want the one that was open and the one used late", d.ByMember())
 		}
+		d.kill()
+		time.Sleep(time.Hour)
+		if d, _, err = openDisk(t, folder); err != nil || d.size.Load() != 0 {
+			t.Errorf("%v were loaded after their time, or %v", d.ByMember(), err)
+		}
 	})
 }
 

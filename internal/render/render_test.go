@@ -1,9 +1,11 @@
 package render
 
 import (
+	"fmt"
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -43,11 +45,27 @@ func wantInPage(t *testing.T, write func(file string) error, parts ...string) {
 
 func TestStatusPage(t *testing.T) {
 	wantInPage(t, func(file string) error { return WriteStatus(file, []report.Status{sampleStatus()}, time.Now()) },
-		"2 of 3", "7 / 24", "<td>23</td><td>250ms</td><td>41</td>", "held slow", "mind the gap", "redis, away: refused")
+		"2 of 3", "7 / 24", `<rect y="2" width="29.2"`, "<td>23</td><td>250ms</td><td>41</td>", "held slow", "mind the gap", "redis, away: refused")
+}
+
+func TestALongTableSinglesOutTheMembersInTrouble(t *testing.T) {
+	status := sampleStatus()
+	for i := range crowdedFrom {
+		status.Members = append(status.Members, report.Member{Upstream: fmt.Sprint("z:", i), State: "up", InFlight: i, Cap: crowdedFrom - 1})
+	}
+	var named []string
+	for _, m := range newStatusView(status).Attention {
+		named = append(named, m.Upstream)
+	}
+	if !slices.Equal(named, []string{"a:1", "c:1", "z:14"}) {
+		t.Errorf("got %v, want the slow, the drained and the full one", named)
+	}
 }
 
 func TestPlanPageDrawsExactlyTheArcsThatMove(t *testing.T) {
-	from := plan.Running(sampleStatus())
+	status := sampleStatus()
+	status.Members[1].Pins, status.Placement.Key = 9, []string{"path"}
+	from := plan.Running(status)
 	to, _ := from.Edited([]string{"a:1"}, []string{"d:1"})
 	made, err := plan.New(from, to, true)
 	if err != nil {
@@ -61,7 +79,7 @@ func TestPlanPageDrawsExactlyTheArcsThatMove(t *testing.T) {
 		t.Errorf("%v of the ring is drawn as moving, and %v moves", drawn, made.Moved)
 	}
 	wantInPage(t, func(file string) error { return WritePlans(file, []*plan.Plan{made}, []string{"a reason"}, time.Now()) },
-		report.Percent(made.Moved), "41 of 41 would break", "a:1 to d:1", "Not planned: a reason")
+		report.Percent(made.Moved), "41 of 50 would break", "a:1 to d:1", "Not planned: a reason")
 }
 
 func TestBlocksFillTheirStrip(t *testing.T) {

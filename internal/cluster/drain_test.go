@@ -1,0 +1,130 @@
+package cluster
+
+import (
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+)
+
+func TestADrainWhileConfigsOverlapHoldsInBoth(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		old, next := p.load(fakes("a:1", "b:1")...), p.provision(fakes("a:1", "b:1", "c:1")...)
+		next.stage.Start()
+		p.drain("a:1")
+		if placed := slices.Concat(place(old.Listed()), place(next.Listed()), place(p.finish(next).Listed())); slices.Contains(placed, "a:1") {
+			t.Error("the drained member got a request")
+		}
+	})
+}
+
+func TestDrainOutlastsAGapInDNSButNotTheMember(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		Seat(p.load(), "", fakes("a:1", "b:1"), true)
+		p.drain("a:1")
+		for _, gap := range []time.Duration{absentDrainLife / 2, absentDrainLife * 2} {
+			Seat(p.running, "", fakes("b:1"), true)
+			for range gap / time.Minute {
+				time.Sleep(time.Minute)
+				p.load()
+			}
+			if back := slices.Contains(place(Seat(p.running, "", fakes("a:1", "b:1"), true)), "a:1"); back != (gap > absentDrainLife) {
+				t.Errorf("after a gap of %s, the member takes keys: %v", gap, back)
+			}
+			time.Sleep(time.Second)
+		}
+	})
+}
+
+func TestRemovalFromTheConfigEndsADrain(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		upstreams := fakes("a:1", "b:1")
+		p.load(upstreams...)
+		p.drain("a:1")
+		upstreams[0].load.Store(2)
+		p.load(upstreams[1])
+		if state, err := p.registry.Live()[0].DrainState("a:1"); err != nil || state.InFlight != 2 || p.status().Drains != nil {
+			t.Errorf("%+v, %v", state, err)
+		}
+		if !slices.Contains(place(p.load(upstreams...).Listed()), "a:1") {
+			t.Error("the member is still drained")
+		}
+	})
+}
+
+func TestAStoresDrainReachesAMemberThatOnlyTheIncomingConfigHas(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		p.load(fakes("b:1")...)
+		next := p.provision(fakes("a:1", "b:1")...)
+		next.stage.Start()
+		c := next.cluster
+		c.mu.Lock()
+		c.mirrorDrains(map[string]pin.Drain{"a:1": {}}, 0)
+		c.mu.Unlock()
+		if slices.Contains(place(next.Listed()), "a:1") {
+			t.Error("the drained member got a request")
+		}
+		p.finish(next)
+	})
+}
+
+func TestTheLastUsableMemberIsNotDrained(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		upstreams := fakes("a:1", "b:1", "c:1")
+		r := p.load(upstreams...)
+		p.drain("a:1")
+		upstreams[1].sick.Store(true)
+		if _, err := r.cluster.Drain("c:1", false); !errors.Is(err, ErrLastMember) {
+			t.Error(err)
+		}
+	})
+}
+
+func TestADrainKeepsPinsUnlessToldToDropThem(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		p.edit = pinned
+		r := p.load(fakes("a:1", "b:1")...)
+		home := send(r.Listed(), "k")
+		for _, now := range []bool{false, true} {
+			state, err := r.cluster.Drain(home, now)
+			if moved := send(r.Listed(), "k") != home; err != nil || state.Done() != now || moved != now {
+				t.Errorf("with now %v: %+v, %v, and the key moved: %v", now, state, err, moved)
+			}
+		}
+		// Of three requests, one went to the owner and one to its pin.
+		if share := p.status().Requests.OwnerShare; share != 2.0/3 {
+			t.Errorf("a share of %v stayed put", share)
+		}
+	})
+}
+
+func TestAnUndrainOutranksAStoresOlderWord(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		c := p.load(fakes("a:1", "b:1")...).cluster
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.edits["a:1"] = 2
+		for heardUpTo := 1; heardUpTo <= 2; heardUpTo++ {
+			if c.mirrorDrains(map[string]pin.Drain{"a:1": {}}, heardUpTo); c.isDrained("a:1") != (heardUpTo == 2) {
+				t.Errorf("with a store that has heard edit %d, the member is drained: %v", heardUpTo, c.isDrained("a:1"))
+			}
+		}
+	})
+}
+
+func TestAnUndrainedMemberStartsSlowly(t *testing.T) {
+	inBubble(t, func(t *testing.T, p *process) {
+		p.edit = func(d *Definition) { d.Rule.SlowStart = time.Minute }
+		r := p.load(fakes("a:1", "b:1")...)
+		before := place(r.Listed())
+		p.drain("a:1")
+		if _, err := r.cluster.Undrain("a:1"); err != nil || slices.Contains(place(r.Listed()), "a:1") {
+			t.Errorf("it has keys at once, or %v", err)
+		}
+		if time.Sleep(time.Minute); !slices.Equal(before, place(r.Listed())) {
+			t.Error("its keys have not returned")
+		}
+	})
+}
