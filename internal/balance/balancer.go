@@ -94,8 +94,11 @@ func (b *Balancer) Caps(upstreams []Upstream) []int {
 
 // limit is the load below which a member takes a key.
 func (b *Balancer) limit(member, fairLoad int, hot bool) int {
-	switch bound := max(fairLoad, b.Headroom); {
-	case b.Members[member].Has(Slow):
+	switch bound, slow := max(fairLoad, b.Headroom), b.Members[member].Has(Slow); {
+	case slow && b.AutoHeadroom:
+		// A slow member is always at its limit, and the place that rounding up adds would show in the p99.
+		return max(fairLoad-1, 1)
+	case slow:
 		return fairLoad
 	case hot:
 		return bound

@@ -252,3 +252,41 @@ func TestAPinLeavesASuspectButNotADrainedOrSlowMember(t *testing.T) {
 		}
 	}
 }
+
+func TestAPoolThatSlowsDownAsAWholeHasNoSlowMember(t *testing.T) {
+	for _, members := range []int{3, 10} {
+		p := equal(members)
+		p.crowd(time.Second, lasting(time.Millisecond), nil)
+		p.crowd(3*time.Second, lasting(3*quick), func() {
+			if p.slow() != nil {
+				t.Fatalf("at %v, %v of %d are slow", p.Now, p.slow(), members)
+			}
+		})
+	}
+}
+
+func TestASlowMembersCap(t *testing.T) {
+	for _, c := range []struct {
+		rule       balance.Rule
+		load, want int
+	}{{defaults, 4, 5}, {defaults, 0, 1}, {balance.Rule{Factor: 1.25, Headroom: 8, Replicas: 1}, 4, 6}} {
+		p := newPool(c.rule, 1, 1)
+		p.Backends[0].Load, p.Backends[1].Load = c.load, c.load
+		if p.Members[0].Set(balance.Slow, true); p.Caps(p.Upstreams)[0] != c.want {
+			t.Errorf("%+v: got %d", c, p.Caps(p.Upstreams)[0])
+		}
+	}
+}
+
+func TestAVerdictOnABusyMemberDoesNotFlicker(t *testing.T) {
+	p, random := equal(3), rand.New(rand.NewPCG(3, 3))
+	work := func(backend int) time.Duration {
+		return time.Duration(float64(firstTakes(10*quick)(backend)) * 1.25 * (1 + random.ExpFloat64()))
+	}
+	p.crowd(time.Second, work, nil)
+	p.crowd(time.Minute, work, func() {
+		if !slices.Equal(p.slow(), []int{0}) {
+			t.Fatalf("at %v, %v are slow", p.Now, p.slow())
+		}
+	})
+}

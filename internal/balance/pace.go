@@ -69,9 +69,8 @@ func (p *pace) start(key uint64, now time.Time) *sample {
 	return s
 }
 
-// collect moves samples that have ended, or are open beyond the limit, to the window.
-// It returns how many that holds, and whether they show the member to be slow.
-func (p *pace) collect(now time.Time, limit time.Duration) (samples int, slow bool) {
+// collect moves samples that have ended, or are open beyond the limit, to the window, and returns how many that holds.
+func (p *pace) collect(now time.Time, limit time.Duration) (samples int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.pending = slices.DeleteFunc(p.pending, func(s *sample) bool {
@@ -87,16 +86,34 @@ func (p *pace) collect(now time.Time, limit time.Duration) (samples int, slow bo
 	p.window = slices.Delete(p.window, 0, max(len(p.window)-paceWindow, 0))
 
 	var total time.Duration
-	over, fresh := 0, false
 	for _, s := range p.window {
 		took, _ := s.elapsed(now)
-		if total += took; took > limit {
+		total += took
+	}
+	p.delay.Store(int64(total) / int64(max(len(p.window), 1)))
+	return len(p.window)
+}
+
+// isSlow lets no open request count towards lifting a verdict, since it may yet take any time.
+func (p *pace) isSlow(now time.Time, limit time.Duration, wasSlow bool) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	over, fresh := 0, false
+	for _, s := range p.window {
+		if took, open := s.elapsed(now); took > limit || open && wasSlow {
 			over++
 			fresh = fresh || now.Sub(s.start) < took+max(took, verdictLife)
 		}
 	}
-	p.delay.Store(int64(total) / int64(max(len(p.window), 1)))
-	return len(p.window), over >= slowKeys && fresh
+	return over >= slowKeys && fresh
+}
+
+// slowBeyond is the longest that a request may take without being slow.
+func slowBeyond(usual time.Duration) time.Duration {
+	if usual == 0 {
+		return sampleLife
+	}
+	return max(slowFactor*usual, usual+slowMargin)
 }
 
 // Delay is the mean time of the member's last timed requests, or 0 if there are none.
@@ -106,20 +123,22 @@ func (m *Member) Delay() time.Duration { return time.Duration(m.pace.delay.Load(
 // slow and which keys are hot. usual is what it returned in the round before:
 // the median of the members' delays, or 0 if that is not known.
 func (b *Balancer) Judge(upstreams []Upstream, usual time.Duration) time.Duration {
-	limit, now := sampleLife, b.Clock()
-	if usual > 0 {
-		limit = max(slowFactor*usual, usual+slowMargin)
-	}
+	now, limit := b.Clock(), slowBeyond(usual)
 	var delays []time.Duration
 	for i, m := range b.Members {
-		samples, slow := m.pace.collect(now, limit)
-		if m.Set(Slow, slow && b.Factor != 0); samples >= leastSamples && b.Standing(i, upstreams) == Owner {
+		if m.pace.collect(now, limit) >= leastSamples && b.Standing(i, upstreams) == Owner {
 			delays = append(delays, m.Delay())
 		}
 	}
-	if b.Hot.judge(); len(delays) == 0 {
-		return 0
+	if usual = 0; len(delays) > 0 {
+		slices.Sort(delays)
+		usual = delays[(len(delays)-1)/2]
 	}
-	slices.Sort(delays)
-	return delays[(len(delays)-1)/2]
+	// This round's median counts too, or a pool that slows down as a whole would be slow against its own past.
+	limit = max(limit, slowBeyond(usual))
+	for _, m := range b.Members {
+		m.Set(Slow, b.Factor != 0 && m.pace.isSlow(now, limit, m.Has(Slow)))
+	}
+	b.Hot.judge()
+	return usual
 }
