@@ -23,6 +23,8 @@ func StartFarm(backends, workers int, work func(backend int, r *http.Request)) (
 		busy := make(chan struct{}, workers)
 		farm = append(farm, &Server{Address: FreeAddress(), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if r.Header.Get("Accept") == eventStream {
+				// nginx would hold the header back until there is a body.
+				w.Header().Set("X-Accel-Buffering", "no")
 				_ = http.NewResponseController(w).Flush()
 				<-r.Context().Done()
 				return
