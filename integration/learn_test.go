@@ -13,11 +13,13 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-func (p *proxy) pinOf(key string) string {
+func (p *proxy) lookUp(ring, key string) report.Lookup {
 	p.t.Helper()
-	body, _ := json.Marshal(admin.LookupRequest{Key: key})
-	return decode[report.Lookup](p.t, p.ask(http.MethodPost, "/consistent_ring/lookup", "application/json", string(body)).Body).Pin
+	body, _ := json.Marshal(admin.LookupRequest{Ring: ring, Key: key})
+	return decode[report.Lookup](p.t, p.ask(http.MethodPost, "/consistent_ring/lookup", "application/json", string(body)).Body)
 }
+
+func (p *proxy) pinOf(key string) string { return p.lookUp("", key).Pin }
 
 func pinnedBy(source string, upstreams []string) string {
 	return strings.Replace(ringOf(upstreams, "pin", "lb_retries 1"), "header X-Key", source, 1)

@@ -94,8 +94,15 @@ func TestCacheRecipePurgesUnderLoad(t *testing.T) {
 		caches = append(caches, startPeer(t, rig.Varnish, fmt.Sprintf("vcl 4.1;\nbackend origin { .host = %q; }\n", origin.Address)+recipe(t, recipes, "A cache tier", "vcl", nil)))
 	}
 	p := startProxy(t, recipe(t, recipes, "A cache tier", "caddyfile", caches))
+	// With one owner for all five URLs, their readers are sure to pass its cap.
+	var paths []string
+	for n := 0; len(paths) < 5; n++ {
+		if path := fmt.Sprint("/page/", n); p.lookUp("cache", path).Owner == caches[0] {
+			paths = append(paths, path)
+		}
+	}
 	send := func(method, address string, url int, headers ...string) rig.Reply {
-		request, _ := http.NewRequest(method, fmt.Sprintf("http://%s/page/%d", address, url%5), nil)
+		request, _ := http.NewRequest(method, "http://"+address+paths[url%5], nil)
 		if request.Host = p.Site; headers != nil {
 			request.Header.Set(headers[0], headers[1])
 		}
