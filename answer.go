@@ -74,11 +74,12 @@ func (a *answerReader) begin() {
 	}
 	header := a.Header()
 	for _, at := range a.attempts {
-		if a.learner.Source != "body" {
+		switch {
+		case a.learner.Source != "body":
 			a.readHeader(at, header)
-		} else if encoding := header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
+		case key.Compressed(header):
 			at.policy.revision.CountUnreadable()
-		} else {
+		default:
 			a.searching = true
 			a.length, _ = strconv.Atoi(header.Get("Content-Length"))
 		}
@@ -121,8 +122,8 @@ func (a *answerReader) readCookies(at *attempt, name string, lines []string) {
 	deleted, renewed := false, false
 	for _, line := range lines {
 		pair, attributes, _ := strings.Cut(line, ";")
-		field, value, _ := strings.Cut(pair, "=")
-		if value = strings.Trim(textproto.TrimString(value), `"`); textproto.TrimString(field) != name {
+		value, named := key.CookieValue(pair, name)
+		if !named {
 			continue
 		}
 		if value == "" || expires(attributes) {

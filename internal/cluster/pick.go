@@ -29,13 +29,11 @@ type Route struct {
 }
 
 // Pick routes a request with a key, on a view that has a ring.
-func (v *View) Pick(r *balance.Request) (route Route) {
-	if v.revision.keeper == nil {
-		route.Choice = v.Balancer.Pick(r)
-	} else {
-		route = v.pickPinned(r)
+func (v *View) Pick(r *balance.Request) Route {
+	if v.Pinned() {
+		return v.pickPinned(r)
 	}
-	return route
+	return Route{Choice: v.Balancer.Pick(r)}
 }
 
 // Begin notes that the request goes to the route's member.

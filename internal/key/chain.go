@@ -98,12 +98,21 @@ func headerReader(field string, verbatim bool) reader {
 func Cookie(r *http.Request, name string) string {
 	for _, line := range r.Header["Cookie"] {
 		for pair := range strings.SplitSeq(line, ";") {
-			if field, value, _ := strings.Cut(pair, "="); textproto.TrimString(field) == name {
-				return strings.Trim(textproto.TrimString(value), `"`)
+			if value, named := CookieValue(pair, name); named {
+				return value
 			}
 		}
 	}
 	return ""
+}
+
+// CookieValue reads one "name=value" of a request or an answer, so that what is learned is what will be looked up.
+func CookieValue(pair, name string) (value string, named bool) {
+	field, value, _ := strings.Cut(pair, "=")
+	if textproto.TrimString(field) != name {
+		return "", false
+	}
+	return strings.Trim(textproto.TrimString(value), `"`), true
 }
 
 // query joins a parameter's values with commas, as Caddy's query policy does,

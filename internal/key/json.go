@@ -25,10 +25,16 @@ func bodyReader(maxBody int, find func(*jx.Decoder) string) reader {
 	}
 }
 
+// Compressed reports whether a request's or an answer's body cannot be searched as it is.
+func Compressed(header http.Header) bool {
+	encoding := header.Get("Content-Encoding")
+	return encoding != "" && !strings.EqualFold(encoding, "identity")
+}
+
 // mayBeJSON spares uploads and gRPC streams the wait for their first bytes. JSON
 // often comes under another type: curl calls it a form, and fetch calls it text.
 func mayBeJSON(header http.Header) bool {
-	if encoding := header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
+	if Compressed(header) {
 		return false
 	}
 	kind, _, _ := strings.Cut(strings.ToLower(header.Get("Content-Type")), ";")

@@ -160,6 +160,14 @@ func decodeAll[T Peer | Drain](texts map[string]string) map[string]T {
 	return values
 }
 
+func parseDigest(text string) (d Digest, valid bool) {
+	raw, err := hex.DecodeString(text)
+	if err != nil || len(raw) != len(d) {
+		return d, false
+	}
+	return Digest(raw), true
+}
+
 func (s *redisStore) applyMoves(reply heartbeatReply) {
 	if missed := reply.Last != s.last && (len(reply.Moves) == 0 || reply.Moves[0].Number != s.last+1); missed || reply.Epoch != s.seen {
 		// Offering every pin both fills a store that has lost them and brings back the moves that were missed.
@@ -167,8 +175,8 @@ func (s *redisStore) applyMoves(reply heartbeatReply) {
 		return
 	}
 	for _, move := range reply.Moves {
-		if d, err := hex.DecodeString(move.Digest); err == nil && len(d) == len(Digest{}) {
-			s.table.adopt(Digest(d), Named(move.Member))
+		if d, valid := parseDigest(move.Digest); valid {
+			s.table.adopt(d, Named(move.Member))
 		}
 		s.last = move.Number
 	}
@@ -214,8 +222,8 @@ func (s *redisStore) findPinsToClear() error {
 			return redis.Strings(redis.DoContext(conn, ctx, "ZPOPMIN", s.key+":member:"+s.clearing[0], pinsPerWrite))
 		})
 		for digestAndScore := range slices.Chunk(digests, 2) {
-			if d, err := hex.DecodeString(digestAndScore[0]); err == nil && len(d) == len(Digest{}) {
-				s.backlog = append(s.backlog, record{digest: Digest(d), from: Named(s.clearing[0])})
+			if d, valid := parseDigest(digestAndScore[0]); valid {
+				s.backlog = append(s.backlog, record{digest: d, from: Named(s.clearing[0])})
 			}
 		}
 		if err != nil || len(digests) > 0 {
