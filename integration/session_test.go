@@ -16,20 +16,24 @@ import (
 // sessionApp keeps sessions in memory, and issues a new id at login.
 type sessionApp struct {
 	rig.Server
-	sessions sync.Map
+	// mu covers a whole request, so that a deploy loses no session that came after it.
+	mu       sync.Mutex
+	sessions map[string]bool
 	// If the file that deployed names appears, the app loses its sessions.
 	deployed atomic.Pointer[string]
 }
 
 func (s *sessionApp) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if file := s.deployed.Load(); file != nil && os.Remove(*file) == nil {
-		s.sessions.Clear()
+		clear(s.sessions)
 	}
 	_, id, _ := strings.Cut(r.Header.Get("Cookie"), "=")
-	switch _, known := s.sessions.Load(id); {
+	switch known := s.sessions[id]; {
 	case id == "" || known && r.URL.Path == "/login":
 		id = "s%3A" + rand.Text()
-		s.sessions.Store(id, true)
+		s.sessions[id] = true
 		w.Header().Set("Set-Cookie", "connect.sid="+id+"; Path=/; HttpOnly")
 	case !known:
 		w.WriteHeader(http.StatusUnauthorized)
@@ -44,7 +48,7 @@ type sessionApps struct {
 
 func startSessionApps(t *testing.T, n int) (apps sessionApps) {
 	for range n {
-		app := new(sessionApp)
+		app := &sessionApp{sessions: map[string]bool{}}
 		app.Address, app.Handler = rig.FreeAddress(), app
 		must(t, app.Start())
 		t.Cleanup(app.Kill)
