@@ -8,8 +8,12 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
-// awaitLimit is the longest that other Caddys keep new keys from a member, and the longest that their last word counts.
-const awaitLimit = 10 * time.Minute
+const (
+	// awaitLimit is the longest that other Caddys keep new keys from a member, and the longest that their last word counts.
+	awaitLimit = 10 * time.Minute
+	// wordTime is ample for a heartbeat of another Caddy and then one of this.
+	wordTime = time.Second
+)
 
 // fleet is what the other Caddys that share a store have said. The cluster's mutex guards it.
 type fleet struct {
@@ -41,10 +45,17 @@ func (f *fleet) hear(peers []pin.Peer, answered bool, now time.Time) {
 	}
 }
 
+// justJoined holds while a Caddy that seems idle may have an answer without the member, and has had no time to say so.
+func (m *member) justJoined(now time.Time) bool { return now.Sub(m.joined) < wordTime }
+
 // judge marks the members that a pin could not be followed to on every Caddy.
 func (f *fleet) judge(p *Picker, now time.Time) {
 	for i, m := range p.members {
-		disputed := p.Pinned() && f.usable[[2]string{p.pool.id, p.pinNames[i].String()}] < f.caddys[p.pool.id]
+		needed := f.caddys[p.pool.id]
+		if m.justJoined(now) {
+			needed = len(f.peers)
+		}
+		disputed := p.Pinned() && f.usable[[2]string{p.pool.id, p.pinNames[i].String()}] < needed
 		if !disputed {
 			m.disputedSince = time.Time{}
 		} else if m.disputedSince.IsZero() {
@@ -63,9 +74,10 @@ func (c *Cluster) judgeFleet(now time.Time) {
 }
 
 // behind names the peers that cannot use a member.
-func (f *fleet) behind(poolID, name string) (names []string) {
+func (f *fleet) behind(p *Picker, member int, now time.Time) (names []string) {
 	for _, peer := range f.peers {
-		if listing, has := peer.Pools[poolID]; has && !slices.Contains(listing.Usable, name) {
+		listing, has := peer.Pools[p.pool.id]
+		if (has || p.members[member].justJoined(now)) && !slices.Contains(listing.Usable, p.pinNames[member].String()) {
 			names = append(names, peer.Name)
 		}
 	}

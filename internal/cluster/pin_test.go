@@ -107,9 +107,44 @@ func TestOtherCaddysHoldANewMemberBackForTenMinutes(t *testing.T) {
 					t.Fatal("a pin moved to a member that another Caddy lacks")
 				}
 			}
-			if took != (passed > 0) || !slices.Equal(f.behind("", "c:1"), []string{"behind"}) {
+			if took != (passed > 0) || !slices.Equal(f.behind(v.Picker, 2, start), []string{"behind"}) {
 				t.Errorf("after %v the member takes new keys: %v", passed, took)
 			}
 		}
 	})
+}
+
+func TestANewMemberWaitsForACaddyThatMayJustHaveWoken(t *testing.T) {
+	for name, c := range map[string]struct {
+		peer   pin.Peer
+		awaits []string
+	}{
+		"silent": {pin.Peer{Name: "other"}, []string{"other"}},
+		"level":  {pin.Peer{Name: "other", Pools: map[string]pin.Listing{"": {Usable: []string{"a:1", "b:1"}}}}, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, p *process) {
+				p.edit = pinned
+				r := p.load()
+				// The keeper's first round would wipe out what is heard here.
+				p.after(0)
+				r.cluster.mu.Lock()
+				r.cluster.fleet.hear([]pin.Peer{c.peer}, true, time.Now())
+				r.cluster.mu.Unlock()
+				if Seat(r, "", fakes("a:1"), true); p.status().Members[0].Awaits != nil {
+					t.Error("the first answer waits")
+				}
+				v := Seat(r, "", fakes("a:1", "b:1"), true)
+				if took, awaits := slices.Contains(place(v), "b:1"), p.status().Members[1].Awaits; took != (c.awaits == nil) || !slices.Equal(awaits, c.awaits) {
+					t.Errorf("the newcomer takes keys: %v, and awaits %q", took, awaits)
+				}
+				r.cluster.mu.Lock()
+				r.cluster.judgeFleet(time.Now().Add(wordTime))
+				r.cluster.mu.Unlock()
+				if r.keeper.EndAll([]string{"a:1"}); !slices.Contains(place(v), "b:1") {
+					t.Error("an idle Caddy goes on holding the newcomer back")
+				}
+			})
+		})
+	}
 }

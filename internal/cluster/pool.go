@@ -80,7 +80,8 @@ type member struct {
 	// sick is set while it is unhealthy, drained or not, and heldSlow once the log has said that it is slow.
 	sick, heldSlow bool
 	suspicion      suspicion
-	disputedSince  time.Time
+	// joined is zero for the members of a pool's first answer, among which nothing tells a newcomer.
+	joined, disputedSince time.Time
 }
 
 // streams has the count of each backend, which Caddy keeps apart for static and dynamic upstreams.
@@ -195,6 +196,9 @@ func (p *Picker) welcome(earlier *Picker, now time.Time) {
 		if m == nil {
 			p.members[i] = &member{since: now}
 			p.members[i].Streams = streams.Share(backend{p.Table.Addresses[i], p.revision.Static == nil}, new(balance.Streams))
+			if earlier != nil {
+				p.members[i].joined = now
+			}
 		}
 		switch {
 		case predecessors == nil:

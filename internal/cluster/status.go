@@ -162,7 +162,7 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	defer c.mu.Unlock()
 	for i, m := range p.members {
 		if status.Members[i].Share, status.Members[i].Since = known.of[i], m.since; m.Has(balance.Awaited) && !away[i] {
-			status.Members[i].Awaits = c.fleet.behind(p.pool.id, p.Table.PinNames(i)[0])
+			status.Members[i].Awaits = c.fleet.behind(p, i, time.Now())
 		}
 	}
 	return status
