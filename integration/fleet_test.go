@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/gomodule/redigo/redis"
 
@@ -23,19 +24,34 @@ func (f fleet) unlike(upstreams []string, options, extra string) {
 	}
 }
 
-// This test does not run beside the others: a starved Caddy would give up on the store after its 100 ms.
+// storeWait is how long a request waits for the store. A machine that stalls for longer lets each Caddy choose for itself.
+const storeWait = 100 * time.Millisecond
+
+// This test does not run beside the others, so that few of its keys meet a stall.
 func TestAFleetGivesEachNewKeyOneMember(t *testing.T) {
 	a := startPool(t, 4).addresses
 	f := startFleet(newStore(t).start(), ringOf(a, "pin 1h", ""))
 	f.unlike(a, "pin 1h", "")
-	for key := range 1000 {
-		var served [3]string
-		if atOnce(3, func(i int) { served[i] = f[i].served("X-Key", keyName(key)) }); served[0] != served[1] || served[0] != served[2] {
-			t.Fatalf("%s went to %v", keyName(key), served)
+	var prompt, stalled uint64
+	for start := time.Now(); prompt < 1000 && stalled < 100; start = time.Now() {
+		key, served := fmt.Sprint("user-", prompt+stalled), make(placement, 3)
+		agree := func() bool {
+			atOnce(3, func(i int) { served[i] = f[i].served("X-Key", key) })
+			return len(served.counts()) == 1 && slices.Contains(a, served[0])
+		}
+		switch agreed := agree(); {
+		case time.Since(start) >= storeWait:
+			stalled++
+			eventually(t, "the store's pin stands", agree)
+			f.await("the store is in use", func(status report.Status) bool { return status.Pins.Store.Error == "" })
+		case agreed:
+			prompt++
+		default:
+			t.Fatalf("%s went to %v", key, served)
 		}
 	}
-	if made := f[0].status().Pins.Made + f[1].status().Pins.Made + f[2].status().Pins.Made; made != 1000 {
-		t.Errorf("%d pins were made", made)
+	if made := f[0].status().Pins.Made + f[1].status().Pins.Made + f[2].status().Pins.Made; prompt < 1000 || made < prompt+stalled || made > prompt+3*stalled {
+		t.Errorf("%d pins were made for %d keys, and for %d more that met a stall", made, prompt, stalled)
 	}
 }
 
