@@ -26,7 +26,10 @@ import (
 
 var storeProgram = flag.String("store", "redis-server", "the server that fleets share, such as valkey-server")
 
-const storePassword = "s3cret/word"
+const (
+	storePassword = "s3cret/word"
+	lateStore     = "the pin store has answered later"
+)
 
 // store is a Redis server that keeps nothing on disk.
 type store struct {

@@ -55,6 +55,38 @@ func TestAFleetGivesEachNewKeyOneMember(t *testing.T) {
 	}
 }
 
+func TestNoRequestHasToConnectToTheStore(t *testing.T) {
+	s := newStore(t).start()
+	p := s.caddy(ringOf(startPool(t, 3).addresses, "pin 1h", ""))
+	// Requests share one connection, upkeep has another, and the test's own comes and goes.
+	clients := func() int {
+		list, _ := redis.String(s.do("CLIENT", "LIST"), nil)
+		return strings.Count(list, "\n") - strings.Count(list, "cmd=client")
+	}
+	eventually(t, "Caddy has connected before any request", func() bool { return clients() == 2 })
+	s.do("CLIENT", "KILL", "TYPE", "normal")
+	eventually(t, "it has connected again by itself", func() bool { return clients() == 2 })
+	atOnce(200, func(i int) { p.served("X-Key", keyName(i)) })
+	eventually(t, "the pins are stored", func() bool { return len(s.keys("*:pin:*")) == 200 })
+	if clients() > 2 {
+		t.Errorf("a burst left %d connections", clients())
+	}
+}
+
+func TestAStoreThatAnswersTooLateIsWarnedOf(t *testing.T) {
+	t.Parallel()
+	s := newStore(t).start()
+	p, key := s.caddy(ringOf(startPool(t, 3).addresses, "pin 1h", "")), 0
+	eventually(t, "a late answer shows", func() bool {
+		key++
+		s.Signal(syscall.SIGSTOP)
+		p.where("/", "X-Key", keyName(key))
+		s.Signal(syscall.SIGCONT)
+		return p.status().Warnings != nil
+	})
+	p.awaitWarning(lateStore, "bring the store closer")
+}
+
 func TestAFleetFollowsMovesAndDrains(t *testing.T) {
 	backends, s := startPool(t, 4), newStore(t).start()
 	a, site := backends.addresses, ringOf(backends.addresses, "pin 1h", "lb_retries 1")

@@ -33,6 +33,7 @@ const (
 	rodeOut
 	unreadBodies
 	droppedPins
+	lateStore
 	churning
 	displaced
 	warningKinds
@@ -84,11 +85,13 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 		`add "header_up Accept-Encoding identity" to the proxy, and leave compression to Caddy's encode`)
 	signal(unlearnable, c.unlearnable.Load(), "a bare ring_learn has nothing to learn, because the ring's key is in no cookie or header; "+
 		`say where the backend gives the id, as in "ring_learn header Location <regexp>" or "ring_learn body <regexp>"`)
-	var dropped uint64
+	var dropped, late uint64
 	if r.keeper != nil {
-		dropped = r.keeper.Dropped.Load()
+		dropped, late = r.keeper.Dropped.Load(), r.keeper.Late.Load()
 	}
 	signal(droppedPins, dropped, "live pins are being dropped because the ring has its max of them; raise max, or shorten the idle time")
+	signal(lateStore, late, "the pin store has answered later than 100 ms, so requests may have missed their pins; "+
+		"bring the store closer, or give it and Caddy more CPU")
 
 	churns, clash := false, ""
 	for _, picker := range c.lockedPickers() {

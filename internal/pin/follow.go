@@ -74,7 +74,10 @@ func (s *redisStore) Sync(own Local) (news News, err error) {
 	if time.Now().Before(s.retryAt) {
 		return news, s.failure
 	}
-	if news, err = s.beat(own, peerLife); err == nil && own.Running {
+	if news, err = s.beat(own, peerLife); err == nil {
+		err = s.keepClaimsReady()
+	}
+	if err == nil && own.Running {
 		if s.failure == nil {
 			// Requests need not wait for the backlog of a store that has not failed.
 			s.epoch.Store(new(s.seen))
@@ -87,12 +90,12 @@ func (s *redisStore) Sync(own Local) (news News, err error) {
 		return news, err
 	}
 	s.epoch.Store(new(s.seen))
-	s.failures.Store(0)
 	return news, nil
 }
 
 func (s *redisStore) Close(own Local) (err error) {
 	s.table.shared.CompareAndSwap(s, nil)
+	close(s.closed)
 	if s.failure == nil && s.seen != "" {
 		if own.Running {
 			err = s.write(time.Now().Add(2 * time.Second))
@@ -122,7 +125,7 @@ func (s *redisStore) beat(own Local, life time.Duration) (news News, err error) 
 		beat.Edits[address] = beat.Drains[address]
 	}
 	start := time.Now()
-	reply, err := call(s, s.upkeep, upkeepWait, func(ctx context.Context, conn redis.Conn) (reply heartbeatReply, err error) {
+	reply, err := call(s, s.upkeep, func(ctx context.Context, conn redis.Conn) (reply heartbeatReply, err error) {
 		text, err := redis.Bytes(heartbeatScript.DoContext(ctx, conn, s.key, encode(beat)))
 		if err != nil {
 			return reply, err
@@ -199,7 +202,7 @@ func (s *redisStore) write(deadline time.Time) error {
 		for _, r := range records {
 			args = swapArguments(args, r.digest, r.from.String(), r.member, r.firm && r.member != Member{}, r.used+s.table.idle.Load()-s.table.now())
 		}
-		stored, err := s.runSwaps(s.upkeep, upkeepWait, s.seen, args)
+		stored, err := s.runSwaps(s.upkeep, s.seen, args)
 		if err != nil {
 			return err
 		}
@@ -218,7 +221,7 @@ func (s *redisStore) write(deadline time.Time) error {
 // findPinsToClear queues the end of some pins that the store holds for a member, whichever Caddy made them.
 func (s *redisStore) findPinsToClear() error {
 	for ; len(s.clearing) > 0; s.clearing = s.clearing[1:] {
-		digests, err := call(s, s.upkeep, upkeepWait, func(ctx context.Context, conn redis.Conn) ([]string, error) {
+		digests, err := call(s, s.upkeep, func(ctx context.Context, conn redis.Conn) ([]string, error) {
 			return redis.Strings(redis.DoContext(conn, ctx, "ZPOPMIN", s.key+":member:"+s.clearing[0], pinsPerWrite))
 		})
 		for digestAndScore := range slices.Chunk(digests, 2) {

@@ -18,12 +18,8 @@ import (
 )
 
 const (
-	// requestWait is the longest that a request waits for the store, and upkeepWait the same for anything else.
-	requestWait = 100 * time.Millisecond
-	upkeepWait  = 500 * time.Millisecond
-	// Requests stop asking after this many failures in a row.
-	maxFailures    = 3
-	maxConnections = 64
+	// callLimit is how long a store may take before it counts as away.
+	callLimit = 500 * time.Millisecond
 
 	// anyMember, as a swap's from, overrules whatever the store holds.
 	anyMember = "\x00"
@@ -36,8 +32,6 @@ var (
 	heartbeatSource string
 
 	swapScript, heartbeatScript = redis.NewScript(1, swapSource), redis.NewScript(1, heartbeatSource)
-
-	errAway = errors.New("the store is away")
 )
 
 // redisStore shares a table's pins through Redis or Valkey.
@@ -46,13 +40,16 @@ type redisStore struct {
 	// key begins the names of all the ring's keys. Its "1" is the format's version.
 	key      string
 	password string
-	// Requests have their own connections, so that a crowd of them cannot hold up a heartbeat.
+	// Requests have a connection of their own, so that a backlog of writes cannot hold them up.
 	requests, upkeep *redis.Pool
+	claims           chan claim
+	closed           chan struct{}
+	// claimed is set if a claim was answered since the last heartbeat.
+	claimed atomic.Bool
 
 	// epoch names the store's content, and changes when that is lost. It is nil while the store is away.
-	epoch    atomic.Pointer[string]
-	failures atomic.Int32
-	latency  atomic.Int64
+	epoch   atomic.Pointer[string]
+	latency atomic.Int64
 
 	follower
 }
@@ -73,11 +70,12 @@ func newRedisStore(t *Table, ring, address string) *redisStore {
 		return &redis.Pool{
 			MaxIdle: size, MaxActive: size, Wait: true, IdleTimeout: time.Minute,
 			DialContext: func(ctx context.Context) (redis.Conn, error) {
-				return redis.DialURLContext(ctx, address, redis.DialWriteTimeout(upkeepWait))
+				return redis.DialURLContext(ctx, address, redis.DialWriteTimeout(callLimit))
 			},
 		}
 	}
-	s := &redisStore{table: t, key: "consistent_ring:1:{" + url.QueryEscape(ring) + "}", requests: pool(maxConnections), upkeep: pool(4)}
+	s := &redisStore{table: t, key: "consistent_ring:1:{" + url.QueryEscape(ring) + "}", requests: pool(1), upkeep: pool(4)}
+	s.claims, s.closed = make(chan claim), make(chan struct{})
 	if u, err := url.Parse(address); err == nil && u.User != nil {
 		var given bool
 		if s.password, given = u.User.Password(); !given {
@@ -85,6 +83,7 @@ func newRedisStore(t *Table, ring, address string) *redisStore {
 		}
 	}
 	s.id = rand.Text()
+	go s.serveClaims()
 	t.shared.Store(s)
 	return s
 }
@@ -92,8 +91,8 @@ func newRedisStore(t *Table, ring, address string) *redisStore {
 func (s *redisStore) Latency() time.Duration { return time.Duration(s.latency.Load()) }
 
 // call runs commands on one connection, within a time that includes the wait for it.
-func call[T any](s *redisStore, pool *redis.Pool, wait time.Duration, run func(context.Context, redis.Conn) (T, error)) (result T, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), wait)
+func call[T any](s *redisStore, pool *redis.Pool, run func(context.Context, redis.Conn) (T, error)) (result T, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), callLimit)
 	defer cancel()
 	conn, err := pool.GetContext(ctx)
 	if err == nil {
@@ -121,8 +120,8 @@ func swapArguments(args redis.Args, d Digest, from string, to Member, firm bool,
 	return append(args, hex.EncodeToString(d[:]), from, to.String(), mark, life)
 }
 
-func (s *redisStore) runSwaps(pool *redis.Pool, wait time.Duration, epoch string, args redis.Args) ([]swapped, error) {
-	answers, err := call(s, pool, wait, func(ctx context.Context, conn redis.Conn) ([]string, error) {
+func (s *redisStore) runSwaps(pool *redis.Pool, epoch string, args redis.Args) ([]swapped, error) {
+	answers, err := call(s, pool, func(ctx context.Context, conn redis.Conn) ([]string, error) {
 		return redis.Strings(swapScript.DoContext(ctx, conn, append(redis.Args{s.key, epoch}, args...)...))
 	})
 	if err == nil && (len(answers) != len(args)/5 || slices.Contains(answers, "")) {
@@ -138,23 +137,8 @@ func (s *redisStore) runSwaps(pool *redis.Pool, wait time.Duration, epoch string
 	return pins, nil
 }
 
-// swap is the one round trip that a request may make. It fails at once if there is no store, or if that is away.
-func (s *redisStore) swap(d Digest, from string, to Member) (swapped, error) {
-	epoch := s.usableEpoch()
-	if epoch == nil {
-		return swapped{}, errAway
-	}
-	pins, err := s.runSwaps(s.requests, requestWait, *epoch, swapArguments(nil, d, from, to, from != "", s.table.idle.Load()+s.table.lease()))
-	if err != nil {
-		s.failures.Add(1)
-		return swapped{}, err
-	}
-	s.failures.Store(0)
-	return pins[0], nil
-}
-
 func (s *redisStore) usableEpoch() *string {
-	if s == nil || s.failures.Load() >= maxFailures {
+	if s == nil {
 		return nil
 	}
 	return s.epoch.Load()
@@ -166,7 +150,7 @@ func (t *Table) Fleet(names []string) map[string]int {
 	if s.usableEpoch() == nil {
 		return nil
 	}
-	counts, _ := call(s, s.upkeep, upkeepWait, func(ctx context.Context, conn redis.Conn) (map[string]int, error) {
+	counts, _ := call(s, s.upkeep, func(ctx context.Context, conn redis.Conn) (map[string]int, error) {
 		clock, err := redis.Int64s(redis.DoContext(conn, ctx, "TIME"))
 		if err != nil || len(clock) != 2 {
 			return nil, err
@@ -194,7 +178,7 @@ func (t *Table) Lookup(d Digest) (member Member, left time.Duration) {
 	if member, left = t.Peek(d); member != (Member{}) || s.usableEpoch() == nil {
 		return member, left
 	}
-	member, _ = call(s, s.upkeep, upkeepWait, func(ctx context.Context, conn redis.Conn) (Member, error) {
+	member, _ = call(s, s.upkeep, func(ctx context.Context, conn redis.Conn) (Member, error) {
 		key := s.key + ":pin:" + hex.EncodeToString(d[:])
 		value, err := redis.String(redis.DoContext(conn, ctx, "GET", key))
 		if err != nil || value == "" {

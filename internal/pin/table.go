@@ -19,6 +19,8 @@ type Counts struct{ Made, Learned, Moved, Expired, Dropped atomic.Uint64 }
 // Table holds a ring's pins. Requests wait only for others in the same shard, and for one batch of upkeep.
 type Table struct {
 	Counts
+	// Late counts the answers of a shared store that came after their requests had gone on.
+	Late atomic.Uint64
 
 	start     time.Time
 	idle, max atomic.Int64
