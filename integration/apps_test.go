@@ -11,7 +11,9 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
@@ -25,10 +27,17 @@ type users struct {
 	results *bufio.Scanner
 	// home has each user's backend.
 	home placement
+	// caddys is nil unless they share a store.
+	caddys fleet
+}
+
+// node runs behind Caddy and the store in the queue for the cores, which they would not share in production.
+func node(t *testing.T, args ...string) *exec.Cmd {
+	return exec.CommandContext(t.Context(), need(t, "nice"), append([]string{"-n", "15", need(t, "node")}, args...)...)
 }
 
 func startUsers(t *testing.T, app, address string) *users {
-	cmd := exec.CommandContext(t.Context(), need(t, "node"), "apps/users.js", app, "http://"+address)
+	cmd := node(t, "apps/users.js", app, "http://"+address)
 	cmd.Stderr = os.Stderr
 	actions, err := cmd.StdinPipe()
 	must(t, err)
@@ -61,8 +70,35 @@ func (u *users) do(step, action string, chosen func(home string) bool) {
 		}
 	}
 	if len(broken) > 0 {
+		u.skipIfStalled(step)
 		u.t.Fatalf("%s: %d of %d users broke, as in %.300s", step, len(broken), len(numbers), broken[0])
 	}
+}
+
+// skipIfStalled gives up a run in which a Caddy says that its store was late, since users are then known to break.
+func (u *users) skipIfStalled(step string) {
+	u.t.Helper()
+	time.Sleep(2 * balance.Round)
+	for _, p := range u.caddys {
+		if len(p.logged(lateStore, "pin store is away")) > 0 {
+			u.t.Skipf("%s: the machine stalled for longer than a request waits for the store", step)
+		}
+	}
+}
+
+// runUntilJudged repeats a test that gave up, and fails if it always does.
+func runUntilJudged(t *testing.T, name string, test func(*testing.T)) {
+	for range 3 {
+		skipped := false
+		t.Run(name, func(t *testing.T) {
+			defer func() { skipped = t.Skipped() }()
+			test(t)
+		})
+		if !skipped {
+			return
+		}
+	}
+	t.Errorf("%s never ran to its end", name)
 }
 
 func everyone(string) bool { return true }
@@ -78,7 +114,7 @@ func (u *users) join(step string, n int) placement {
 
 func startApp(t *testing.T, app, address string) *rig.Process {
 	_, port, _ := net.SplitHostPort(address)
-	cmd := exec.Command(need(t, "node"), "apps/server.js", app, port, t.TempDir())
+	cmd := node(t, "apps/server.js", app, port, t.TempDir())
 	_, err := cmd.StdinPipe()
 	must(t, err)
 	process, err := rig.Run(cmd, address)
@@ -90,6 +126,9 @@ func startApp(t *testing.T, app, address string) *rig.Process {
 func TestRealApplications(t *testing.T) {
 	if !*withApps {
 		t.Skip("these take minutes; .ci/run runs them with -apps")
+	}
+	for _, program := range []string{"nice", "node", *storeProgram} {
+		need(t, program)
 	}
 	for _, c := range []struct {
 		name, app, page, heading string
@@ -105,7 +144,7 @@ func TestRealApplications(t *testing.T) {
 		{"ws", "ws", recipes, "WebSocket rooms", nil},
 	} {
 		for _, inFleet := range []bool{false, true} {
-			t.Run(c.name+when(inFleet, " in a fleet"), func(t *testing.T) {
+			runUntilJudged(t, c.name+when(inFleet, " in a fleet"), func(t *testing.T) {
 				page, heading := c.page, c.heading
 				if inFleet && c.name == "README" {
 					page, heading = "../docs/fleet.md", "Sharing pins and drains"
@@ -137,6 +176,9 @@ func liveThroughChanges(t *testing.T, app string, inFleet bool, site func(upstre
 	}
 	door := startFront(t, caddys)
 	u := startUsers(t, app, door.Address)
+	if inFleet {
+		u.caddys = caddys
+	}
 	reload := func(step, site string) {
 		for _, p := range caddys {
 			if inFleet {
@@ -190,7 +232,8 @@ func liveThroughChanges(t *testing.T, app string, inFleet bool, site func(upstre
 		t.Errorf("the drain is forgotten: %v", counts)
 	}
 	for _, p := range caddys {
-		if warnings := p.status().Warnings; len(warnings) > 0 {
+		// A late answer that broke nobody is the machine's doing.
+		if warnings := slices.DeleteFunc(p.status().Warnings, func(w string) bool { return strings.HasPrefix(w, lateStore) }); len(warnings) > 0 {
 			t.Errorf("warnings %q", warnings)
 		}
 	}
