@@ -62,7 +62,7 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 		a.holdUntilTheEnd(n.route.Ticket)
 	}
 	s.revision.Count(a.picker, &n.request, &n.route)
-	if failed == nil && key.Starved(r) {
+	if _, unread := key.ReadAhead(r); failed == nil && unread != nil {
 		s.revision.CountUnreadBody()
 	}
 	return a.selected

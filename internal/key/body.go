@@ -1,26 +1,32 @@
 package key
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
 	"net/http"
+	"sort"
+	"strings"
 	"sync"
-	"sync/atomic"
 )
-
-// BodyMemory is the most that all requests of the process together hold of bodies that were read ahead.
-const BodyMemory = 128 << 20
 
 // A body is held in chunks that double in size, so that a client takes little more memory than it has sent.
 const firstChunk, largestChunk = 4 << 10, 64 << 10
 
-var (
-	bodyMemoryUsed atomic.Int64
+// scannerCost covers the scanner, its stack and the records of one body.
+const scannerCost = 4 << 10
 
-	errTooLong  = errors.New("the key lies past max_body")
-	errNoMemory = errors.New("the memory for bodies is used up")
+var (
+	errTooLong = errors.New("the key lies past max_body")
+	// ErrNoMemory is why a body goes unread while others fill BodyMemory.
+	ErrNoMemory = errors.New("the memory for bodies is used up")
 )
+
+type chunk struct {
+	offset int
+	bytes  []byte
+}
 
 // heldBody takes the place of a request's body. It gives the backend what was read ahead, and then the rest.
 type heldBody struct {
@@ -28,82 +34,130 @@ type heldBody struct {
 
 	// mu is never held while the client is waited for.
 	mu     sync.Mutex
-	chunks [][]byte
+	chunks []chunk
 	size   int
+	memory account
 	// end is what the source returned last, if that was an error.
-	end     error
-	starved bool
+	end error
+	// unread is the limit that kept the body from being searched.
+	unread error
 	// sending is set once the backend has begun to read, and sent is how far it is into the first chunk.
 	sending bool
 	sent    int
 }
 
-// Starved reports whether the request's body went unread for want of memory.
-func Starved(r *http.Request) bool {
+// ReadAhead returns the request's body if a source has read from it, or nil.
+// unread is ErrNoMemory or jsonscan.ErrTooDeep if one of those limits ended the search.
+func ReadAhead(r *http.Request) (body io.ReadCloser, unread error) {
 	b, held := r.Body.(*heldBody)
-	return held && b.starved
+	if !held {
+		return nil, nil
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b, b.unread
 }
 
-// peek returns a reader for the first limit bytes of a request's body, which takes nothing from the backend.
-func peek(r *http.Request, limit int) io.Reader {
+// window is the start of a body, which can be read again and again without taking anything from the backend.
+type window struct {
+	*heldBody
+	limit int
+}
+
+func peek(r *http.Request, limit int) window {
 	b, held := r.Body.(*heldBody)
 	if !held {
 		b = &heldBody{source: r.Body}
 		r.Body = b
-		context.AfterFunc(r.Context(), b.discard)
+		b.Reserve(scannerCost)
+		context.AfterFunc(r.Context(), b.release)
 	}
-	return &cursor{body: b, left: limit}
+	return window{b, limit}
 }
 
-type cursor struct {
-	body          *heldBody
-	chunk, offset int
-	left          int
+// At implements jsonscan.Source.
+func (w window) At(offset int) ([]byte, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for !w.sending {
+		switch {
+		case offset < w.size && offset >= w.limit:
+			return nil, errTooLong
+		case offset < w.size:
+			c := w.chunks[sort.Search(len(w.chunks), func(i int) bool { return w.chunks[i].offset > offset })-1]
+			return c.bytes[offset-c.offset : min(len(c.bytes), w.limit-c.offset)], nil
+		case w.end != nil:
+			return nil, w.end
+		case errors.Is(w.unread, ErrNoMemory):
+			return nil, ErrNoMemory
+		}
+		w.readAhead()
+	}
+	return nil, http.ErrBodyReadAfterClose
 }
 
-func (c *cursor) Read(p []byte) (int, error) {
-	b := c.body
+// readUntil emits the bytes from an offset up to the first of some marks. It returns that mark, and the offset after it.
+func (w window) readUntil(offset int, marks string, emit func([]byte)) (mark byte, next int, err error) {
+	for {
+		piece, err := w.At(offset)
+		if err != nil {
+			return 0, offset, err
+		}
+		if i := bytes.IndexAny(piece, marks); i >= 0 {
+			emit(piece[:i])
+			return piece[i], offset + i + 1, nil
+		}
+		emit(piece)
+		offset += len(piece)
+	}
+}
+
+// Reserve counts memory that the request will hold until it ends, and reports whether there is room for it.
+func (b *heldBody) Reserve(size int) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for !b.sending {
-		if c.chunk+1 < len(b.chunks) && c.offset == len(b.chunks[c.chunk]) {
-			c.chunk, c.offset = c.chunk+1, 0
-		}
-		switch {
-		case c.chunk < len(b.chunks) && c.offset < len(b.chunks[c.chunk]):
-			if c.left == 0 {
-				return 0, errTooLong
-			}
-			n := copy(p[:min(len(p), c.left)], b.chunks[c.chunk][c.offset:])
-			c.offset, c.left = c.offset+n, c.left-n
-			return n, nil
-		case b.end != nil:
-			return 0, b.end
-		case b.starved:
-			return 0, errNoMemory
-		}
-		b.readAhead()
+	return b.reserve(size)
+}
+
+func (b *heldBody) reserve(size int) bool {
+	room := b.memory.take(size)
+	if !room {
+		b.unread = ErrNoMemory
 	}
-	return 0, http.ErrBodyReadAfterClose
+	return room
+}
+
+// collect returns the text that read gives in pieces, or "" if read fails or there is no room.
+// It reads twice, so that the text is paid for before it is made.
+func (b *heldBody) collect(read func(emit func([]byte)) (whole bool)) string {
+	size := 0
+	if !read(func(piece []byte) { size += len(piece) }) || !b.Reserve(size) {
+		return ""
+	}
+	var text strings.Builder
+	text.Grow(size)
+	if !read(func(piece []byte) { text.Write(piece) }) {
+		return ""
+	}
+	return text.String()
 }
 
 // readAhead reads from the client once. The caller holds mu.
 func (b *heldBody) readAhead() {
 	last := len(b.chunks) - 1
-	if last < 0 || len(b.chunks[last]) == cap(b.chunks[last]) {
+	if last < 0 || len(b.chunks[last].bytes) == cap(b.chunks[last].bytes) {
 		size := min(max(b.size, firstChunk), largestChunk)
-		if b.starved = bodyMemoryUsed.Add(int64(size)) > BodyMemory; b.starved {
-			bodyMemoryUsed.Add(-int64(size))
+		if !b.reserve(size) {
 			return
 		}
-		b.chunks, last = append(b.chunks, make([]byte, 0, size)), last+1
+		b.chunks, last = append(b.chunks, chunk{b.size, make([]byte, 0, size)}), last+1
 	}
-	chunk := b.chunks[last]
+	filled := b.chunks[last].bytes
 	b.mu.Unlock()
-	n, err := b.source.Read(chunk[len(chunk):cap(chunk)])
+	n, err := b.source.Read(filled[len(filled):cap(filled)])
 	b.mu.Lock()
 	if !b.sending {
-		b.chunks[last], b.size, b.end = chunk[:len(chunk)+n], b.size+n, err
+		b.chunks[last].bytes, b.size, b.end = filled[:len(filled)+n], b.size+n, err
 	}
 }
 
@@ -112,8 +166,8 @@ func (b *heldBody) Read(p []byte) (int, error) {
 	b.sending = true
 	if len(b.chunks) > 0 {
 		defer b.mu.Unlock()
-		n := copy(p, b.chunks[0][b.sent:])
-		if b.sent += n; b.sent == len(b.chunks[0]) {
+		n := copy(p, b.chunks[0].bytes[b.sent:])
+		if b.sent += n; b.sent == len(b.chunks[0].bytes) {
 			b.freeFirst()
 		}
 		return n, nil
@@ -127,28 +181,33 @@ func (b *heldBody) Read(p []byte) (int, error) {
 }
 
 func (b *heldBody) freeFirst() {
-	bodyMemoryUsed.Add(-int64(cap(b.chunks[0])))
-	b.chunks[0] = nil
+	b.memory.giveBack(cap(b.chunks[0].bytes))
+	b.chunks[0] = chunk{}
 	b.chunks, b.sent = b.chunks[1:], 0
 }
 
 // Close leaves a body that no backend has touched open for a retry, as Caddy does.
 func (b *heldBody) Close() error {
 	b.mu.Lock()
-	sending := b.sending
-	b.mu.Unlock()
-	if !sending {
+	if !b.sending {
+		b.mu.Unlock()
 		return nil
 	}
 	b.discard()
+	b.mu.Unlock()
 	return b.source.Close()
 }
 
-// discard makes every later read fail, so that no backend can take a part of the body for the whole.
+// discard makes every later read fail, so that no backend can take a part of the body for the whole. The caller holds mu.
 func (b *heldBody) discard() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
 	for b.sending, b.end = true, http.ErrBodyReadAfterClose; len(b.chunks) > 0; {
 		b.freeFirst()
 	}
+}
+
+func (b *heldBody) release() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.discard()
+	b.memory.close()
 }

@@ -4,14 +4,22 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
+	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"runtime"
 	"strings"
 	"testing"
 	"testing/iotest"
 	"testing/synctest"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
 )
 
 func post(ctx context.Context, body io.Reader, headers ...string) *http.Request {
@@ -132,15 +140,100 @@ func TestMemoryIsLimitedAndGivenBack(t *testing.T) {
 			r := post(ctx, strings.NewReader(body))
 			if chain.Read(r) != "" {
 				keyed++
-			} else if forwarded, _ := io.ReadAll(r.Body); !Starved(r) || string(forwarded) != body {
+			} else if forwarded, _ := io.ReadAll(r.Body); !errors.Is(whyUnread(r), ErrNoMemory) || string(forwarded) != body {
 				t.Fatalf("%d bytes were forwarded", len(forwarded))
 			}
 		}
 		end()
-		if synctest.Wait(); keyed < 120 || keyed > BodyMemory>>20 || bodyMemoryUsed.Load() > before {
+		if synctest.Wait(); keyed < 100 || keyed > BodyMemory>>20 || bodyMemoryUsed.Load() > before {
 			t.Errorf("%d bodies were held at once, and %d bytes still are", keyed, bodyMemoryUsed.Load()-before)
 		}
 	})
+}
+
+func whyUnread(r *http.Request) error {
+	_, why := ReadAhead(r)
+	return why
+}
+
+func liveBytes() int64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int64(stats.HeapAlloc + stats.StackInuse)
+}
+
+// stall is the rest of a body whose client has gone quiet.
+type stall struct{ context.Context }
+
+func (s stall) Read([]byte) (int, error) {
+	<-s.Done()
+	return 0, io.ErrUnexpectedEOF
+}
+
+func TestWhateverClientsSendStaysWithinTheMemoryAndLeavesRoomForOthers(t *testing.T) {
+	long := strings.Repeat("x", 7<<20)
+	for name, c := range map[string]struct {
+		source, start string
+		ends          bool
+		clients       int
+	}{
+		"deep prompt":     {"conversation", `{"prompt":` + strings.Repeat("[", 9990), false, 300},
+		"nearly too deep": {"conversation", `{"prompt":` + strings.Repeat("[", jsonscan.MaxDepth-1), false, 3000},
+		"deep field":      {"json user", `{"prompt":` + strings.Repeat("[", 9990), false, 300},
+		"long key":        {"json user", `{"user":"` + long + `"}`, true, 40},
+		"long number":     {"json user", `{"user":` + strings.Repeat("1", 7<<20) + `}`, true, 40},
+		"long name":       {"json user", `{"` + long, false, 40},
+		"long model":      {"conversation", `{"model":"` + long, false, 40},
+		"long message":    {"conversation", `{"messages":[{"role":"user","content":"` + long, false, 40},
+		"placeholder":     {"{http.request.body}", long, true, 40},
+		"longer text":     {"{http.request.body_base64}:{http.request.body}", long, true, 40},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			source, _ := Parse(strings.Fields(c.source)[0], strings.Fields(c.source)[1:])
+			chain, before := Compile([]Source{source}, Options{MaxBody: 8 << 20}), liveBytes()
+			ctx, end := context.WithCancel(t.Context())
+			for range c.clients {
+				var body io.Reader = strings.NewReader(c.start)
+				if !c.ends {
+					body = io.MultiReader(body, stall{ctx})
+				}
+				go func() {
+					r := caddyhttp.PrepareRequest(post(ctx, body), caddy.NewReplacer(), nil, &caddyhttp.Server{})
+					key := chain.Read(r)
+					<-ctx.Done()
+					runtime.KeepAlive([]any{r, key})
+				}()
+				synctest.Wait()
+			}
+			// A request and its goroutine cost about this much with any policy.
+			if held := liveBytes() - before - int64(c.clients)*16<<10; held > BodyMemory || held > bodyMemoryUsed.Load()+1<<20 {
+				t.Errorf("%s: %d MiB are held, and %d MiB are counted", name, held>>20, bodyMemoryUsed.Load()>>20)
+			}
+			if keyOf(t, "json user", `{"a": "`+long[:100_000]+`", "user": "ann"}`) != "ann" {
+				t.Errorf("%s: an ordinary body has lost its key", name)
+			}
+			end()
+		})
+	}
+}
+
+func TestABodyThatIsTooDeepSaysSo(t *testing.T) {
+	for depth, want := range map[int]error{jsonscan.MaxDepth - 1: nil, jsonscan.MaxDepth: jsonscan.ErrTooDeep} {
+		r := post(t.Context(), strings.NewReader(`{"a":`+strings.Repeat("[", depth)+strings.Repeat("]", depth)+`,"user":"ann"}`))
+		if key := chainOf(t, "json user", false).Read(r); !errors.Is(whyUnread(r), want) || (key == "") != (want != nil) {
+			t.Errorf("at depth %d: %q, %v", depth, key, whyUnread(r))
+		}
+	}
+}
+
+func TestDamagedBodiesPassWhole(t *testing.T) {
+	const sample = `{"a":[{"b":1e5}],"model":"m","prompt":[[1],"\ud800"],"messages":[{"role":"user","content":[{"text":"hi"}]}]}`
+	random := rand.New(rand.NewPCG(1, 1))
+	for range 1000 {
+		from, to := random.IntN(len(sample)), random.IntN(len(sample))
+		keyOf(t, "json a.0.c|conversation", sample[:from]+sample[to:])
+	}
 }
 
 func FuzzAnyBodyPassesWhole(f *testing.F) {

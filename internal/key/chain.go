@@ -72,9 +72,9 @@ func (s Source) reader(o Options) reader {
 	case "template":
 		return templateReader(s.Text, o.MaxBody)
 	case "json":
-		return bodyReader(o.MaxBody, valueAt(strings.Split(s.Path, ".")))
+		return jsonReader(o.MaxBody, valueAt(strings.Split(s.Path, ".")))
 	case "conversation":
-		return bodyReader(o.MaxBody, conversation)
+		return jsonReader(o.MaxBody, conversation)
 	}
 	return nil
 }

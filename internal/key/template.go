@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/caddyserver/caddy/v2"
 )
@@ -75,25 +76,33 @@ func expander(names []string, maxBody int, expand func(*caddy.Replacer, *http.Re
 		if !mayReadBody || r.Body == nil {
 			return expand(repl, r)
 		}
-		var whole []byte
-		read := false
-		body := func() []byte {
-			if !read {
-				var err error
-				if whole, err = io.ReadAll(peek(r, maxBody)); err != nil {
-					whole = nil
-				}
-				read = true
+		var body window
+		whole := sync.OnceValue(func() string {
+			body = peek(r, maxBody)
+			return body.collect(func(emit func([]byte)) bool {
+				_, _, err := body.readUntil(0, "", emit)
+				return errors.Is(err, io.EOF)
+			})
+		})
+		repl.Set(plain, lazyText(whole))
+		repl.Set(encoded, lazyText(sync.OnceValue(func() string {
+			if text := whole(); body.Reserve(base64.StdEncoding.EncodedLen(len(text))) {
+				return base64.StdEncoding.EncodeToString([]byte(text))
 			}
-			return whole
-		}
-		repl.Set(plain, lazyText(func() string { return string(body()) }))
-		repl.Set(encoded, lazyText(func() string { return base64.StdEncoding.EncodeToString(body()) }))
+			return ""
+		})))
 		key := expand(repl, r)
-		// Once the body has been read they stay, for header_up or a log to use.
-		if !read {
+		switch {
+		case body.heldBody == nil:
+			// Only once the body has been read do they stay, for header_up or a log to use.
 			repl.Delete(plain)
 			repl.Delete(encoded)
+		case key == whole():
+		case body.Reserve(len(key)):
+			// The replacer's text has room to spare, which would not be counted.
+			return strings.Clone(key)
+		default:
+			return ""
 		}
 		return key
 	}

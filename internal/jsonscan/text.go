@@ -1,0 +1,167 @@
+package jsonscan
+
+import (
+	"strings"
+	"unicode/utf16"
+	"unicode/utf8"
+)
+
+// Text reads a string as it decodes, or a number or literal as it is written, and skips any other value.
+// emit, which may be nil, gets the text in pieces that it must not keep.
+func (s *Scanner) Text(emit func(piece []byte)) {
+	if emit == nil {
+		emit = func([]byte) {}
+	}
+	switch s.Next() {
+	case String:
+		s.readString(emit)
+	case Number:
+		s.readNumber(emit)
+	case Literal:
+		s.readLiteral(emit)
+	default:
+		s.Skip()
+	}
+}
+
+// Word reads a short text, such as a role. Of a longer one it returns the start.
+func (s *Scanner) Word() string {
+	word := make([]byte, 0, 32)
+	s.Text(func(piece []byte) { word = append(word, piece[:min(len(piece), cap(word)-len(word))]...) })
+	return string(word)
+}
+
+// endsPlainText marks the bytes that do not stand for themselves in a string.
+var endsPlainText = func() (ends [256]bool) {
+	for c := range ends {
+		ends[c] = c < ' ' || c == '"' || c == '\\'
+	}
+	return ends
+}()
+
+func (s *Scanner) readString(emit func([]byte)) {
+	for s.expect('"'); s.err == nil; {
+		plain := len(s.rest)
+		for i, c := range s.rest {
+			if endsPlainText[c] {
+				plain = i
+				break
+			}
+		}
+		if plain > 0 {
+			emit(s.rest[:plain])
+			s.rest = s.rest[plain:]
+		}
+		switch c := s.peek(); {
+		case c == '"':
+			s.take()
+			return
+		case c == '\\':
+			s.take()
+			s.readEscape(emit)
+		case c < ' ':
+			s.fail(errSyntax)
+		}
+	}
+}
+
+// readEscape begins after the backslash. Half a surrogate pair becomes U+FFFD, as does a \u escape
+// that follows it and does not complete it. That decides keys, and so cannot change.
+func (s *Scanner) readEscape(emit func([]byte)) {
+	text, c := s.escaped[:0], s.take()
+	if c == 'u' {
+		r := s.readHex()
+		if !utf16.IsSurrogate(r) || s.peek() != '\\' {
+			emit(utf8.AppendRune(text, r))
+			return
+		}
+		s.take()
+		if c = s.take(); c == 'u' {
+			second := s.readHex()
+			if pair := utf16.DecodeRune(r, second); pair != utf8.RuneError {
+				emit(utf8.AppendRune(text, pair))
+			} else {
+				emit(utf8.AppendRune(utf8.AppendRune(text, r), second))
+			}
+			return
+		}
+		text = utf8.AppendRune(text, r)
+	}
+	if i := strings.IndexByte(`"\/bfnrt`, c); i >= 0 {
+		emit(append(text, "\"\\/\b\f\n\r\t"[i]))
+	} else {
+		s.fail(errSyntax)
+	}
+}
+
+func (s *Scanner) readHex() (r rune) {
+	for range 4 {
+		switch c := s.take(); {
+		case isDigit(c):
+			r = r<<4 | rune(c-'0')
+		case c|0x20 >= 'a' && c|0x20 <= 'f':
+			r = r<<4 | rune(c|0x20-'a'+10)
+		default:
+			s.fail(errSyntax)
+		}
+	}
+	return r
+}
+
+func isDigit(c byte) bool { return c >= '0' && c <= '9' }
+
+// accept reads the next byte if it is one of some.
+func (s *Scanner) accept(some string, emit func([]byte)) bool {
+	if strings.IndexByte(some, s.peek()) < 0 {
+		return false
+	}
+	emit(s.rest[:1])
+	s.take()
+	return true
+}
+
+func (s *Scanner) readDigits(emit func([]byte)) {
+	if !isDigit(s.peek()) {
+		s.fail(errSyntax)
+	}
+	for isDigit(s.peek()) {
+		n := 1
+		for n < len(s.rest) && isDigit(s.rest[n]) {
+			n++
+		}
+		emit(s.rest[:n])
+		s.rest = s.rest[n:]
+	}
+}
+
+func (s *Scanner) readNumber(emit func([]byte)) {
+	s.accept("-", emit)
+	if !s.accept("0", emit) {
+		s.readDigits(emit)
+	}
+	if s.accept(".", emit) {
+		s.readDigits(emit)
+	}
+	if s.accept("eE", emit) {
+		s.accept("+-", emit)
+		s.readDigits(emit)
+	}
+	if c := s.peek(); c != ',' && c != ']' && c != '}' && !isSpace(c) {
+		s.fail(errSyntax)
+	}
+}
+
+func (s *Scanner) readLiteral(emit func([]byte)) {
+	word := "null"
+	switch s.peek() {
+	case 't':
+		word = "true"
+	case 'f':
+		word = "false"
+	}
+	for i := range len(word) {
+		if !s.accept(word[i:i+1], emit) {
+			s.fail(errSyntax)
+		}
+	}
+}
