@@ -2,15 +2,18 @@ package consistentring
 
 import (
 	"context"
+	"iter"
 	"net/http"
 	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -23,38 +26,60 @@ const attemptVar = "consistent_ring.attempt"
 type attempt struct {
 	policy  *Selection
 	request *http.Request
-	// key is read once, since a retry carries the last attempt's header_up edits.
-	key      string
+	// key and session are read once, since a retry carries the last attempt's header_up edits. session is nil for a ring without pins.
+	key      key.Found
+	session  *session
 	picker   *cluster.Picker
 	selected *reverseproxy.Upstream
 	// earlier is the attempt before, by any policy, for the same client request.
 	earlier *attempt
-	// held is nil for an attempt that has nothing to give back at its end.
-	held    *heldTicket
-	member  int32
-	outcome balance.Outcome
+	// visit is nil for an attempt that has nothing to give back at its end.
+	visit *cluster.Visit
+	// closeStream is set once a stream has been answered.
+	closeStream func()
+	outcome     balance.Outcome
+	stage       stage
 	// retries is set if the attempt avoided the upstreams of those before it.
-	retries bool
+	retries, stream bool
 }
 
-type heldTicket struct {
-	cluster.Ticket
-	stop func() bool
-}
+type stage uint8
 
-// holdUntilTheEnd goes by the request's context, since Caddy tells a policy nothing of a request's end.
-func (a *attempt) holdUntilTheEnd(ticket cluster.Ticket) {
-	if ticket != (cluster.Ticket{}) {
-		held := &heldTicket{Ticket: ticket}
-		a.held, held.stop = held, context.AfterFunc(a.request.Context(), func() { held.End(false) })
+const (
+	selected stage = iota
+	answered
+	over
+)
+
+// latestAttempts gives those behind a request's last selection that are at a stage and have a visit. There are several if one ring is another's fallback.
+func latestAttempts(ctx context.Context, at stage) iter.Seq[*attempt] {
+	return func(yield func(*attempt) bool) {
+		latest, _ := caddyhttp.GetVar(ctx, attemptVar).(*attempt)
+		for a := latest; a != nil && a.selected != nil && a.request == latest.request && a.selected == latest.selected; a = a.earlier {
+			if a.stage == at && a.visit != nil && !yield(a) {
+				return
+			}
+		}
 	}
 }
 
-// abandon ends an attempt that has failed.
+// keep goes by the request's context, since Caddy tells a policy nothing of a request's end.
+func (a *attempt) keep(visit *cluster.Visit) {
+	switch {
+	case visit == nil:
+	case a.selected == nil || a.outcome == balance.Unavailable:
+		visit.End(true)
+	default:
+		a.visit = visit
+		context.AfterFunc(a.request.Context(), func() { visit.End(false) })
+	}
+}
+
+// abandon ends an attempt that is being retried.
 func (a *attempt) abandon() {
 	a.policy.revision.CountRetry(a.outcome)
-	if a.held != nil && a.held.stop() {
-		a.held.End(true)
+	if a.stage = over; a.visit != nil {
+		a.visit.End(true)
 	}
 }
 
@@ -107,15 +132,15 @@ func (a *attempt) placeholder(name string) (any, bool) {
 	if !ours {
 		return nil, false
 	}
-	switch placed := a.key != "" && a.picker != nil && a.picker.Table.Ring != nil; {
+	switch placed := a.key.Text != "" && a.picker != nil && a.picker.Table.Ring != nil; {
 	case name == "reason":
 		return a.outcome.String(), true
-	case name == "key_hash" && a.key != "":
-		return report.FormatHash(ring.NewKey(a.key).Hash()), true
+	case name == "key_hash" && a.key.Text != "":
+		return report.FormatHash(ring.NewKey(a.key.Text).Hash()), true
 	case name == "owner" && placed:
-		return a.picker.Table.Addresses[a.picker.Table.Ring.Owner(ring.NewKey(a.key))], true
+		return a.picker.Table.Addresses[a.picker.Table.Ring.Owner(ring.NewKey(a.key.Text))], true
 	case name == "replicas" && placed:
-		return strings.Join(a.picker.Table.Preferred(ring.NewKey(a.key), a.picker.Balancer.Replicas), ","), true
+		return strings.Join(a.picker.Table.Preferred(ring.NewKey(a.key.Text), a.picker.Balancer.Replicas), ","), true
 	}
 	return "", name == "key_hash" || name == "owner" || name == "replicas"
 }

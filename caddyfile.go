@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
@@ -33,6 +32,7 @@ var usages = map[string][]string{
 	"slow_start":     {"<duration>|off"},
 	"layout":         {"native|caddy|nginx|haproxy|varnish"},
 	"log_keys":       {},
+	"secret":         {"<text>"},
 }
 
 // UnmarshalCaddyfile sets up the policy from Caddyfile tokens. Syntax:
@@ -52,9 +52,17 @@ var usages = map[string][]string{
 //		layout native|caddy|nginx|haproxy|varnish
 //		log_keys
 //		max_body <size>
+//		secret <text>
 //		pin [<idle>] {
+//			hold <duration>|off
+//			linger <duration>|off
+//			strict
+//			place ring|fewest
 //			max <n>
-//			store memory | file [<folder>] | redis <url>
+//			store memory | file [<folder>] | redis <url> {
+//				tls_ca <file>
+//				tls_client <certificate file> <key file>
+//			}
 //		}
 //	}
 func (s *Selection) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
@@ -83,7 +91,7 @@ func (s *Selection) unmarshalOption(d *caddyfile.Dispenser, option string, lines
 	usage, fixedArgs := usages[option]
 	if !fixedArgs && !slices.Contains([]string{"key", "fallback", "backup", "pin"}, option) {
 		return d.Errf("unknown option %q; consistent_ring has key, fallback, name, vnodes, weight, identity, backup, "+
-			"balance_factor, headroom, replicas, slow_start, layout, log_keys, max_body and pin", d.Val())
+			"balance_factor, headroom, replicas, slow_start, layout, log_keys, max_body, secret and pin; hold, linger, strict, place, max and store go in the block of pin", d.Val())
 	}
 	if repeatable := option == "key" || option == "backup" || len(usage) == 2; !lines.Add(d, option, "") && !repeatable {
 		return d.Errf("%s: %w", option, errRepeated)
@@ -92,7 +100,8 @@ func (s *Selection) unmarshalOption(d *caddyfile.Dispenser, option string, lines
 	case "fallback":
 		return s.unmarshalFallback(d)
 	case "pin":
-		return s.unmarshalPin(d)
+		s.Pin = new(Pin)
+		return s.Pin.unmarshal(d)
 	}
 	args := d.RemainingArgs()
 	if d.NextBlock(d.Nesting()) {
@@ -150,6 +159,10 @@ func (s *Selection) setOption(option string, args []string) (err error) {
 		s.SlowStart, err = json.Marshal(strings.ToLower(strings.TrimSpace(args[0])))
 	case "layout":
 		s.Layout = strings.ToLower(strings.TrimSpace(args[0]))
+	case "secret":
+		if s.Secret = args[0]; s.Secret == "" {
+			err = errors.New("is empty; give a long random text, or remove the line")
+		}
 	case "log_keys":
 		s.LogKeys = true
 	}
@@ -178,37 +191,6 @@ func (s *Selection) unmarshalFallback(d *caddyfile.Dispenser) error {
 		return d.Errf("fallback: %s is not a selection policy", name)
 	}
 	s.FallbackRaw = caddyconfig.JSONModuleObject(module, "policy", name, nil)
-	return nil
-}
-
-// unmarshalPin never repeats a store's arguments, which may hold a password.
-func (s *Selection) unmarshalPin(d *caddyfile.Dispenser) (err error) {
-	s.Pin = new(Pin)
-	if args := d.RemainingArgs(); len(args) > 0 {
-		idle, err := caddy.ParseDuration(strings.ToLower(strings.TrimSpace(args[0])))
-		if err != nil || idle <= 0 || len(args) > 1 {
-			return d.Errf(`pin: takes only an idle time, as in "pin 30m"; max and store go in its block`)
-		}
-		s.Pin.Idle = caddy.Duration(idle)
-	}
-	for nesting := d.Nesting(); d.NextBlock(nesting); {
-		switch option, args := strings.ToLower(d.Val()), d.RemainingArgs(); {
-		case option == "max" && s.Pin.Max != nil, option == "store" && s.Pin.Store != "":
-			return d.Errf("pin: %s %w", option, errRepeated)
-		case option == "max" && len(args) == 1:
-			if s.Pin.Max, err = parseInt(args[0]); err != nil {
-				return d.Errf("pin: max: %w", err)
-			}
-		case option == "store" && len(args) == 1:
-			s.Pin.Store = strings.ToLower(args[0])
-		case option == "store" && len(args) == 2 && isWord(args[0], "file"):
-			s.Pin.Store, s.Pin.Folder = "file", args[1]
-		case option == "store" && len(args) == 2 && isWord(args[0], "redis"):
-			s.Pin.Store, s.Pin.URL = "redis", args[1]
-		default:
-			return d.Err(`pin: its block takes "max <n>" and "store memory", "store file [<folder>]" or "store redis <url>"`)
-		}
-	}
 	return nil
 }
 

@@ -22,8 +22,10 @@ var generations = caddy.NewUsagePool()
 // generation ties the rings of one config to that config's life.
 type generation struct {
 	*cluster.Stage
-	// hasPins is set once a ring_learn has found a ring with pins in the config.
-	hasPins bool
+	// servesLearners is set once the config is known to have a ring that ring_learn is of use to.
+	servesLearners bool
+	// learnedIn has the servers and subroutes in which a ring_learn has been provisioned so far.
+	learnedIn map[scope]bool
 	// events and queue are nil for a policy that is provisioned outside a config.
 	events *caddyevents.App
 	queue  chan func()
@@ -31,9 +33,8 @@ type generation struct {
 
 // join adds the policy's ring to its config.
 func (s *Selection) join(ctx caddy.Context, d cluster.Definition) (err error) {
-	if s.generation, err = generationOf(ctx); err != nil {
-		return err
-	}
+	s.generation.servesLearners = s.generation.servesLearners || s.servesLearners()
+	d.Exiting = caddy.Exiting
 	d.Retired = func() bool { return ctx.Err() != nil }
 	d.Logger = ctx.Logger()
 	d.Emit = func(ring string, t report.Transition) { s.generation.emit(ctx, d.Logger, ring, t) }
@@ -47,11 +48,11 @@ func generationOf(ctx caddy.Context) (*generation, error) {
 	app, _ := ctx.AppIfConfigured("events")
 	events, inConfig := app.(*caddyevents.App)
 	if !inConfig {
-		return &generation{Stage: cluster.NewLoneStage()}, nil
+		return &generation{Stage: cluster.NewLoneStage(), learnedIn: map[scope]bool{}}, nil
 	}
 	shared, _, err := generations.LoadOrNew(events, func() (caddy.Destructor, error) {
 		// The queue has room for a whole pool being replaced at once.
-		g := &generation{Stage: cluster.Process.NewStage(), events: events, queue: make(chan func(), 2*ring.MaxMembers)}
+		g := &generation{Stage: cluster.Process.NewStage(), learnedIn: map[scope]bool{}, events: events, queue: make(chan func(), 2*ring.MaxMembers)}
 		return g, events.On("started", g)
 	})
 	if err != nil {

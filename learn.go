@@ -1,11 +1,12 @@
 package consistentring
 
 import (
+	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
+	"maps"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/learn"
 )
 
 // learner pins an id that a backend issues to that backend, before the client can see it.
@@ -28,9 +30,7 @@ type learner struct {
 	// A regular expression whose first group is the id. `body` needs one, and `header` may have one.
 	Regexp string `json:"regexp,omitempty"`
 
-	// sources is nil for a bare learner.
-	sources    []key.Source
-	pattern    *regexp.Regexp
+	rule       *learn.Rule
 	generation *generation
 }
 
@@ -38,8 +38,6 @@ type learner struct {
 func (*learner) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.handlers.ring_learn", New: func() caddy.Module { return new(learner) }}
 }
-
-const learnUsage = `write "ring_learn" alone, or with "cookie <name>", "header <field> [<regexp>]" or "body <regexp>"`
 
 // parseLearner sets up the handler from Caddyfile tokens. Syntax:
 //
@@ -52,59 +50,62 @@ func parseLearner(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
 		fields = slices.Delete(fields, 1, 2)
 	}
 	if len(args) > len(fields) || h.NextBlock(0) {
-		return nil, h.Errf("ring_learn: too many arguments; %s, and quote a regexp with spaces", learnUsage)
+		return nil, h.Errf("ring_learn: too many arguments; %s, and quote a regexp with spaces", learn.Usage)
 	}
 	for i, arg := range args {
 		*fields[i] = arg
 	}
-	if err := l.compile(); err != nil {
+	if _, err := learn.Parse(l.Source, l.Name, l.Regexp); err != nil {
 		return nil, h.Errf("ring_learn: %w", err)
 	}
+	l.Source = strings.ToLower(strings.TrimSpace(l.Source))
 	return l, nil
 }
 
-func (l *learner) compile() (err error) {
-	switch l.Source = strings.ToLower(strings.TrimSpace(l.Source)); {
-	case l.Source == "" && l.Name+l.Regexp == "":
-		return nil
-	case l.Source == "body" && l.Name == "" && l.Regexp != "":
-	case l.Source == "cookie" && l.Regexp == "", l.Source == "header":
-		source, err := key.Source{Source: l.Source, Name: l.Name}.Clean()
-		if l.sources = []key.Source{source}; err != nil || l.Regexp == "" {
-			return err
-		}
-	default:
-		return errors.New(learnUsage)
-	}
-	if l.pattern, err = regexp.Compile(l.Regexp); err != nil {
-		return fmt.Errorf("%w; use Go's syntax, in backticks, as in `\"sid\":\"([^\"]+)\"`", err)
-	}
-	if l.pattern.NumSubexp() == 0 {
-		return fmt.Errorf("the regexp %q has no group; put parentheses around the part that is the id", l.Regexp)
-	}
-	return nil
-}
-
-// Provision refuses a config in which there is no pin to learn.
+// Provision refuses a config in which the handler would have nothing to do.
 func (l *learner) Provision(ctx caddy.Context) (err error) {
-	if err := l.compile(); err != nil {
+	if l.rule, err = learn.Parse(l.Source, l.Name, l.Regexp); err != nil {
 		return err
 	}
 	if l.generation, err = generationOf(ctx); err != nil {
 		return err
 	}
-	if g := l.generation; !g.hasPins {
-		if g.hasPins = g.Pinned() || awaitsPinnedRing(ctx); !g.hasPins {
-			return errors.New(`there is no ring with pins to learn for; add "pin" to the block of lb_policy consistent_ring, or remove ring_learn`)
-		}
+	g, scopes := l.generation, scopesOf(ctx)
+	g.learnedIn[scopes[len(scopes)-1]] = true
+	if g.servesLearners = g.servesLearners || awaitsRing(ctx); !g.servesLearners {
+		return errors.New(`there is no ring with pins to learn for, nor one that reads bodies; add "pin" to the block of lb_policy consistent_ring, or remove ring_learn`)
 	}
 	return nil
 }
 
-var pinInJSON = regexp.MustCompile(`"pin"\s*:\s*\{`)
+func (s *Selection) servesLearners() bool {
+	// Options that are wrong get their own error.
+	sources, err := s.sources()
+	return err != nil || s.Pin != nil || slices.ContainsFunc(sources, func(source key.Source) bool { return source.IsSession() || source.InBody() })
+}
 
-// awaitsPinnedRing looks through the routes that Caddy has yet to provision, as a ring mostly comes after its learner.
-func awaitsPinnedRing(ctx caddy.Context) bool {
+// hasRingForLearners looks through handlers in JSON.
+func hasRingForLearners(raw json.RawMessage) bool {
+	if !bytes.Contains(raw, []byte(`"consistent_ring"`)) {
+		return false
+	}
+	var object map[string]json.RawMessage
+	var list []json.RawMessage
+	if json.Unmarshal(raw, &object) != nil {
+		_ = json.Unmarshal(raw, &list)
+	}
+	if string(object["policy"]) == `"consistent_ring"` {
+		var s Selection
+		_ = json.Unmarshal(object["key"], &s.Key)
+		if object["pin"] != nil || s.servesLearners() {
+			return true
+		}
+	}
+	return slices.ContainsFunc(slices.AppendSeq(list, maps.Values(object)), hasRingForLearners)
+}
+
+// awaitsRing looks through the routes that Caddy has yet to provision, as a ring mostly comes after its learner.
+func awaitsRing(ctx caddy.Context) bool {
 	modules := ctx.Modules()
 	at := slices.IndexFunc(modules, func(m caddy.Module) bool { return caddy.GetModuleID(m) == "http" })
 	if at < 0 {
@@ -117,7 +118,7 @@ func awaitsPinnedRing(ctx caddy.Context) bool {
 			routes = append(routes, *named)
 		}
 		for _, route := range routes {
-			if slices.ContainsFunc(route.HandlersRaw, func(raw json.RawMessage) bool { return pinInJSON.Match(raw) }) {
+			if slices.ContainsFunc(route.HandlersRaw, hasRingForLearners) {
 				return true
 			}
 		}
@@ -133,15 +134,67 @@ func (l *learner) Cleanup() error {
 	return l.generation.leave()
 }
 
+// frontVar is the request variable that holds a front.
+const frontVar = "consistent_ring.front"
+
+// front has the ring_learn handlers that a request has passed.
+type front struct {
+	// request is the one that handle_errors will get.
+	request  *http.Request
+	learners []*headerReader
+}
+
+// String keeps the request out of anything that prints its variables.
+func (*front) String() string { return "ring_learn" }
+
+func frontOf(ctx context.Context) *front {
+	f, _ := caddyhttp.GetVar(ctx, frontVar).(*front)
+	return f
+}
+
 func (l *learner) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	answer := &answerReader{ResponseWriterWrapper: caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, learner: l, request: r}
-	// The proxy panics to abort an answer.
-	defer answer.release()
-	err := next.ServeHTTP(answer, r)
-	if err == nil {
-		answer.search(true)
+	f := frontOf(r.Context())
+	if f == nil {
+		f = &front{request: r}
+		caddyhttp.SetVar(r.Context(), frontVar, f)
 	}
+	reader := &headerReader{ResponseWriterWrapper: caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, rule: l.rule, request: r}
+	f.learners = append(f.learners, reader)
+	err := next.ServeHTTP(reader, r)
+	reader.returned = true
 	return err
+}
+
+// headerReader learns from an answer's header as the client will get it, and changes nothing.
+type headerReader struct {
+	caddyhttp.ResponseWriterWrapper
+	rule           *learn.Rule
+	request        *http.Request
+	read, returned bool
+}
+
+func (h *headerReader) WriteHeader(status int) {
+	if status >= http.StatusOK || status == http.StatusSwitchingProtocols {
+		h.readHeader(status)
+	}
+	h.ResponseWriter.WriteHeader(status)
+}
+
+func (h *headerReader) Write(b []byte) (int, error) {
+	h.readHeader(http.StatusOK)
+	return h.ResponseWriter.Write(b)
+}
+
+func (h *headerReader) readHeader(status int) {
+	if h.read {
+		return
+	}
+	h.read = true
+	for a := range latestAttempts(h.request.Context(), answered) {
+		if a.policy.learning != nil {
+			a.lesson(status, h.Header()).ReadHeader(h.rule)
+		}
+	}
 }
 
 var (

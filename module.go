@@ -17,6 +17,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cli"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/learn"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
 )
@@ -84,12 +85,17 @@ type Selection struct {
 	// The most bytes of a request's body that are read to find its key. Default: 8 MiB.
 	MaxBody *int `json:"max_body,omitempty"`
 
-	// Keeps each key on the upstream that it first went to, until that fails or is removed.
+	// Keeps each key on the upstream that it first went to, until that fails or is removed. A session source implies it.
 	Pin *Pin `json:"pin,omitempty"`
 
+	// Signs the cookie of the `browser` source. It may be an `{env.*}` placeholder.
+	Secret string `json:"secret,omitempty"`
+
 	keys key.Chain
-	// plainSources is what ring_learn goes by.
-	plainSources []key.Source
+	// learning is nil for a ring without pins.
+	learning *learn.Ring
+	// These describe the proxy that the policy is in.
+	buffersBodies, holdsWithoutRetries bool
 	// fallback is nil unless one is configured.
 	fallback   reverseproxy.Selector
 	generation *generation
@@ -103,31 +109,13 @@ type Selection struct {
 	scope []string
 }
 
-// Pin holds the options of a ring's pins.
-type Pin struct {
-	// How long a pin lasts after its key's last request. Default: 30m.
-	Idle caddy.Duration `json:"idle,omitempty"`
-
-	// The most pins that this process holds. Default: 1,000,000.
-	Max *int `json:"max,omitempty"`
-
-	// Where pins and drains are kept: `memory`, `file`, which is the default, or `redis`.
-	Store string `json:"store,omitempty"`
-
-	// The folder of a `file` store. Default: `consistent_ring` in Caddy's data folder.
-	Folder string `json:"folder,omitempty"`
-
-	// The server of a `redis` store, as `redis://` or `rediss://`. It may hold `{env.*}` placeholders.
-	URL string `json:"url,omitempty"`
-}
-
 // KeySource is one place to look for a request's key.
 type KeySource struct {
-	// One of `header`, `cookie`, `query`, `uri`, `path`, `host`, `client_ip`,
-	// `normalized_uri`, `json`, `conversation` and `template`.
+	// One of `header`, `cookie`, `query`, `form`, `json`, `conversation`, `prompt`, `uri`, `normalized_uri`, `path`, `path_regexp`,
+	// `host`, `client_ip` and `template`, or a session source: `browser`, `socketio`, `signalr`, `mcp`, `tus` or `responses`.
 	Source string `json:"source"`
 
-	// The name of the header, cookie or query parameter.
+	// The name of the header, cookie, query parameter or form field, or of the cookie that `browser` sets.
 	Name string `json:"name,omitempty"`
 
 	// The query parameters that `normalized_uri` leaves out. A final `*` matches any ending.
@@ -139,6 +127,12 @@ type KeySource struct {
 
 	// Where a `json` source finds its string or number, as in `metadata.user_id` or `params.0.id`.
 	Path string `json:"path,omitempty"`
+
+	// The regular expression of `path_regexp`, whose first group is the key.
+	Regexp string `json:"regexp,omitempty"`
+
+	// The path that the uploads of `tus` are under.
+	Prefix string `json:"prefix,omitempty"`
 }
 
 // UnmarshalJSON lets headroom be "auto", which is the same as leaving it out.
@@ -190,12 +184,22 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 		return err
 	}
 	if definition.Pin != nil {
-		if err := expandStore(definition.Pin); err != nil {
+		if err := expandPin(definition.Pin); err != nil {
+			return err
+		}
+		s.learning = learn.For(s.keys.Sources, func(finding learn.Finding) { s.revision.Note(signs[finding]) })
+	}
+	if s.generation, err = generationOf(ctx); err != nil {
+		return err
+	}
+	if parent != nil {
+		if err := s.attach(ctx, parent, &definition); err != nil {
 			return err
 		}
 	}
 	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
 		s.describeServer(server, &definition)
+		s.cautionOfCutBodies(ctx, server, &definition)
 	}
 	s.nested = slices.ContainsFunc(ctx.Modules(), func(m caddy.Module) bool {
 		outer, isRing := m.(*Selection)
@@ -211,6 +215,16 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 	return s.join(ctx, definition)
 }
 
+// attach adds what the policy needs of its proxy beyond the pool.
+func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *cluster.Definition) error {
+	retries := parent.LoadBalancing.Retries > 0 || parent.LoadBalancing.TryDuration > 0
+	s.buffersBodies, s.holdsWithoutRetries = parent.RequestBuffers != 0, d.Pin != nil && d.Pin.Hold > 0 && !retries
+	if d.Pin == nil && !d.Prompts {
+		return nil
+	}
+	return watchTransport(ctx, parent)
+}
+
 // define checks the options against the parent's pool. The parent may be nil.
 func (s *Selection) define(parent *reverseproxy.Handler) (cluster.Definition, error) {
 	definition, sources, err := s.compile()
@@ -219,9 +233,7 @@ func (s *Selection) define(parent *reverseproxy.Handler) (cluster.Definition, er
 	}
 	s.keys = key.Compile(sources, key.Options{Verbatim: definition.Placement.Layout != "native", MaxBody: s.maxBody()})
 	definition.NoKeyCause, definition.OneKeyCause = s.keys.NoKeyCause(), s.keys.OneKeyCause()
-	for _, source := range sources {
-		s.plainSources = append(s.plainSources, source.Plain())
-	}
+	definition.CookiesOnly, definition.Prompts = len(sources) == 1 && s.keys.Browser == 0, s.keys.Prompt != key.NoSource
 	err = s.describePool(parent, &definition)
 	return definition, err
 }

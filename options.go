@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -17,7 +16,6 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -27,9 +25,6 @@ const (
 	maxText     = 256
 
 	defaultMaxBody = 8 << 20
-	defaultIdle    = 30 * time.Minute
-	defaultMaxPins = 1_000_000
-	mostPins       = 1_000_000_000
 )
 
 // compile checks every option as far as that takes no pool, and fills in the defaults.
@@ -48,12 +43,12 @@ func (s *Selection) compile() (d cluster.Definition, sources []key.Source, err e
 	d.Rule.Headroom, failures[3] = inRange("headroom", s.Headroom, d.Rule.Headroom, 0, maxHeadroom)
 	d.Rule.Replicas, failures[4] = inRange("replicas", s.Replicas, 1, 1, ring.MaxMembers)
 	d.Rule.Factor, failures[5] = balanceFactor(s.BalanceFactor)
-	d.Rule.SlowStart, failures[6] = slowStart(s.SlowStart)
+	d.Rule.SlowStart, failures[6] = durationOrOff("slow_start", s.SlowStart)
 	d.Placement.Weight, failures[7] = byUpstream("weight", s.Weight, cleanWeight)
 	d.Placement.Identity, failures[8] = byUpstream("identity", s.Identity, cleanText)
 	d.Placement.Backup, failures[9] = backups(s.Backup)
 	_, failures[10] = inRange("max_body", s.MaxBody, 0, 1, key.BodyMemory/2)
-	d.Pin, failures[11] = s.pinOptions(d.Rule.Replicas)
+	d.Pin, failures[11] = s.pinOptions(sources, d.Rule.Replicas)
 	if err := cmp.Or(failures[:]...); err != nil {
 		return d, nil, err
 	}
@@ -108,10 +103,10 @@ func balanceFactor(raw json.RawMessage) (float64, error) {
 	return factor, nil
 }
 
-func slowStart(raw json.RawMessage) (time.Duration, error) {
+func durationOrOff(option string, raw json.RawMessage) (time.Duration, error) {
 	var duration caddy.Duration
 	if raw != nil && !isWord(string(raw), "off") && (json.Unmarshal(raw, &duration) != nil || duration < 0) {
-		return 0, placement.Refuse("slow_start", "%s is not a duration of 0 or more; use one like 30s, or off", raw)
+		return 0, placement.Refuse(option, "%s is not a duration of 0 or more; use one like 30s, or off", raw)
 	}
 	return time.Duration(duration), nil
 }
@@ -147,57 +142,6 @@ func backups(typed []string) ([]string, error) {
 	}
 	addresses, err := byUpstream("backup", listed, cleanWeight)
 	return slices.Sorted(maps.Keys(addresses)), err
-}
-
-func (s *Selection) pinOptions(replicas int) (o *pin.Options, err error) {
-	p := s.Pin
-	if p == nil {
-		return nil, nil
-	}
-	o = &pin.Options{
-		Idle: cmp.Or(time.Duration(p.Idle), defaultIdle), Store: cmp.Or(strings.ToLower(strings.TrimSpace(p.Store)), "file"),
-		Folder: strings.TrimSpace(p.Folder), URL: strings.TrimSpace(p.URL),
-	}
-	switch {
-	case len(s.Key) == 0:
-		err = errors.New(`needs a key source, since pinning every URI is seldom meant; name one, as in "consistent_ring cookie session"`)
-	case replicas > 1:
-		err = errors.New("keeps a key on one member, so it cannot go with replicas above 1; remove one of them")
-	case o.Idle < time.Second:
-		err = fmt.Errorf("the idle time %s is out of range; use 1s or more, as in 30m", o.Idle)
-	case o.Store != "memory" && o.Store != "file" && o.Store != "redis":
-		// It is not repeated, since it may be a URL with a password.
-		err = errors.New("the store is unknown; use memory, file [<folder>] or redis <url>")
-	case o.Folder != "" && o.Store != "file", o.URL != "" && o.Store != "redis":
-		err = errors.New("a folder goes only with store file, and a url only with store redis")
-	case o.Store == "redis" && !strings.Contains(o.URL, "{"):
-		err = pin.CheckURL(o.URL)
-	}
-	if err == nil {
-		o.Max, err = inRange("max", p.Max, defaultMaxPins, 1, mostPins)
-	}
-	if err != nil {
-		return nil, &placement.OptionError{Option: "pin", Err: err}
-	}
-	return o, nil
-}
-
-// expandStore fills in what depends on the process that will use the store.
-func expandStore(o *pin.Options) error {
-	for _, text := range [...]*string{&o.Folder, &o.URL} {
-		expanded, err := caddy.NewReplacer().ReplaceOrErr(*text, true, false)
-		if err != nil {
-			return placement.Refuse("pin", "store: %w; set it for the Caddy process", err)
-		}
-		*text = strings.TrimSpace(expanded)
-	}
-	if o.Store == "file" && o.Folder == "" {
-		o.Folder = filepath.Join(caddy.AppDataDir(), "consistent_ring")
-	}
-	if err := pin.CheckURL(o.URL); o.Store == "redis" && err != nil {
-		return &placement.OptionError{Option: "pin", Err: err}
-	}
-	return nil
 }
 
 var errRepeated = errors.New("is repeated; keep one")

@@ -40,6 +40,9 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Defini
 	// The signature covers what decides where a ring sends requests, and nothing else of the handler.
 	d.Signature = digest(d.Placement, d.Rule, d.LogKeys, d.Pin, s.MaxBody, s.FallbackRaw, parent.Upstreams, parent.DynamicUpstreamsRaw, parent.HealthChecks, parent.CBRaw)
 	d.ActiveVerdict, d.FailDuration = judgingTimes(parent)
+	if d.FailDuration > 0 {
+		d.MaxFails = max(parent.HealthChecks.Passive.MaxFails, 1)
+	}
 	s.listed = parent.Upstreams
 	if parent.DynamicUpstreamsRaw != nil {
 		s.scope = requestPlaceholders(parent.DynamicUpstreamsRaw)
@@ -145,5 +148,5 @@ func (s *Selection) view(pool reverseproxy.UpstreamPool, r *http.Request) (*clus
 			}
 		}
 	}
-	return cluster.Seat(s.revision, id, pool, trusted), pool
+	return cluster.ViewOf(s.revision, id, pool, trusted), pool
 }

@@ -7,19 +7,19 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
 // selection is the work of one Select.
 type selection struct {
 	attempt *attempt
-	request balance.Request
+	request cluster.Request
 	route   cluster.Route
 	view    *cluster.View
 	// pool is what may be chosen from. whole is the handler's pool, which another ring may have narrowed for its fallback.
@@ -30,47 +30,66 @@ type selection struct {
 // Select returns the upstream for a request, or nil if none is available.
 func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w http.ResponseWriter) *reverseproxy.Upstream {
 	a := &attempt{policy: s, request: r}
-	n := selection{attempt: a, request: balance.Request{Stream: isStream(r), Dice: rand.Uint64()}}
+	n := selection{attempt: a}
 	n.vars, _ = r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
 	a.earlier, _ = n.vars[attemptVar].(*attempt)
+	var unread error
 	failed := a.retried()
 	if failed != nil {
-		a.key, n.request.Tried = failed.key, failed.tried()
+		a.key, a.session, a.stream, n.request.Tried = failed.key, failed.session, failed.stream, failed.tried()
 		failed.abandon()
 	} else {
-		a.key = s.keys.Read(r)
+		a.stream, unread = isStream(r, n.vars), a.read(w)
 	}
-	if n.request.Key = ring.NewKey(a.key); a.key == "" {
-		n.request.Key = ring.NewKey(strconv.FormatUint(n.request.Dice, 36))
-	}
+	n.describe()
 
-	if s.seat(&n, pool); n.view != nil {
+	if s.findView(&n, pool); n.view != nil {
 		defer n.view.Release()
-		a.picker, n.request.Upstreams = n.view.Picker, n.view.Upstreams
+		n.route.Picker, n.request.Upstreams = n.view.Picker, n.view.Upstreams
 	}
 	if s.choose(&n, w); a.selected == nil && n.request.Tried != nil {
 		// Every available upstream has failed once. Start over, or lb_try_duration could never succeed.
-		n.request.Tried = nil
+		if n.request.Tried = nil; n.view != nil {
+			n.request.Upstreams, n.request.Leaving = n.view.Upstreams, nil
+		}
 		s.choose(&n, w)
 	}
 
-	a.member, a.outcome, a.retries = int32(n.route.Member), n.route.Outcome, n.request.Tried != nil
-	delegated := a.publish(n.vars)
+	a.picker, a.outcome, a.retries = n.route.Picker, n.route.Outcome, n.request.Tried != nil
 	// A fallback that is a ring too has counted the request's load already.
-	if n.route.Member != ring.None && !delegated {
-		n.view.Begin(&n.request, &n.route)
-		a.holdUntilTheEnd(n.route.Ticket)
-	}
-	s.revision.Count(a.picker, &n.request, &n.route)
-	if _, unread := key.ReadAhead(r); failed == nil && unread != nil {
-		s.revision.CountUnreadBody()
+	delegated := a.publish(n.vars)
+	n.route.Begin(&n.request, !delegated)
+	a.keep(n.request.Visit)
+	s.revision.Count(&n.request.Request, &n.route)
+	if failed == nil {
+		a.countKey(unread)
 	}
 	return a.selected
 }
 
+func (n *selection) describe() {
+	a, r := n.attempt, &n.request
+	r.Context, r.Basis, r.Prompt, r.Stream, r.Dice = a.request.Context(), a.basis(), a.key.Prompt, a.stream, rand.Uint64()
+	switch r.Key = ring.NewKey(a.key.Text); r.Basis {
+	case cluster.ByChance:
+		r.Key = ring.NewKey(strconv.FormatUint(r.Dice, 36))
+	case cluster.ByCookie:
+		r.Cookie = a.session.cookie
+	}
+}
+
+// streamVar is the request variable with which an operator marks streams.
+const streamVar = "ring_stream"
+
 // isStream reports whether a request stays open without giving its backend work. By now
 // Caddy has made an upgrade of an extended CONNECT. An offer of h2c comes with ordinary requests.
-func isStream(r *http.Request) bool {
+func isStream(r *http.Request, vars map[string]any) bool {
+	if marked := vars[streamVar]; marked != nil && isWord(caddy.ToString(marked), "true") {
+		return true
+	}
+	if method := r.Header["Mcp-Method"]; len(method) > 0 && method[0] == "subscriptions/listen" {
+		return true
+	}
 	if upgrade := r.Header["Upgrade"]; len(upgrade) > 0 && !strings.EqualFold(upgrade[0], "h2c") {
 		return true
 	}
@@ -80,7 +99,7 @@ func isStream(r *http.Request) bool {
 	})
 }
 
-func (s *Selection) seat(n *selection, pool reverseproxy.UpstreamPool) {
+func (s *Selection) findView(n *selection, pool reverseproxy.UpstreamPool) {
 	if s.nested {
 		if whole, narrowed := n.vars[wholePoolVar].(reverseproxy.UpstreamPool); narrowed {
 			if n.view, n.whole = s.view(whole, n.attempt.request); n.view != nil {
@@ -97,28 +116,23 @@ func (s *Selection) seat(n *selection, pool reverseproxy.UpstreamPool) {
 func (s *Selection) choose(n *selection, w http.ResponseWriter) {
 	a := n.attempt
 	n.route.Choice = balance.Choice{Member: ring.None, Owner: ring.None, Outcome: balance.Keyless}
-	switch hasKey := a.key != ""; {
-	case len(n.pool) == 0:
+	switch hasKey := n.request.Basis != cluster.ByChance; {
+	case len(n.pool) == 0 && (!hasKey || n.view == nil || !n.view.Pinned()):
 		if hasKey {
 			n.route.Outcome = balance.Unavailable
 		}
-		return
-	case n.view.Table.Ring == nil || !hasKey && s.fallback != nil:
+	case len(n.pool) > 0 && (n.view.Table.Ring == nil || !hasKey && s.fallback != nil):
 		if hasKey {
 			n.route.Outcome = balance.BadPool
 		}
 		if a.selected = s.fallBack(n, w); a.selected != nil {
 			if member, known := n.view.Table.MemberAt(a.selected.Dial); known {
-				n.route.Member = member
+				n.route.Member, n.route.Upstream = member, a.selected
 			}
 		}
-		return
-	case hasKey:
-		n.route = n.view.Pick(&n.request)
 	default:
-		n.route.Member = n.view.Balancer.Pick(&n.request).Member
-	}
-	if n.route.Member != ring.None {
-		a.selected = n.view.Upstreams[n.route.Member].(*reverseproxy.Upstream)
+		// An empty pool may still have members that linger.
+		n.route = n.view.Route(&n.request)
+		a.selected, _ = n.route.Upstream.(*reverseproxy.Upstream)
 	}
 }

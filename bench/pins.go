@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 )
 
 const million = 1_000_000
@@ -28,11 +29,11 @@ var pinMembers = []pin.Member{pin.Named("10.0.0.1:8080"), pin.Named("10.0.0.2:80
 // visit is what one request does to a table. It reports whether the key had a pin.
 func visit(table *pin.Table, key int) bool {
 	digest := pin.DigestOf("", strconv.Itoa(key))
-	hold, found := table.Open(digest)
+	use, found := table.Open(digest)
 	if !found {
-		hold, _ = table.Swap(digest, pin.Member{}, pinMembers[key%len(pinMembers)])
+		use, _ = table.Swap(pin.Record{Digest: digest, Member: pinMembers[key%len(pinMembers)]})
 	}
-	hold.Release()
+	use.Release()
 	return found
 }
 
@@ -56,22 +57,22 @@ func waitsDuring(table *pin.Table, work func()) string {
 }
 
 func pinCost(s settings) error {
-	o, own := pin.Options{Idle: time.Hour, Max: million, Store: "file", Folder: filepath.Join(s.dir, "pins")}, pin.Local{Running: true}
+	o, folder, own := pin.Limits{Idle: time.Hour, Max: million, Saved: true}, filepath.Join(s.dir, "pins"), pin.Local{Running: true}
 	empty, table := liveHeap(), pin.NewTable(o)
 	for key := range million {
 		visit(table, key)
 	}
-	store := pin.Open(table, "bench", o)
+	store := filestore.Open(table, "bench", folder)
 	var saved error
 	saving := waitsDuring(table, func() { _, saved = store.Sync(own) })
 	held := liveHeap() - empty
-	file, err := os.Stat(filepath.Join(o.Folder, "bench.pins"))
+	file, err := os.Stat(filepath.Join(folder, "bench.pins"))
 	if err := errors.Join(saved, err, store.Close(own)); err != nil {
 		return err
 	}
 
 	table = pin.NewTable(o)
-	store = pin.Open(table, "bench", o)
+	store = filestore.Open(table, "bench", folder)
 	start := time.Now()
 	_, err = store.Sync(own)
 	loading := time.Since(start)
@@ -79,7 +80,7 @@ func pinCost(s settings) error {
 		return err
 	}
 	const users = million / 2
-	o.Store = "memory"
+	o.Saved = false
 	table.Configure(o)
 	for key := range users {
 		if !visit(table, key) {

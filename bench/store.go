@@ -3,27 +3,23 @@ package main
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
-	"os/exec"
 	"regexp"
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/gomodule/redigo/redis"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 // storeMeter reads a server's own statistics.
 type storeMeter struct {
-	redis.Conn
+	rig.Redis
 	err error
 }
 
 func (m *storeMeter) read(field string) float64 {
-	info, err := redis.String(m.Do("INFO", "everything"))
+	info, err := m.Do("INFO", "everything").ToString()
 	m.err = errors.Join(m.err, err)
 	match := regexp.MustCompile(field + `([\d.]+)`).FindStringSubmatch(info)
 	if match == nil {
@@ -35,10 +31,12 @@ func (m *storeMeter) read(field string) float64 {
 
 type storeUse struct{ trips, writes, cpu, bytes float64 }
 
-// now leaves heartbeats, which each run one HSETNX, out of the round trips.
+// now leaves heartbeats, which each run three HINCRBYs, out of the round trips.
 func (m *storeMeter) now() storeUse {
 	return storeUse{
-		m.read("cmdstat_evalsha:calls=") - m.read("cmdstat_hsetnx:calls="), m.read("cmdstat_set:calls="),
+		m.read("cmdstat_evalsha:calls=") - m.read("cmdstat_hincrby:calls=")/3,
+		// Every call has one SET of its own, which finds out whether the server is full.
+		m.read("cmdstat_set:calls=") - m.read("cmdstat_evalsha:calls="),
 		m.read("used_cpu_user:") + m.read("used_cpu_sys:"), m.read("used_memory:"),
 	}
 }
@@ -51,28 +49,22 @@ func (m *storeMeter) during(work func()) storeUse {
 }
 
 func storeCost(s settings) error {
-	program, err := rig.Find("redis-server")
-	if err != nil {
+	if _, err := rig.Find("redis-server"); err != nil {
 		fmt.Printf("\nLeft out: the store, because %v\n", err)
 		return nil
 	}
-	address := rig.FreeAddress()
-	_, port, _ := net.SplitHostPort(address)
-	server, err := rig.Run(exec.Command(program, "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", s.dir), address)
-	if err != nil {
+	server := rig.Redis{Program: "redis-server", Address: rig.FreeAddress(), Dir: s.dir}
+	if err := server.Start(`save ""`); err != nil {
 		return err
 	}
 	defer server.Stop()
-	conn, err := redis.Dial("tcp", address)
-	if err != nil {
-		return err
-	}
+	address := server.Address
 	farm, err := rig.StartFarm(10, clients, func(int, *http.Request) {})
 	if err != nil {
 		return err
 	}
 	defer farm.Kill()
-	meter, client := &storeMeter{Conn: conn}, rig.NewClient()
+	meter, client := &storeMeter{Redis: server}, rig.NewClient()
 	start := func(idle string) (*rig.Caddy, error) {
 		return startCaddy(s, fmt.Sprintf("reverse_proxy %s {\n%s\n}", strings.Join(farm.Addresses(), " "),
 			ours.policyLine(fmt.Sprintf("name idle%s\npin %[1]s {\nstore redis redis://%s\n}", idle, address))))
@@ -127,5 +119,5 @@ func storeCost(s settings) error {
 		})
 	}
 	printTable("A shared store", rows)
-	return errors.Join(meter.err, conn.Close())
+	return meter.err
 }

@@ -136,7 +136,7 @@ func TestRealApplications(t *testing.T) {
 		edit []string
 	}{
 		{"README", "express", "../README.md", "For your own site", nil},
-		{"express-session", "express", recipes, "Logins", nil},
+		{"express-session", "express", recipes, ownCookie, nil},
 		{"MCP", "mcp", recipes, "MCP servers", nil},
 		{"MCP by Authorization", "mcp", recipes, "MCP servers", []string{"ring_learn", "", "Mcp-Session-Id", "Authorization"}},
 		{"Socket.IO", "socketio", recipes, "Socket.IO", nil},

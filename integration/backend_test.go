@@ -14,7 +14,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-// backend answers with its own address, after the time in X-Work, and with the header lines in X-Answer.
+// backend answers with its own address, after the time in X-Work, with the header lines in X-Answer, and after the text in X-Say.
 type backend struct {
 	rig.Server
 	// A sick backend fails its health check and still serves.
@@ -75,7 +75,7 @@ func (b *backend) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Seen-Body", fmt.Sprintf("%x", body.Sum(nil)))
 	w.Header().Set("Seen-Uri", r.RequestURI)
 	w.Header().Set("Seen-Owner", r.Header.Get("X-Owner"))
-	_, _ = io.WriteString(w, b.Address)
+	_, _ = io.WriteString(w, r.Header.Get("X-Say")+b.Address)
 }
 
 type pool struct {

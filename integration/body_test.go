@@ -184,3 +184,74 @@ func TestKeysThatGoWrongAreWarnedOf(t *testing.T) {
 		}
 	}
 }
+
+func TestAProxyInHandleErrorsGetsTheBodyWhole(t *testing.T) {
+	t.Parallel()
+	site := strings.Replace(ringOf([]string{rig.FreeAddress()}, "", ""), "header X-Key", "json user", 1) + "handle_errors {\nreverse_proxy " + startPool(t, 1).addresses[0] + "\n}"
+	p := startProxy(t, site)
+	p.awaitWarning("if this proxy fails", `add "ring_learn"`)
+	p.reload("ring_learn\n" + site)
+	for _, size := range []int{10, 200_000} {
+		body := fmt.Sprintf(`{"a": %q, "user": "ann", "z": %[1]q}`, strings.Repeat("x", size))
+		wantWhole(t, p.post("/", body), body)
+		wantWhole(t, p.send("/", io.MultiReader(strings.NewReader(body))), body)
+	}
+	if p.status().Warnings != nil || p.status().Requests.Keyless > 0 {
+		t.Errorf("%+v", p.status())
+	}
+}
+
+// beginBody sends the start of a chunked body, and then nothing.
+func (p *proxy) beginBody(path, start string, headerLines ...string) {
+	conn, err := net.Dial("tcp", p.Site)
+	must(p.t, err)
+	p.t.Cleanup(func() { _ = conn.Close() })
+	go func() {
+		_, _ = fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: a\r\n%s\r\n\r\n%x\r\n%s\r\n", path, strings.Join(append(headerLines, "Transfer-Encoding: chunked"), "\r\n"), len(start), start)
+	}()
+}
+
+func TestHostileBodiesStayWithinTheMemoryAndMoveNobody(t *testing.T) {
+	a := startPool(t, 3).addresses
+	p := startProxy(t, strings.Replace(ringOf(a, "key conversation\nbalance_factor off", ""), "header X-Key", "json user", 1))
+	for range 300 {
+		p.beginBody("/", `{"prompt":`+strings.Repeat("[", 9990))
+	}
+	eventually(t, "the deep bodies are counted", func() bool { return p.status().Requests.UnreadBodies == 300 })
+	p.awaitWarning("request bodies go unread", "nested more than 256")
+	long := `{"user":"` + strings.Repeat("x", 7<<20)
+	for i := range 24 {
+		p.beginBody("/", long+when(i%2 == 0, `"}`))
+	}
+	eventually(t, "the memory is used up", func() bool { return p.status().Requests.UnreadBodies > 305 })
+	for i := range 50 {
+		if reply := p.post("/", fmt.Sprintf(`{"a": %q, "user": %q}`, long[10:50_000], keyName(i))); reply.Body != expected(t, a, keyName(i))[0] {
+			t.Fatalf("an ordinary body went to %s", reply.Body)
+		}
+	}
+	if keyless, unread := p.status().Requests.Keyless, p.status().Requests.UnreadBodies; unread > 324 || keyless > 324 {
+		t.Errorf("%d are keyless and %d unread", keyless, unread)
+	}
+	// Caddy itself has buffers and three goroutines for each of the open requests.
+	if held := p.heapMiB() + float64(p.profiled("heap?debug=1", `# Stack = (\d+)`)>>20); held > 128+60 {
+		t.Errorf("Caddy holds %.0f MiB", held)
+	}
+}
+
+func TestPostsThatOnlyListenAreStreams(t *testing.T) {
+	t.Parallel()
+	for _, mark := range []string{"Mcp-Method: subscriptions/listen", "X-Watch: 1"} {
+		backends := startPool(t, 2)
+		p := startProxy(t, "@watch header X-Watch 1\nvars @watch ring_stream true\n"+ringOf(backends.addresses, "", ""))
+		before := p.place(100)
+		for i := range 200 {
+			p.beginBody("/hold", "{}", mark, "X-Key: "+before.keyOf(backends.addresses[i/199]))
+		}
+		eventually(t, "the streams are open", func() bool { return backends.held() == 200 })
+		if members := p.status().Members; members[0].Streams+members[1].Streams != 200 {
+			t.Errorf("%s: %+v", mark, members)
+		}
+		wantSame(t, before, p.place(100))
+		backends.release()
+	}
+}

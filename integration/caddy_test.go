@@ -24,6 +24,9 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
+// ringSecret signs browsers' cookies, and must be in no log.
+const ringSecret = "the-s3cret-of-the-ring"
+
 // proxy is a Caddy under test.
 type proxy struct {
 	*rig.Caddy
@@ -35,13 +38,14 @@ type proxy struct {
 // newProxy is enough for commands that need no running Caddy.
 func newProxy(t *testing.T) *proxy {
 	p := &proxy{Caddy: rig.NewCaddy(t.TempDir()), t: t, client: rig.NewClient()}
+	p.Env = []string{"RING_SECRET=" + ringSecret}
 	t.Cleanup(func() {
 		if p.client.CloseIdleConnections(); p.Process == nil {
 			return
 		}
 		p.Stop()
 		output := p.Output()
-		for _, sign := range []string{"DATA RACE", "panic"} {
+		for _, sign := range []string{"DATA RACE", "panic", ringSecret} {
 			if at := strings.Index(output, sign); at >= 0 {
 				t.Errorf("Caddy reported: %.4000s", output[at:])
 			}

@@ -105,3 +105,9 @@ func (p *proxy) awaitMembers(addresses ...string) {
 		return len(status.Members) == len(addresses) && !slices.ContainsFunc(addresses, func(a string) bool { return memberOf(status, target(a)).Upstream == "" })
 	})
 }
+
+// dynamic makes the proxy of a site that lists some upstreams find them under app.test.
+func (r *resolver) dynamic(site string, listed []string) string {
+	return strings.Replace(site, "reverse_proxy "+strings.Join(listed, " ")+" {",
+		fmt.Sprintf("reverse_proxy {\ndynamic %s\ntransport http {\nresolvers %s\n}", r.srv("app.test"), r.address), 1)
+}

@@ -2,23 +2,21 @@ package integration
 
 import (
 	"bytes"
-	"errors"
+	"cmp"
 	"flag"
+	"fmt"
 	"io"
 	"log"
 	"math/rand/v2"
-	"net"
 	"net/http"
 	"net/http/httputil"
-	"net/url"
+	"os"
 	"os/exec"
 	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
-
-	"github.com/gomodule/redigo/redis"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
@@ -31,52 +29,81 @@ const (
 	lateStore     = "the pin store has answered later"
 )
 
-// store is a Redis server that keeps nothing on disk.
+// store is a Redis server.
 type store struct {
-	*rig.Process
-	t       *testing.T
-	address string
+	rig.Redis
+	t *testing.T
+	// link stands in for its own URL if it is set.
+	link string
 }
 
 func newStore(t *testing.T) *store {
-	need(t, *storeProgram)
-	return &store{t: t, address: rig.FreeAddress()}
+	return &store{t: t, Redis: rig.Redis{Program: need(t, *storeProgram), Address: rig.FreeAddress(), Dir: t.TempDir(), Password: storePassword, Database: 2}}
 }
 
-func (s *store) start() *store {
+// start keeps nothing on disk, unless it is given other settings.
+func (s *store) start(settings ...string) *store {
 	s.t.Helper()
-	_, port, _ := net.SplitHostPort(s.address)
-	cmd := exec.Command(need(s.t, *storeProgram), "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", s.t.TempDir(), "--requirepass", storePassword)
-	process, err := rig.Run(cmd, s.address)
-	must(s.t, err)
-	s.Process = process
-	s.t.Cleanup(process.Kill)
+	if settings == nil {
+		settings = []string{`save ""`}
+	}
+	must(s.t, s.Start(settings...))
+	s.t.Cleanup(s.Process.Kill)
 	return s
 }
 
-func (s *store) url() string {
-	return "redis://:" + url.QueryEscape(storePassword) + "@" + s.address + "/2"
+func (s *store) url() string { return cmp.Or(s.link, s.URL()) }
+
+func (s *store) do(command ...string) string {
+	s.t.Helper()
+	reply := s.Do(command...)
+	must(s.t, reply.Error())
+	value, _ := reply.ToAny()
+	return fmt.Sprint(value)
 }
 
-func (s *store) do(command string, args ...any) any {
+// cli runs a command of "redis-cli --cluster".
+func (s *store) cli(args ...string) {
 	s.t.Helper()
-	conn, err := redis.DialURL(s.url())
-	must(s.t, err)
-	reply, err := conn.Do(command, args...)
-	must(s.t, errors.Join(err, conn.Close()))
-	return reply
+	cmd := exec.Command(need(s.t, "redis-cli"), slices.Concat([]string{"--cluster"}, args, []string{"--cluster-yes"})...)
+	cmd.Env = append(os.Environ(), "REDISCLI_AUTH="+storePassword)
+	if output, err := cmd.CombinedOutput(); err != nil {
+		s.t.Fatalf("%v: %s", err, output)
+	}
 }
 
 func (s *store) keys(pattern string) []string {
-	keys, _ := redis.Strings(s.do("KEYS", pattern), nil)
+	keys, _ := s.Do("KEYS", pattern).AsStrSlice()
 	return keys
 }
 
-var pinLine = regexp.MustCompile(`(?m)^\s*pin \w+$`)
+var (
+	pinLine = regexp.MustCompile(`(?m)^\s*pin \w+( \{)?$`)
+	// bareRing is a policy with no block.
+	bareRing = regexp.MustCompile(`(?m)^\s*lb_policy consistent_ring .*[^{\n]$`)
+)
 
 // shared gives a site's pins the store in REDIS_URL.
 func shared(site string) string {
-	return pinLine.ReplaceAllString(site, "$0 {\nstore redis {env.REDIS_URL}\n}")
+	if strings.Contains(site, "store redis") {
+		return site
+	}
+	if !pinLine.MatchString(site) {
+		site = withOptions(site, "pin 1h")
+	}
+	return pinLine.ReplaceAllStringFunc(site, func(line string) string {
+		if line, open := strings.CutSuffix(line, "{"); open {
+			return line + "{\nstore redis {env.REDIS_URL}"
+		}
+		return line + " {\nstore redis {env.REDIS_URL}\n}"
+	})
+}
+
+var ringBlock = regexp.MustCompile(`(?m)^\s*lb_policy consistent_ring.* \{$`)
+
+// withOptions adds lines to the block of a site's ring, which need not have one.
+func withOptions(site, options string) string {
+	return ringBlock.ReplaceAllString(bareRing.ReplaceAllString(site, "$0 {\n}"), "$0\n"+options)
 }
 
 type fleet []*proxy
@@ -94,7 +121,7 @@ func startFleet(s *store, site string) (f fleet) {
 
 func (s *store) caddy(site string) *proxy {
 	p := newProxy(s.t)
-	p.Program, p.Env = *builtCaddy, []string{"REDIS_URL=" + s.url()}
+	p.Program, p.Env = *builtCaddy, append(p.Env, "REDIS_URL="+s.url())
 	s.t.Cleanup(func() {
 		if p.Process != nil && strings.Contains(p.Output(), "s3cret") {
 			s.t.Error("the password is in the log")

@@ -12,8 +12,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gomodule/redigo/redis"
-
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
@@ -58,17 +56,17 @@ func TestAFleetGivesEachNewKeyOneMember(t *testing.T) {
 func TestNoRequestHasToConnectToTheStore(t *testing.T) {
 	s := newStore(t).start()
 	p := s.caddy(ringOf(startPool(t, 3).addresses, "pin 1h", ""))
-	// Requests share one connection, upkeep has another, and the test's own comes and goes.
+	// Caddy has one connection, and the test's own comes and goes.
 	clients := func() int {
-		list, _ := redis.String(s.do("CLIENT", "LIST"), nil)
+		list := s.do("CLIENT", "LIST")
 		return strings.Count(list, "\n") - strings.Count(list, "cmd=client")
 	}
-	eventually(t, "Caddy has connected before any request", func() bool { return clients() == 2 })
+	eventually(t, "Caddy has connected before any request", func() bool { return clients() == 1 })
 	s.do("CLIENT", "KILL", "TYPE", "normal")
-	eventually(t, "it has connected again by itself", func() bool { return clients() == 2 })
+	eventually(t, "it has connected again by itself", func() bool { return clients() == 1 })
 	atOnce(200, func(i int) { p.served("X-Key", keyName(i)) })
 	eventually(t, "the pins are stored", func() bool { return len(s.keys("*:pin:*")) == 200 })
-	if clients() > 2 {
+	if clients() > 1 {
 		t.Errorf("a burst left %d connections", clients())
 	}
 }
@@ -121,7 +119,7 @@ func TestAFleetFollowsMovesAndDrains(t *testing.T) {
 		t.Errorf("a ring of another name has %+v", other.status().Pins)
 	}
 	for _, key := range s.keys("*") {
-		if life, _ := redis.Int(s.do("PTTL", key), nil); life < 0 || strings.Contains(key, "user-") {
+		if life, _ := s.Do("PTTL", key).AsInt64(); life == -1 || strings.Contains(key, "user-") {
 			t.Errorf("%s lasts %d ms", key, life)
 		}
 	}
@@ -148,10 +146,6 @@ func TestAFleetRidesOutItsStore(t *testing.T) {
 		"frozen": func(s *store) func() {
 			s.Signal(syscall.SIGSTOP)
 			return func() { s.Signal(syscall.SIGCONT) }
-		},
-		"full": func(s *store) func() {
-			s.do("CONFIG", "SET", "maxmemory", "1")
-			return func() { s.do("CONFIG", "SET", "maxmemory", "0") }
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -251,8 +245,7 @@ func TestStoreFormat1StillOpens(t *testing.T) {
 	commands, err := os.ReadFile("testdata/store-format1.txt")
 	must(t, err)
 	for line := range strings.Lines(string(commands)) {
-		words := strings.Fields(line)
-		s.do(words[0], redis.Args{}.AddFlat(words[1:])...)
+		s.do(strings.Fields(line)...)
 	}
 	p := s.caddy(ringOf(a, fmt.Sprintf("name my/shop\nidentity %s blue\nidentity %s green\npin 1h", a[0], a[1]), ""))
 	status := p.status()

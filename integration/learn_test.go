@@ -50,19 +50,53 @@ func TestIDsAreLearnedFromHeadersWhereverTheProxyIs(t *testing.T) {
 	}
 }
 
-func TestADeletedCookieEndsTheRequestsPin(t *testing.T) {
+func TestAnIDThatIsDeletedOrReplacedStillRoutesAndHoldsUpNoDrain(t *testing.T) {
 	t.Parallel()
-	p := startProxy(t, "ring_learn\n"+pinnedBy("cookie sid", startPool(t, 2).addresses))
-	for answer, ends := range map[string]bool{
-		"sid=; Path=/": true, "sid=deleted; expires=Thu, 01-Jan-1970 00:00:01 GMT": true, "sid=x; Max-Age=0": true,
-		"sid=mine; Max-Age=60": false, "other=; Max-Age=0": false,
-	} {
-		if p.where("/", "Cookie", "sid=mine", "X-Answer", "Set-Cookie: "+answer); (p.pinOf("mine") == "") != ends {
-			t.Errorf("after %q the pin is %q", answer, p.pinOf("mine"))
+	p := startProxy(t, "ring_learn\n"+pinnedBy("cookie sid", startPool(t, 3).addresses))
+	for i, answer := range []string{"sid=; Path=/old; Max-Age=0", "sid=deleted; Expires=Thu, 01-Jan-70 00:00:01 GMT", "sid=other"} {
+		cookie := fmt.Sprint("sid=", i)
+		home := p.where("/", "X-Answer", "Set-Cookie: "+cookie)
+		p.where("/", "Cookie", cookie, "X-Answer", "Set-Cookie: "+answer)
+		p.where("/", "Cookie", "sid=other", "X-Answer", "Set-Cookie: sid=")
+		p.ring("drain", home, "--wait", "--timeout", "20s")
+		if p.where("/", "Cookie", cookie) != home || memberOf(p.status(), home).Pins != 1 {
+			t.Errorf("after %q the user has left %s, or does not count: %+v", answer, home, p.status().Members)
+		}
+		p.where("/", "Cookie", cookie, "X-Answer", "Set-Cookie: sid=")
+		p.ring("undrain", home)
+	}
+}
+
+func TestASecondCookieIsRenewedWithTheFirst(t *testing.T) {
+	t.Parallel()
+	p := startProxy(t, "ring_learn\n"+strings.Replace(ringOf(startPool(t, 3).addresses, "key cookie remember\npin 2s", ""), "header X-Key", "cookie sid", 1))
+	home := p.where("/", "X-Answer", "Set-Cookie: sid=1", "X-Answer", "Set-Cookie: remember=2")
+	p.where("/", "Cookie", "sid=passer-by")
+	eventually(t, "a later pin has expired", func() bool {
+		p.where("/", "Cookie", "sid=1; remember=2")
+		return p.status().Pins.Expired > 0
+	})
+	if p.pinOf("2") != home {
+		t.Error("the second cookie's pin has expired")
+	}
+}
+
+func TestIDsAreLearnedInsideEncodeAndInHandleErrors(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 4).addresses
+	inside := startProxy(t, "ring_learn body `id=(\\w+)`\n"+route("", "encode {\ngzip\nminimum_length 1\n}\n"+pinnedBy("query sid", a)))
+	errors := startProxy(t, "ring_learn\nreverse_proxy "+rig.FreeAddress()+"\nhandle_errors {\n"+pinnedBy("cookie sid", a)+"}")
+	for n := range 30 {
+		id := fmt.Sprint("user", n)
+		if reply := inside.get("/", "Accept-Encoding", "gzip", "X-Say", "id="+id+";"); reply.Header.Get("Content-Encoding") != "gzip" || inside.pinOf(id) == "" {
+			t.Fatalf("nothing is learned from %+v", reply.Header)
+		}
+		if issuer := errors.where("/", "X-Answer", "Set-Cookie: sid="+id); errors.where("/", "Cookie", "sid="+id) != issuer {
+			t.Fatalf("%s has left %s", id, issuer)
 		}
 	}
-	if learned := p.status().Pins.Learned; learned != 0 {
-		t.Errorf("%d pins were learned", learned)
+	if warnings := append(inside.status().Warnings, errors.status().Warnings...); warnings != nil {
+		t.Errorf("warnings %q", warnings)
 	}
 }
 

@@ -25,7 +25,7 @@ func TestLoginsLastThroughEveryChange(t *testing.T) {
 			apps, names, dial := startSessionApps(t, 5), startResolver(t), asListed
 			a := apps.addresses
 			site := func(upstreams []string, options string) string {
-				text := recipe(t, "../README.md", "For your own site", "caddyfile", upstreams)
+				text := recipe(t, recipes, ownCookie, "caddyfile", upstreams)
 				if layout != "dynamic" {
 					return strings.Replace(text, "\t\tpin ", options+"\nlayout "+layout+"\npin ", 1)
 				}
@@ -53,10 +53,10 @@ func TestLoginsLastThroughEveryChange(t *testing.T) {
 			p.ring("drain", dial(a[2]))
 			step()
 			apps.all[3].Kill()
-			visitors = slices.DeleteFunc(visitors, func(v visitor) bool { return v.backend == a[3] })
+			visitors = slices.DeleteFunc(visitors, func(v visitor) bool { return v.Backend == a[3] })
 			step()
 			p.Stop()
-			if p.start(last); slices.ContainsFunc(step(), func(v visitor) bool { return v.backend == a[1] || v.backend == a[2] }) {
+			if p.start(last); slices.ContainsFunc(step(), func(v visitor) bool { return v.Backend == a[1] || v.Backend == a[2] }) {
 				t.Error("a new user went to a member that is drained or has weight 0")
 			}
 			if status := p.status(); status.Name != "sessions" || status.Requests.OwnerShare != 1 || status.Pins.Learned != 40 {
@@ -235,5 +235,42 @@ func TestPinsGoWithTheRingToAnotherStoreAndName(t *testing.T) {
 	p.Stop()
 	if wantSame(t, before, p.start(ringOf(a, "name shop\npin", "")).place(100)); p.status().Drains == nil {
 		t.Error("the drain is lost")
+	}
+}
+
+func TestAnUpgradeStartsOnTheSameFolderBeforeTheOldCaddyStops(t *testing.T) {
+	t.Parallel()
+	site := sessionRing("cookie connect.sid", startSessionApps(t, 3).addresses, "store file "+t.TempDir(), "")
+	old := startProxy(t, site)
+	visitors := old.logIn(50)
+	next := startProxy(t, site)
+	visitors = append(visitors, old.logIn(20)...)
+	fleet{next}.await("the new Caddy has followed the file", func(status report.Status) bool { return status.Pins.Live == len(visitors) })
+	next.wantLoggedIn(visitors)
+	visitors = slices.Concat(visitors, old.logIn(20), next.logIn(20))
+	old.Stop()
+	next.awaitLog("pin store is back", "")
+	next.wantLoggedIn(visitors)
+	next.Stop()
+	next.start(site).wantLoggedIn(visitors)
+}
+
+func TestAStaleFileUndoesNoMoveAndRevivesNoDrain(t *testing.T) {
+	t.Parallel()
+	backends := startPool(t, 3)
+	a, site := backends.addresses, ringOf(backends.addresses, "pin", "lb_retries 1")
+	p := startProxy(t, site)
+	before := p.place(50)
+	p.ring("drain", a[1])
+	p.reload(ringOf(a, "name shop\npin", "lb_retries 1"))
+	p.ring("undrain", a[1])
+	backends.backends[0].Kill()
+	moved := p.place(50)
+	wantOnlyMoved(t, before, moved, a[0])
+	must(t, backends.backends[0].Start())
+	p.reload(site)
+	p.Stop()
+	if wantSame(t, moved, p.start(site).place(50)); p.status().Drains != nil {
+		t.Errorf("the drains are %q", p.status().Drains)
 	}
 }

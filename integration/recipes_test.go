@@ -1,9 +1,7 @@
 package integration
 
 import (
-	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -18,7 +16,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-const recipes = "../docs/recipes.md"
+const recipes, ownCookie = "../docs/recipes.md", "The app's own cookie"
 
 // recipe returns the first block in a language after a heading, or after the start of a line, with real upstreams.
 func recipe(t *testing.T, page, heading, language string, upstreams []string) string {
@@ -28,7 +26,12 @@ func recipe(t *testing.T, page, heading, language string, upstreams []string) st
 	if start := regexp.MustCompile(`(?m)^(#+ )?` + regexp.QuoteMeta(heading)).FindIndex(text); start != nil {
 		for _, block := range codeBlock.FindAllStringSubmatch(string(text[start[0]:]), -1) {
 			if block[1] == language {
-				return strings.ReplaceAll(block[2], "app1:8080 app2:8080 app3:8080", strings.Join(upstreams, " "))
+				text := strings.ReplaceAll(block[2], "app1:8080 app2:8080 app3:8080", strings.Join(upstreams, " "))
+				// A recipe with two pools has two upstreams in each.
+				for i, name := range []string{"app1:8080", "app2:8080", "app1:9090", "app2:9090"}[:min(len(upstreams), 4)] {
+					text = strings.ReplaceAll(text, name, upstreams[i])
+				}
+				return text
 			}
 		}
 	}
@@ -36,29 +39,25 @@ func recipe(t *testing.T, page, heading, language string, upstreams []string) st
 	return ""
 }
 
-func TestCookiePolicyRecipe(t *testing.T) {
+func TestRollingDeployRecipe(t *testing.T) {
 	t.Parallel()
-	a, p := startPool(t, 3).addresses, newProxy(t)
-	p.Env = []string{"COOKIE_SECRET=test"}
-	p.start(recipe(t, recipes, "A cookie from the proxy", "caddyfile", a))
-	first := p.get("/")
-	cookie, _, _ := strings.Cut(first.Header.Get("Set-Cookie"), ";")
-	p.ring("drain", first.Body)
-	if old, fresh := p.where("/", "Cookie", cookie), p.where("/"); old != first.Body || fresh == first.Body {
-		t.Errorf("after the drain of %s, its user went to %s and a newcomer to %s", first.Body, old, fresh)
+	for _, heading := range []string{"Any web app", ownCookie} {
+		t.Run(heading, func(t *testing.T) {
+			t.Parallel()
+			rollingDeploy(t, heading)
+		})
 	}
 }
 
-func TestRollingDeployRecipe(t *testing.T) {
-	t.Parallel()
+func rollingDeploy(t *testing.T, heading string) {
 	apps := startSessionApps(t, 3)
-	p := startProxy(t, strings.Replace(recipe(t, recipes, "Logins", "caddyfile", apps.addresses), "pin 24h", "pin 3s", 1))
+	p := startProxy(t, strings.NewReplacer("pin 24h", "pin 3s", "secret ", "pin 3s\nsecret ").Replace(recipe(t, recipes, heading, "caddyfile", apps.addresses)))
 	caddy, bin := p.Command(), t.TempDir()
 	must(t, os.Symlink(caddy.Path, filepath.Join(bin, "caddy")))
 	// A deploy loses all sessions, as a restart does.
 	must(t, os.WriteFile(filepath.Join(p.Dir, "deploy"), []byte("#!/bin/sh\ntouch \"deployed-$1\"\n"), 0o700))
 	for _, app := range apps.all {
-		app.deployed.Store(new(filepath.Join(p.Dir, "deployed-"+app.Address)))
+		app.Deployed.Store(new(filepath.Join(p.Dir, "deployed-"+app.Address)))
 	}
 	script := exec.CommandContext(t.Context(), "sh", "-ec", recipe(t, recipes, "A rolling deploy", "sh", apps.addresses))
 	script.Dir, script.Env = p.Dir, slices.Concat(caddy.Env, []string{"PATH=" + bin + ":" + os.Getenv("PATH")})
@@ -140,72 +139,5 @@ func TestCacheRecipePurgesUnderLoad(t *testing.T) {
 				t.Errorf("%s has a stale copy of page %d", cache, url)
 			}
 		}
-	}
-}
-
-func TestLLMRecipeKeepsChatsAndSpreadsThoseThatOpenAlike(t *testing.T) {
-	t.Parallel()
-	backends := startPool(t, 3)
-	p := startProxy(t, recipe(t, recipes, "LLM servers", "caddyfile", backends.addresses))
-	chat := func(opening string, turns int) string {
-		return fmt.Sprintf(`{"messages": [{"role": "system", "content": "Turn %d"}, {"role": "user", "content": %q}%s], "model": "m"}`,
-			turns, opening, strings.Repeat(`, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}`, turns))
-	}
-	var turns [3]placement
-	for turn := range turns {
-		for i := range 40 {
-			turns[turn] = append(turns[turn], p.post("/v1/chat/completions", chat(keyName(i), turn)).Body)
-		}
-		wantSame(t, turns[0], turns[turn])
-	}
-	for held := range 12 {
-		go func() {
-			if response, err := p.client.Post("http://"+p.Site+"/hold", "application/json", strings.NewReader(chat("Hello", 0))); err == nil {
-				_ = response.Body.Close()
-			}
-		}()
-		eventually(t, "the request is held", func() bool { return backends.held() > held })
-	}
-	if len(turns[0].counts()) != 3 || slices.ContainsFunc(backends.backends, func(b *backend) bool { return b.held.Load() > 7 }) {
-		t.Errorf("chats went to %v, and members are %+v", turns[0].counts(), p.status().Members)
-	}
-	backends.release()
-}
-
-func TestResponsesRecipe(t *testing.T) {
-	t.Parallel()
-	var a []string
-	var issued atomic.Int32
-	for range 3 {
-		address := rig.FreeAddress()
-		server := &rig.Server{Address: address, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			var request struct {
-				Previous string `json:"previous_response_id"`
-				Stream   bool
-			}
-			if json.NewDecoder(r.Body).Decode(&request) != nil || request.Previous != "" && !strings.HasSuffix(request.Previous, address) {
-				w.WriteHeader(http.StatusNotFound)
-			}
-			answer := fmt.Sprintf(`{"previous_response_id": %q, "id": "resp_%d_%s"}`, request.Previous, issued.Add(1), address)
-			if request.Stream {
-				w.Header().Set("Content-Type", "text/event-stream")
-				answer = "event: response.created\ndata: " + answer + "\n\n"
-			}
-			_, _ = io.WriteString(w, answer)
-		})}
-		must(t, server.Start())
-		t.Cleanup(server.Kill)
-		a = append(a, address)
-	}
-	p := startProxy(t, recipe(t, recipes, "The Responses API", "caddyfile", a))
-	for chat := range 30 {
-		previous := "null"
-		for range 4 {
-			answer := p.post("/v1/responses", fmt.Sprintf(`{"input": "Go on.", "stream": %v, "previous_response_id": %s}`, chat%2 == 0, previous)).Body
-			_, previous, _ = strings.Cut(answer[:strings.LastIndex(answer, "}")], ` "id": `)
-		}
-	}
-	if pinned := p.status().Requests.Outcomes["pinned"]; pinned != 90 {
-		t.Errorf("%d of 90 follow-ups went by a pin", pinned)
 	}
 }

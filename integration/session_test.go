@@ -1,55 +1,20 @@
 package integration
 
 import (
-	"crypto/rand"
-	"io"
 	"net/http"
-	"os"
-	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-// sessionApp keeps sessions in memory, and issues a new id at login.
-type sessionApp struct {
-	rig.Server
-	// mu covers a whole request, so that a deploy loses no session that came after it.
-	mu       sync.Mutex
-	sessions map[string]bool
-	// If the file that deployed names appears, the app loses its sessions.
-	deployed atomic.Pointer[string]
-}
-
-func (s *sessionApp) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if file := s.deployed.Load(); file != nil && os.Remove(*file) == nil {
-		clear(s.sessions)
-	}
-	_, id, _ := strings.Cut(r.Header.Get("Cookie"), "=")
-	switch known := s.sessions[id]; {
-	case id == "" || known && r.URL.Path == "/login":
-		id = "s%3A" + rand.Text()
-		s.sessions[id] = true
-		w.Header().Set("Set-Cookie", "connect.sid="+id+"; Path=/; HttpOnly")
-	case !known:
-		w.WriteHeader(http.StatusUnauthorized)
-	}
-	_, _ = io.WriteString(w, s.Address)
-}
-
 type sessionApps struct {
-	all       []*sessionApp
+	all       []*rig.SessionApp
 	addresses []string
 }
 
 func startSessionApps(t *testing.T, n int) (apps sessionApps) {
 	for range n {
-		app := &sessionApp{sessions: map[string]bool{}}
-		app.Address, app.Handler = rig.FreeAddress(), app
+		app := rig.NewSessionApp()
 		must(t, app.Start())
 		t.Cleanup(app.Kill)
 		apps.all, apps.addresses = append(apps.all, app), append(apps.addresses, app.Address)
@@ -57,29 +22,68 @@ func startSessionApps(t *testing.T, n int) (apps sessionApps) {
 	return apps
 }
 
-type visitor struct{ cookie, backend string }
+type visitor = *rig.Visitor
+
+// entrance is where visitors come in: a Caddy, or a front before several.
+type entrance struct {
+	t       *testing.T
+	client  *http.Client
+	address string
+}
+
+func (p *proxy) entrance() entrance { return entrance{p.t, p.client, p.Site} }
+
+func (f *front) entrance(t *testing.T) entrance { return entrance{t, rig.NewClient(), f.Address} }
 
 // logIn has users visit and log in, all at once.
-func (p *proxy) logIn(n int) []visitor {
+func (e entrance) logIn(n int) []visitor {
 	visitors := make([]visitor, n)
 	atOnce(n, func(i int) {
-		for _, path := range []string{"/", "/login"} {
-			reply, err := rig.Get(p.client, "http://"+p.Site+path, "Cookie", visitors[i].cookie)
-			if err != nil || reply.Status != http.StatusOK {
-				p.t.Errorf("%s: status %d, %v", path, reply.Status, err)
-			}
-			visitors[i].cookie, _, _ = strings.Cut(reply.Header.Get("Set-Cookie"), ";")
-			visitors[i].backend = reply.Body
+		var err error
+		if visitors[i], err = rig.LogIn(e.client, e.address); err != nil {
+			e.t.Error(err)
 		}
 	})
 	return visitors
 }
 
+// visit has all users fetch a page at once, and counts the statuses. 401 is a user who is logged out, and 0 no response.
+func (e entrance) visit(visitors []visitor, path string) map[int]int {
+	statuses, counts := make([]int, len(visitors)), map[int]int{}
+	atOnce(len(visitors), func(i int) { statuses[i] = visitors[i].Get(e.client, e.address, path).Status })
+	for _, status := range statuses {
+		counts[status]++
+	}
+	return counts
+}
+
+func (e entrance) want(status int, visitors []visitor, path string) {
+	e.t.Helper()
+	if counts := e.visit(visitors, path); counts[status] != len(visitors) || len(visitors) == 0 {
+		e.t.Fatalf("GET %s gave the statuses %v, want %d for all %d users", path, counts, status, len(visitors))
+	}
+}
+
+func (e entrance) wantLoggedIn(visitors []visitor) {
+	e.t.Helper()
+	e.want(http.StatusOK, visitors, "/me")
+}
+
+func (p *proxy) logIn(n int) []visitor { return p.entrance().logIn(n) }
+
 func (p *proxy) wantLoggedIn(visitors []visitor) {
 	p.t.Helper()
+	p.entrance().wantLoggedIn(visitors)
+}
+
+// usersOf splits visitors by whether they have logged in at a backend.
+func usersOf(backend string, visitors []visitor) (its, others []visitor) {
 	for _, v := range visitors {
-		if reply := p.get("/me", "Cookie", v.cookie); reply.Status != http.StatusOK {
-			p.t.Fatalf("a user of %s got status %d from %s", v.backend, reply.Status, reply.Body)
+		if v.Backend == backend {
+			its = append(its, v)
+		} else {
+			others = append(others, v)
 		}
 	}
+	return its, others
 }

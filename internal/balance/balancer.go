@@ -64,8 +64,14 @@ type Choice struct {
 	crowded bool
 }
 
+// NoChoice is the choice of no member.
+var NoChoice = Choice{Member: ring.None, Owner: ring.None, Outcome: Unavailable}
+
 // Pick chooses a member.
 func (b *Balancer) Pick(r *Request) Choice {
+	if b.Ring == nil {
+		return NoChoice
+	}
 	owner := b.Ring.Owner(r.Key)
 	if m, u := b.Members[owner], r.Upstreams[owner]; b.Replicas == 1 && m.flags.Load() == 0 {
 		if _, rank := b.Obstacle(owner, &r.Attempt); rank == Usable && (b.Factor == 0 || m.load(u, r.Stream) < b.Headroom) {

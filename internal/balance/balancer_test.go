@@ -246,7 +246,7 @@ func TestRanksAreTriedInOrder(t *testing.T) {
 	}
 	p.Backups, _ = ring.New(ring.Native(2048), members)
 	p.Ring = p.Ring.Without(2, 3)
-	p.Members[1].Set(balance.Awaited, true)
+	p.Members[1].Set(balance.HeldBack, true)
 	p.Members[4].Set(balance.Suspect, true)
 	p.Members[5].Set(balance.Draining, true)
 	for _, want := range [][]int{{0}, {1}, {2, 3}, {4}, {5}, {ring.None}} {

@@ -15,18 +15,39 @@ type Upstream interface {
 	Fails() int
 }
 
+// Absent stands in for a member that is missing from the pool in hand.
+type Absent string
+
+func (a Absent) String() string { return string(a) }
+
+// Healthy implements Upstream.
+func (Absent) Healthy() bool { return false }
+
+// Full implements Upstream.
+func (Absent) Full() bool { return false }
+
+// NumRequests implements Upstream.
+func (Absent) NumRequests() int { return 0 }
+
+// Fails implements Upstream.
+func (Absent) Fails() int { return 0 }
+
 // Flag is something that the ring knows about a backend and Caddy does not.
 type Flag uint32
 
 const (
 	// Draining marks a member that an operator has drained.
 	Draining Flag = 1 << iota
+	// Cleared marks a drained member whose users are to move now.
+	Cleared
+	// Refusing marks a member whose port is known to take no connection.
+	Refusing
 	// Suspect marks a member that was unhealthy before a reload and has not been judged since.
 	Suspect
-	// Awaited marks a member that another Caddy of the fleet cannot use yet. It gets no new key.
-	Awaited
-	// Disputed marks a member that another Caddy of the fleet cannot use. No pin moves to it.
-	Disputed
+	// HeldBack marks a member that another Caddy of the fleet cannot use yet. It gets no new key.
+	HeldBack
+	// NotInFleet marks a member that another Caddy of the fleet cannot use. No pin moves to it.
+	NotInFleet
 	// Slow marks a member whose requests take several times as long as the others'.
 	Slow
 	// Cold marks a member whose slow start will begin once its return is noticed.
@@ -47,7 +68,7 @@ type Member struct {
 
 	flags     atomic.Uint32
 	rampStart atomic.Pointer[time.Time]
-	pace      pace
+	delays    delays
 }
 
 // Has reports whether any of the flags is set.

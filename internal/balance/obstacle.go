@@ -25,20 +25,22 @@ type Attempt struct {
 	Tried []string
 	// MovesPin is set if the key's pin will follow the request.
 	MovesPin bool
+	// Leaving is a member that the pin has given up on, although Caddy may hold it healthy.
+	Leaving *Member
 }
 
 // Obstacle says why a member is not a first choice for an attempt, and how far
-// back that puts it. It returns Owner and Usable if nothing is in the way.
+// back that puts it. It returns NoObstacle and Usable if nothing is in the way.
 func (b *Balancer) Obstacle(member int, a *Attempt) (reason Outcome, rank Rank) {
 	m, u := b.Members[member], a.Upstreams[member]
 	switch {
 	case m.Has(Draining):
 		reason, rank = Drained, LastResort
-	case m.Has(Suspect):
+	case m.Has(Suspect | Refusing), m == a.Leaving:
 		reason, rank = Unhealthy, Suspected
 	case b.Backup[member]:
 		reason, rank = Backup, Standby
-	case m.Has(Awaited), a.MovesPin && m.Has(Disputed):
+	case m.Has(HeldBack), a.MovesPin && m.Has(NotInFleet):
 		reason, rank = SlowStart, Unshared
 	}
 	var barrier Outcome
@@ -58,24 +60,24 @@ func (b *Balancer) Obstacle(member int, a *Attempt) (reason Outcome, rank Rank) 
 	return reason, Barred
 }
 
-// Standing is Drained or Unhealthy for a member that is off the ring, else Owner.
+// Standing is Drained or Unhealthy for a member that is off the ring, else NoObstacle.
 func (b *Balancer) Standing(member int, upstreams []Upstream) Outcome {
 	if reason, _ := b.Obstacle(member, &Attempt{Upstreams: upstreams}); reason == Drained || reason == Unhealthy {
 		return reason
 	}
-	return Owner
+	return NoObstacle
 }
 
 // PinObstacle says why a member cannot serve a key that is pinned to it, or
-// returns Owner. Of all obstacles only these outrank a pin.
+// returns NoObstacle. Of all obstacles only these outrank a pin.
 func (b *Balancer) PinObstacle(member int, a *Attempt) Outcome {
 	switch u := a.Upstreams[member]; {
 	case slices.Contains(a.Tried, u.String()):
 		return Retry
-	case b.Members[member].Has(Suspect), !u.Healthy():
+	case b.Members[member].Has(Suspect | Refusing), !u.Healthy():
 		return Unhealthy
 	case u.Full():
 		return Full
 	}
-	return Owner
+	return NoObstacle
 }

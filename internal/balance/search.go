@@ -70,7 +70,7 @@ func (s *search) crowded(member int) bool {
 		return false
 	}
 	fair := s.fairLoad(member)
-	return s.load(member) >= max(fair, s.limit(member, fair, false)-paceWindow)
+	return s.load(member) >= max(fair, s.limit(member, fair, false)-delayWindow)
 }
 
 func (s *search) bestRank() Rank {

@@ -66,6 +66,7 @@ func printSummary(out *terminal, s report.Status) {
 		[]string{"Fingerprint", cmp.Or(s.Fingerprint, "none")},
 		[]string{"Settings", report.Settings(s)},
 		[]string{"Requests", fmt.Sprintf("%d, of which %d keyless", s.Requests.Total, s.Requests.Keyless)},
+		[]string{"Decided by", report.Sources(s.Sources)},
 		[]string{"On owner", report.OwnerShare(s.Requests)},
 		[]string{"Elsewhere", report.Reasons(s.Requests)},
 	)
@@ -74,6 +75,9 @@ func printSummary(out *terminal, s report.Status) {
 	}
 	if s.Pins != nil {
 		rows = append(rows, []string{"Pins", report.PinCounts(s.Pins)}, []string{"Store", report.StoreState(s.Pins.Store)})
+	}
+	for _, l := range s.Lingering {
+		rows = append(rows, []string{"Lingering", report.Lingers(l)})
 	}
 	out.table(rows)
 }

@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -10,8 +11,9 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
@@ -30,7 +32,9 @@ type Definition struct {
 	Rule      balance.Rule
 	LogKeys   bool
 	// Pin is nil for a ring without pins.
-	Pin *pin.Options
+	Pin *affinity.Options
+	// CookiesOnly is set if browser is the ring's only source, and Prompts if prompt is among them.
+	CookiesOnly, Prompts bool
 
 	// Static and Upstreams are nil unless the pool is listed in the config.
 	Static    *placement.Table
@@ -44,10 +48,15 @@ type Definition struct {
 
 	// ActiveVerdict is how long active checks may need to judge a backend, and FailDuration how long passive ones remember a failure.
 	ActiveVerdict, FailDuration time.Duration
+	// MaxFails is 0 without passive checks.
+	MaxFails int
+	// Exiting reports whether the process is stopping.
+	Exiting func() bool
 	// Retired reports whether the config has been cancelled, which wipes Caddy's passive failures.
 	Retired func() bool
 
-	// Cautions are warnings about the config itself. The causes are the likely ones if nearly all requests have no key, or one key.
+	// Cautions are warnings about the config itself. The causes are the likely ones if nearly all requests have no key, or one key,
+	// and are empty if that is no cause for a warning.
 	Cautions                []string
 	NoKeyCause, OneKeyCause string
 
@@ -64,15 +73,18 @@ type Revision struct {
 	stage *Stage
 	// These are set when the stage is bound, and never change.
 	cluster *Cluster
-	keeper  *keeper
-	static  *View
-	log     *zap.Logger
+	pins    *affinity.Pins
+	browser *affinity.Browser
+	// bySource counts the requests that each key source has decided.
+	bySource []*atomic.Uint64
+	static   *View
+	log      *zap.Logger
 }
 
 // Cluster is the state of one ring.
 type Cluster struct {
 	registry *Registry
-	tally
+	counters
 
 	// current is the running config's revision, or the only one that there has been.
 	current atomic.Pointer[Revision]
@@ -85,18 +97,17 @@ type Cluster struct {
 	mu sync.Mutex
 	// staged is a revision that may serve requests already and is not committed yet.
 	staged *Revision
-	keeper *keeper
-	drains map[string]*drain
-	// edits has the addresses whose drain the store has yet to hear of, each with the number of its last edit.
-	edits    map[string]int
-	lastEdit int
-	fleet    fleet
+	pins   *affinity.Pins
+	drains *fleet.Drains
+	peers  fleet.Peers
+	// bySource lets counts run on through reloads.
+	bySource map[string]*atomic.Uint64
 	history  history
 	warnings warnings
 }
 
 func newCluster(registry *Registry) *Cluster {
-	return &Cluster{registry: registry, builders: make(chan struct{}, 2), drains: map[string]*drain{}, edits: map[string]int{}}
+	return &Cluster{registry: registry, builders: make(chan struct{}, 2), drains: fleet.NewDrains()}
 }
 
 // Name returns the ring's name in the running config.
@@ -117,11 +128,20 @@ func (c *Cluster) stage(r *Revision, withStore bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if r.Pin != nil {
-		if c.keeper == nil {
-			c.keeper = c.newKeeper(r, withStore)
+		if c.pins == nil {
+			c.pins = affinity.NewPins(storeSide{c}, r.pinConfig(false))
+			if withStore {
+				c.pins.Run()
+			}
 		}
-		r.keeper = c.keeper
+		r.pins = c.pins
 	}
+	counts := map[string]*atomic.Uint64{}
+	for _, source := range r.Placement.Key {
+		counts[source] = cmp.Or(c.bySource[source], new(atomic.Uint64))
+		r.bySource = append(r.bySource, counts[source])
+	}
+	c.bySource = counts
 	if r.Static != nil {
 		r.static = &View{Picker: c.publish(r, c.poolFor(""), r.Static, r.Upstreams), Upstreams: r.Upstreams}
 	}
@@ -144,7 +164,7 @@ func (c *Cluster) commit(r *Revision) {
 	for _, p := range c.allPools() {
 		switch picker := p.pickerOf(r); {
 		case picker != nil:
-			p.picker.Store(picker)
+			p.replace(picker)
 		case p.picker.Load() == nil || r.Static != nil || old.Scope != r.Scope:
 			c.pools.Delete(p.id)
 		default:
@@ -161,7 +181,7 @@ func (c *Cluster) commit(r *Revision) {
 		table := r.build(earlier.Table.Dials)
 		v := &View{Picker: &Picker{Table: table}}
 		c.mu.Lock()
-		if seat(v, *earlier.upstreams.Load()) && earlier.pool.picker.Load() == earlier {
+		if arrange(v, *earlier.upstreams.Load()) && earlier.pool.picker.Load() == earlier {
 			c.publish(r, earlier.pool, table, v.Upstreams)
 		}
 		c.mu.Unlock()
@@ -198,6 +218,28 @@ func (c *Cluster) close() {
 	c.reportReassignments(c.current.Load(), time.Now(), true)
 	c.keepFor(&Revision{})
 }
+
+func (r *Revision) pinConfig(running bool) affinity.Config {
+	return affinity.Config{Ring: r.Name, Options: *r.Pin, Log: r.log, Running: running}
+}
+
+// keepFor gives the pins a running revision, or stops them if that has none. The caller has the registry's turn.
+func (c *Cluster) keepFor(r *Revision) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.pins == nil:
+	case r.Pin == nil:
+		c.registry.saving = append(c.registry.saving, c.pins.Stop())
+		c.pins, c.peers = nil, fleet.Peers{}
+		c.judgeFleet(time.Now())
+	default:
+		c.pins.Configure(r.pinConfig(true))
+	}
+}
+
+// Browser returns nil unless the ring has that source.
+func (r *Revision) Browser() *affinity.Browser { return r.browser }
 
 func (r *Revision) build(dials []string) *placement.Table {
 	if r.Ordered {

@@ -7,66 +7,56 @@ import (
 	"slices"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
-// A drain outlasts a gap in DNS, but is not left for the next holder of the address.
-const absentDrainLife = 10 * time.Minute
-
 // ErrLastMember refuses a drain that would leave requests nowhere to go.
 var ErrLastMember = errors.New("it is the last usable member; undrain, add or repair another first")
 
-// drain is kept by canonical address.
-type drain struct {
-	pin.Drain
-	// upstream goes on counting the member's requests after it has left the pool. It is nil if this process never had the member.
-	upstream    balance.Upstream
-	absentSince time.Time
-	// ended is set once the member is removed from the config. The drain then only answers for its last requests.
-	ended bool
-}
-
-// isDrained, applyDrains, edit and activeDrains need mu.
+// isDrained, applyDrains and markDrained need mu.
 func (c *Cluster) isDrained(address string) bool {
-	return c.drains[address] != nil && !c.drains[address].ended
+	_, drained := c.drains.Of(address)
+	return drained
 }
 
 func (c *Cluster) applyDrains() {
 	for _, p := range c.allPools() {
 		for _, picker := range [...]*Picker{p.picker.Load(), p.guest.Load()} {
-			for i := 0; picker != nil && i < len(picker.members); i++ {
-				picker.members[i].Set(balance.Draining, c.isDrained(picker.Table.Canonicals[i]))
+			if picker != nil {
+				c.markDrained(picker)
 			}
 		}
 	}
 }
 
-func (c *Cluster) edit(address string) {
-	if c.keeper != nil {
-		c.lastEdit++
-		c.edits[address] = c.lastEdit
-		c.keeper.wake()
+func (c *Cluster) markDrained(p *Picker) {
+	for i, m := range p.members {
+		drain, drained := c.drains.Of(p.Table.Canonicals[i])
+		m.Set(balance.Draining, drained)
+		m.Set(balance.Cleared, drain.Cleared != 0)
+	}
+	for _, d := range p.lingering() {
+		drain, _ := c.drains.Of(placement.Canonical(d.Upstream.String()))
+		d.Member.Set(balance.Cleared, drain.Cleared != 0)
 	}
 }
 
-func (c *Cluster) activeDrains() map[string]pin.Drain {
-	drains := map[string]pin.Drain{}
-	for address, d := range c.drains {
-		if !d.ended {
-			drains[address] = d.Drain
-		}
+func (p *Picker) lingering() []*affinity.Departed {
+	if p.pins == nil {
+		return nil
 	}
-	return drains
+	return p.pins.Lingering(time.Now())
 }
 
 // subject is the member that an operator means.
 type subject struct {
 	dial, address string
 	pinNames      []string
-	upstream      balance.Upstream
+	load          fleet.Load
 	// listed is false for a member that is known only by its drain.
 	listed bool
 }
@@ -81,10 +71,15 @@ func (c *Cluster) find(text string) (subject, error) {
 		for _, address := range p.Table.Addresses {
 			known[address] = true
 		}
+		for _, d := range p.lingering() {
+			if address := placement.Canonical(d.Upstream.String()); placement.Means(placement.Canonical(text), address) || slices.Contains(d.Names, text) {
+				return subject{d.Upstream.String(), address, d.Names, d.Upstream, true}, nil
+			}
+		}
 	}
-	for address, d := range c.drains {
+	for address, d := range c.drains.All() {
 		if placement.Means(placement.Canonical(text), address) || slices.Contains(d.Names, text) {
-			return subject{address, address, d.Names, d.upstream, false}, nil
+			return subject{address, address, d.Names, d.Load, false}, nil
 		}
 	}
 	if len(pickers) == 0 {
@@ -109,10 +104,10 @@ func (c *Cluster) Drain(upstream string, now bool) (report.Drain, error) {
 					return fmt.Errorf("cannot drain %s: %w", s.dial, ErrLastMember)
 				}
 			}
-			c.drains[s.address] = &drain{Drain: pin.Drain{Names: s.pinNames}, upstream: s.upstream}
+			c.drains.Add(s.address, s.pinNames, s.load)
 		}
 		if now {
-			c.drains[s.address].Cleared = time.Now().UnixMilli()
+			c.drains.Clear(s.address, time.Now())
 		}
 		return nil
 	})
@@ -121,7 +116,7 @@ func (c *Cluster) Drain(upstream string, now bool) (report.Drain, error) {
 // Undrain puts a member back.
 func (c *Cluster) Undrain(upstream string) (report.Drain, error) {
 	return c.steer(upstream, false, func(s subject) error {
-		delete(c.drains, s.address)
+		c.drains.Remove(s.address)
 		return nil
 	})
 }
@@ -129,7 +124,7 @@ func (c *Cluster) Undrain(upstream string) (report.Drain, error) {
 // steer changes a drain under the mutex, and has it logged before it answers.
 func (c *Cluster) steer(upstream string, dropPins bool, change func(subject) error) (report.Drain, error) {
 	r := c.current.Load()
-	r.ready()
+	r.readyForOperator()
 	c.mu.Lock()
 	s, err := c.find(upstream)
 	if err == nil {
@@ -139,11 +134,13 @@ func (c *Cluster) steer(upstream string, dropPins bool, change func(subject) err
 		c.mu.Unlock()
 		return report.Drain{}, err
 	}
-	c.edit(s.address)
 	c.applyDrains()
 	c.mu.Unlock()
-	if dropPins && r.keeper != nil {
-		r.keeper.EndAll(s.pinNames)
+	if r.pins != nil {
+		if dropPins {
+			r.pins.EndAll(s.pinNames)
+		}
+		r.pins.Wake()
 	}
 	c.registry.turn.Lock()
 	c.observe()
@@ -154,7 +151,7 @@ func (c *Cluster) steer(upstream string, dropPins bool, change func(subject) err
 // dependsOn reports whether the pool has this member and no usable other.
 func (p *Picker) dependsOn(address string, healthy []bool) bool {
 	for i, m := range p.members {
-		if healthy[i] && !m.Has(balance.Draining|balance.Suspect) && p.Table.Canonicals[i] != address {
+		if healthy[i] && !m.Has(balance.Draining|balance.Suspect|balance.Refusing) && p.Table.Canonicals[i] != address {
 			return false
 		}
 	}
@@ -164,7 +161,7 @@ func (p *Picker) dependsOn(address string, healthy []bool) bool {
 // DrainState finds a member by address or identity, and says how far its drain has come.
 func (c *Cluster) DrainState(upstream string) (report.Drain, error) {
 	r := c.current.Load()
-	r.ready()
+	r.readyForOperator()
 	c.mu.Lock()
 	s, err := c.find(upstream)
 	c.mu.Unlock()
@@ -176,28 +173,29 @@ func (c *Cluster) DrainState(upstream string) (report.Drain, error) {
 
 func (c *Cluster) progress(r *Revision, s subject) report.Drain {
 	c.mu.Lock()
-	state := report.Drain{Ring: r.Name, Upstream: s.dial, Drained: c.isDrained(s.address) || !s.listed && c.drains[s.address] != nil}
-	active, peers := c.isDrained(s.address), c.fleet.peers
+	active := c.isDrained(s.address)
+	inFlight, unaware := c.peers.Draining(s.address)
 	// A pin to a member that nobody lists moves with its next request.
-	countPins := r.keeper != nil && (s.listed || c.fleet.lists(s.pinNames))
+	countPins := r.pins != nil && (s.listed || c.peers.List(s.pinNames))
+	state := report.Drain{Ring: r.Name, Upstream: s.dial, Drained: active || !s.listed && c.drains.Knows(s.address), InFlight: inFlight}
 	c.mu.Unlock()
-	if s.upstream != nil {
-		state.InFlight = s.upstream.NumRequests()
+	if s.load != nil {
+		state.InFlight += s.load.NumRequests()
 	}
-	var behind []string
-	for _, peer := range peers {
-		inFlight, knows := peer.Draining[s.address]
-		if state.InFlight += inFlight; active && !knows {
-			behind = append(behind, peer.Name)
-		}
+	if active && len(unaware) > 0 {
+		state.Unconfirmed = "no word yet from " + placement.Summary(unaware)
 	}
-	if len(behind) > 0 {
-		state.Unconfirmed = "no word yet from " + placement.Summary(behind)
+	if !countPins {
+		return state
 	}
-	if countPins {
-		fleet := r.keeper.Fleet(s.pinNames)
-		if state.Pins = max(sum(r.keeper.ByMember(), s.pinNames), sum(fleet, s.pinNames)); fleet == nil && r.Pin.Store == "redis" {
+	state.Pins = sum(r.pins.ByMember(), s.pinNames)
+	if store := r.pins.Shared(); store != nil {
+		stored, partial, err := store.Count(s.pinNames)
+		switch state.Pins = max(state.Pins, sum(stored, s.pinNames)); {
+		case err != nil:
 			state.Unconfirmed = "the store is away, so the rest of the fleet is not counted and may not know"
+		case partial:
+			state.Unconfirmed = "the store is new or being refilled, so the rest of the fleet may have more pins"
 		}
 	}
 	return state
@@ -214,33 +212,21 @@ func sum(pins map[string]int, names []string) (total int) {
 func (c *Cluster) expireDrains(r *Revision, now time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.drains) == 0 || c.staged != nil {
+	pickers := c.pickers()
+	// A Caddy that has a stored drain and has had no request yet does not know its pool.
+	if c.staged != nil || len(pickers) == 0 && r.pins != nil {
 		return
 	}
-	pickers := c.pickers()
-	for address, d := range c.drains {
-		listed := false
+	c.drains.Expire(func(address string) fleet.Load {
 		for _, p := range pickers {
 			if i := slices.Index(p.Table.Canonicals, address); i >= 0 {
-				listed, d.upstream = true, (*p.upstreams.Load())[i]
+				return (*p.upstreams.Load())[i]
 			}
 		}
-		switch {
-		case listed && d.ended:
-			delete(c.drains, address)
-		case listed, !d.ended && c.fleet.lists(d.Names), len(pickers) == 0 && r.keeper != nil:
-			// The last is a Caddy that has a stored drain and has had no request yet.
-			d.absentSince = time.Time{}
-		case d.absentSince.IsZero():
-			d.absentSince = now
-		case now.Sub(d.absentSince) >= absentDrainLife:
-			delete(c.drains, address)
-			c.edit(address)
-			continue
-		}
-		if r.Static != nil && !d.ended && !d.absentSince.IsZero() {
-			d.ended = true
-			c.edit(address)
-		}
-	}
+		return nil
+	}, func(drain fleet.Drain) bool {
+		return c.peers.List(drain.Names) || slices.ContainsFunc(pickers, func(p *Picker) bool {
+			return slices.ContainsFunc(p.lingering(), func(d *affinity.Departed) bool { return slices.Contains(drain.Names, d.Names[0]) })
+		})
+	}, r.Static != nil, now)
 }

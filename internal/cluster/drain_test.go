@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
@@ -22,15 +23,15 @@ func TestADrainWhileConfigsOverlapHoldsInBoth(t *testing.T) {
 
 func TestDrainOutlastsAGapInDNSButNotTheMember(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
-		Seat(p.load(), "", fakes("a:1", "b:1"), true)
+		ViewOf(p.load(), "", fakes("a:1", "b:1"), true)
 		p.drain("a:1")
-		for _, gap := range []time.Duration{absentDrainLife / 2, absentDrainLife * 2} {
-			Seat(p.running, "", fakes("b:1"), true)
+		for _, gap := range []time.Duration{fleet.AbsentDrainLife / 2, fleet.AbsentDrainLife * 2} {
+			ViewOf(p.running, "", fakes("b:1"), true)
 			for range gap / time.Minute {
 				time.Sleep(time.Minute)
 				p.load()
 			}
-			if back := slices.Contains(place(Seat(p.running, "", fakes("a:1", "b:1"), true)), "a:1"); back != (gap > absentDrainLife) {
+			if back := slices.Contains(place(ViewOf(p.running, "", fakes("a:1", "b:1"), true)), "a:1"); back != (gap > fleet.AbsentDrainLife) {
 				t.Errorf("after a gap of %s, the member takes keys: %v", gap, back)
 			}
 			time.Sleep(time.Second)
@@ -59,10 +60,7 @@ func TestAStoresDrainReachesAMemberThatOnlyTheIncomingConfigHas(t *testing.T) {
 		p.load(fakes("b:1")...)
 		next := p.provision(fakes("a:1", "b:1")...)
 		next.stage.Start()
-		c := next.cluster
-		c.mu.Lock()
-		c.mirrorDrains(map[string]pin.Drain{"a:1": {}}, 0)
-		c.mu.Unlock()
+		storeSide{next.cluster}.Hear(pin.News{Drains: map[string]fleet.Drain{"a:1": {}}}, 0, true)
 		if slices.Contains(place(next.Listed()), "a:1") {
 			t.Error("the drained member got a request")
 		}
@@ -96,20 +94,6 @@ func TestADrainKeepsPinsUnlessToldToDropThem(t *testing.T) {
 		// Of three requests, one went to the owner and one to its pin.
 		if share := p.status().Requests.OwnerShare; share != 2.0/3 {
 			t.Errorf("a share of %v stayed put", share)
-		}
-	})
-}
-
-func TestAnUndrainOutranksAStoresOlderWord(t *testing.T) {
-	inBubble(t, func(t *testing.T, p *process) {
-		c := p.load(fakes("a:1", "b:1")...).cluster
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.edits["a:1"] = 2
-		for heardUpTo := 1; heardUpTo <= 2; heardUpTo++ {
-			if c.mirrorDrains(map[string]pin.Drain{"a:1": {}}, heardUpTo); c.isDrained("a:1") != (heardUpTo == 2) {
-				t.Errorf("with a store that has heard edit %d, the member is drained: %v", heardUpTo, c.isDrained("a:1"))
-			}
 		}
 	})
 }

@@ -1,6 +1,8 @@
 package cluster
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -65,7 +67,7 @@ func inBubble(t *testing.T, test func(*testing.T, *process)) {
 func (p *process) provision(upstreams ...*fakeUpstream) *Revision {
 	d := Definition{
 		Placement: placement.Spec{Layout: "native", VNodes: 64, Replicas: 1}, Rule: balance.DefaultRule(),
-		ActiveVerdict: verdict, Retired: func() bool { return false }, Logger: p.logger, Emit: func(string, report.Transition) {},
+		NoKeyCause: "check the key", OneKeyCause: "check the key", ActiveVerdict: verdict, Retired: func() bool { return false }, Exiting: func() bool { return false }, Logger: p.logger, Emit: func(string, report.Transition) {},
 	}
 	p.edit(&d)
 	var dials []string
@@ -128,21 +130,23 @@ func (p *process) status() report.Status {
 	return status
 }
 
-// open routes a request and leaves it open. It returns the member's address, or "".
-func open(v *View, key string, tried ...string) (string, Route) {
-	request := &balance.Request{Key: ring.NewKey(key), Attempt: balance.Attempt{Upstreams: v.Upstreams, Tried: tried}}
-	route, address := v.Pick(request), ""
-	if route.Member != ring.None {
-		v.Begin(request, &route)
-		address = v.Table.Addresses[route.Member]
+// open routes a request, has it answered and leaves it open. It returns the member's address, or "".
+func open(v *View, key string, tried ...string) (string, Route, *Visit) {
+	request := &Request{Context: context.Background(), Request: balance.Request{Key: ring.NewKey(key), Attempt: balance.Attempt{Upstreams: v.Upstreams, Tried: tried}}}
+	route := v.Route(request)
+	route.Begin(request, true)
+	v.revision.Count(&request.Request, &route)
+	visit := cmp.Or(request.Visit, new(Visit))
+	if route.Upstream == nil {
+		return "", route, visit
 	}
-	v.revision.Count(v.Picker, request, &route)
-	return address, route
+	visit.Answered(true)
+	return route.Upstream.String(), route, visit
 }
 
 func send(v *View, key string, tried ...string) string {
-	address, route := open(v, key, tried...)
-	route.Ticket.End(false)
+	address, _, visit := open(v, key, tried...)
+	visit.End(false)
 	return address
 }
 

@@ -1,112 +1,96 @@
 package cluster
 
 import (
-	"slices"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
-const (
-	// awaitLimit is the longest that other Caddys keep new keys from a member, and the longest that their last word counts.
-	awaitLimit = 10 * time.Minute
-	// wordTime is ample for a heartbeat of another Caddy and then one of this.
-	wordTime = time.Second
-)
+// storeSide is the cluster as its pins see it.
+type storeSide struct{ *Cluster }
 
-// fleet is what the other Caddys that share a store have said. The cluster's mutex guards it.
-type fleet struct {
-	peers []pin.Peer
-	heard time.Time
-	// caddys counts the peers that have each pool, and usable those that can use each of its members.
-	caddys map[string]int
-	usable map[[2]string]int
+func (c storeSide) Local(withPeer bool) (own pin.Local, lastEdit int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	own.Drains = c.drains.Active()
+	if own.Edited, lastEdit = c.drains.Edits(); withPeer {
+		own.Peer = c.presence(time.Now())
+	}
+	return own, lastEdit
 }
 
-func (f *fleet) hear(peers []pin.Peer, answered bool, now time.Time) {
-	if answered {
-		f.heard = now
-	} else if peers = f.peers; now.Sub(f.heard) > awaitLimit {
-		peers = nil
-	}
-	// A store gives the same slice until something changes.
-	if len(peers) == len(f.peers) && (len(peers) == 0 || &peers[0] == &f.peers[0]) {
-		return
-	}
-	f.peers, f.caddys, f.usable = peers, map[string]int{}, map[[2]string]int{}
-	for _, peer := range peers {
-		for id, listing := range peer.Pools {
-			f.caddys[id]++
-			for _, name := range listing.Usable {
-				f.usable[[2]string{id, name}]++
-			}
+func (c storeSide) Hear(news pin.News, lastEdit int, answered bool) (cleared, peers []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if news.Drains != nil {
+		var changed bool
+		if cleared, changed = c.drains.Mirror(news.Drains, lastEdit); changed {
+			c.applyDrains()
 		}
 	}
+	now := time.Now()
+	c.peers.Hear(news.Peers, answered, now)
+	c.judgeFleet(now)
+	return cleared, c.peers.Names()
 }
 
-// justJoined holds while a Caddy that seems idle may have an answer without the member, and has had no time to say so.
-func (m *member) justJoined(now time.Time) bool { return now.Sub(m.joined) < wordTime }
-
-// judge marks the members that a pin could not be followed to on every Caddy.
-func (f *fleet) judge(p *Picker, now time.Time) {
-	for i, m := range p.members {
-		needed := f.caddys[p.pool.id]
-		if m.justJoined(now) {
-			needed = len(f.peers)
+func (c storeSide) Pools() (pools []*affinity.Pool) {
+	for _, p := range c.lockedPickers() {
+		if p.pins != nil {
+			pools = append(pools, p.pins)
 		}
-		disputed := p.Pinned() && f.usable[[2]string{p.pool.id, p.pinNames[i].String()}] < needed
-		if !disputed {
-			m.disputedSince = time.Time{}
-		} else if m.disputedSince.IsZero() {
-			m.disputedSince = now
-		}
-		m.Set(balance.Disputed, disputed)
-		m.Set(balance.Awaited, disputed && now.Sub(m.disputedSince) < awaitLimit)
 	}
+	return pools
 }
 
-// judgeFleet needs mu.
+// judgeFleet, and all that follows, needs mu.
 func (c *Cluster) judgeFleet(now time.Time) {
 	for _, p := range c.pickers() {
-		c.fleet.judge(p, now)
+		c.holdBack(p, now)
 	}
 }
 
-// behind names the peers that cannot use a member.
-func (f *fleet) behind(p *Picker, member int, now time.Time) (names []string) {
-	for _, peer := range f.peers {
-		listing, has := peer.Pools[p.pool.id]
-		if (has || p.members[member].justJoined(now)) && !slices.Contains(listing.Usable, p.pinNames[member].String()) {
-			names = append(names, peer.Name)
+// holdBack marks the members that a pin could not be followed to on every Caddy.
+func (c *Cluster) holdBack(p *Picker, now time.Time) {
+	for i, m := range p.members {
+		lacking := p.pins != nil && (!c.peers.AllCanUse(p.pool.id, p.pins.Names[i].String(), m.justJoined(now)) || p.awaitsOthersDNS(i, now))
+		if !lacking {
+			m.lackingSince = time.Time{}
+		} else if m.lackingSince.IsZero() {
+			m.lackingSince = now
 		}
+		m.Set(balance.NotInFleet, lacking)
+		m.Set(balance.HeldBack, lacking && now.Sub(m.lackingSince) < fleet.HoldBackLimit)
 	}
-	return names
 }
 
-// lists reports whether any peer has a member by one of these names.
-func (f *fleet) lists(names []string) bool {
-	for _, peer := range f.peers {
-		for _, listing := range peer.Pools {
-			for _, name := range names {
-				if slices.Contains(listing.Usable, name) || slices.Contains(listing.Unhealthy, name) {
-					return true
-				}
-			}
-		}
-	}
-	return false
+func (m *member) justJoined(now time.Time) bool { return now.Sub(m.joined) < fleet.ReportTime }
+
+// awaitsOthersDNS is for Caddys that share only browsers' cookies. The others have a new member once their own DNS answer has lapsed.
+func (p *Picker) awaitsOthersDNS(member int, now time.Time) bool {
+	return p.pins.Pins.Shared() == nil && now.Sub(p.members[member].joined) < p.revision.Refresh && p.pins.OtherCaddysSetCookies(now)
 }
 
-// presence is what this Caddy tells its fleet. The caller holds mu.
-func (c *Cluster) presence(now time.Time) pin.Peer {
-	own := pin.Peer{Name: processName, Pools: map[string]pin.Listing{}, Draining: map[string]int{}}
+// awaited names the Caddys that a member is held back for.
+func (c *Cluster) awaited(p *Picker, member int, now time.Time) []string {
+	if p.awaitsOthersDNS(member, now) {
+		return []string{"the other Caddys' next DNS answer"}
+	}
+	return c.peers.Lacking(p.pool.id, p.pins.Names[member].String(), p.members[member].justJoined(now))
+}
+
+// presence is what this Caddy tells its fleet.
+func (c *Cluster) presence(now time.Time) fleet.Peer {
+	own := fleet.Peer{Name: fleet.ProcessName, Pools: map[string]fleet.Listing{}, Draining: map[string]int{}}
 	for _, p := range c.pickers() {
 		// A Caddy whose answer has lapsed asks DNS again before it routes, and so holds nobody back.
 		if r := p.revision; r.Static == nil && !p.pool.touched.Load() && now.Sub(p.pool.lastUsed) > r.Refresh {
 			continue
 		}
-		var listing pin.Listing
+		var listing fleet.Listing
 		for i, m := range p.members {
 			if m.sick {
 				listing.Unhealthy = append(listing.Unhealthy, p.Table.PinNames(i)...)
@@ -116,9 +100,9 @@ func (c *Cluster) presence(now time.Time) pin.Peer {
 		}
 		own.Pools[p.pool.id] = listing
 	}
-	for address, d := range c.drains {
-		if own.Draining[address] = 0; d.upstream != nil {
-			own.Draining[address] = d.upstream.NumRequests()
+	for address, d := range c.drains.All() {
+		if own.Draining[address] = 0; d.Load != nil {
+			own.Draining[address] = d.Load.NumRequests()
 		}
 	}
 	return own

@@ -64,6 +64,9 @@ func (c *Cluster) round() {
 	for _, picker := range c.lockedPickers() {
 		p := picker.pool
 		p.usualDelay = picker.Balancer.Judge(*picker.upstreams.Load(), p.usualDelay)
+		if r.Exiting() {
+			picker.wakeWaiters()
+		}
 		touched := p.touched.Swap(false)
 		c.mu.Lock()
 		if touched {
@@ -90,9 +93,10 @@ func (c *Cluster) observe() {
 		retired := r.Retired()
 		c.mu.Lock()
 		var slowed []int
+		// While configs change over, the outgoing one's findings say nothing about the next.
+		settled := c.staged == nil && !retired
 		for i, m := range picker.members {
-			// While configs change over, the outgoing one's findings say nothing about the next.
-			if c.staged == nil && !retired {
+			if settled {
 				m.judge(findings[i], now)
 			}
 			m.update(r.Rule.SlowStart, now)
@@ -107,6 +111,9 @@ func (c *Cluster) observe() {
 		}
 		c.mu.Unlock()
 
+		if settled && picker.pins != nil {
+			picker.pins.Observe(*picker.upstreams.Load(), now)
+		}
 		switch {
 		case refused:
 			c.complain(r, picker, now)
@@ -114,7 +121,7 @@ func (c *Cluster) observe() {
 			c.reportChanges(r, last, next, now)
 		}
 		for _, i := range slowed {
-			reportPace(r, picker, i)
+			reportSpeed(r, picker, i)
 		}
 	}
 	c.expireDrains(r, now)
@@ -124,18 +131,21 @@ func (m *member) judge(f finding, now time.Time) {
 	if activeVerdict := !f.healthy && !f.hasFails; activeVerdict || now.After(m.suspicion.until) {
 		m.Set(balance.Suspect, false)
 	}
-	m.sick = !f.healthy || m.Has(balance.Suspect)
+	wasSick := m.sick
+	if m.sick = !f.healthy || m.Has(balance.Suspect|balance.Refusing); m.sick && !wasSick {
+		m.prompts.Forget()
+	}
 }
 
 func (m *member) update(slowStart time.Duration, now time.Time) {
-	standing := balance.Owner
+	standing := balance.NoObstacle
 	if m.Has(balance.Draining) {
 		standing = balance.Drained
 	} else if m.sick {
 		standing = balance.Unhealthy
 	}
 	switch start, running := m.Ramp(); {
-	case standing != balance.Owner:
+	case standing != balance.NoObstacle:
 		// Requests see a recovery before the watcher does, and must not flood the member meanwhile.
 		m.Set(balance.Cold, slowStart > 0)
 	case m.Has(balance.Cold):
@@ -148,7 +158,7 @@ func (m *member) update(slowStart time.Duration, now time.Time) {
 	}
 }
 
-func reportPace(r *Revision, p *Picker, member int) {
+func reportSpeed(r *Revision, p *Picker, member int) {
 	m := p.members[member]
 	fields := []zap.Field{
 		optional("pool", p.pool.id), optional("upstream", p.Table.Addresses[member]), optional("identity", p.Table.Alias(member)),

@@ -4,13 +4,15 @@ import (
 	"cmp"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/intern"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -43,6 +45,13 @@ type pool struct {
 	churn      churn
 }
 
+// replace makes a picker the current one. The caller holds the cluster's mutex.
+func (p *pool) replace(next *Picker) {
+	if earlier := p.picker.Swap(next); earlier != nil && earlier != next {
+		earlier.wakeWaiters()
+	}
+}
+
 func (p *pool) pickerOf(r *Revision) *Picker {
 	for _, slot := range [...]*atomic.Pointer[Picker]{&p.picker, &p.guest} {
 		if picker := slot.Load(); picker != nil && picker.revision == r {
@@ -60,9 +69,12 @@ type Picker struct {
 	revision *Revision
 	pool     *pool
 	members  []*member
-	// pinNames and byPin are nil for a ring without pins.
-	pinNames []pin.Member
-	byPin    map[pin.Member]int
+	// pins is nil for a ring without pins, and servers for one without the prompt source.
+	pins    *affinity.Pool
+	servers []*prompt.Server
+	// wakeWaiters closes replaced, once the requests that wait should look for a later picker.
+	replaced    <-chan struct{}
+	wakeWaiters func()
 	// upstreams is what the watcher and reports read health and load from, in the table's order.
 	upstreams atomic.Pointer[[]balance.Upstream]
 	// shares saves each report a pass over all points.
@@ -72,16 +84,18 @@ type Picker struct {
 // member is one backend of a pool. It lives on from picker to picker.
 type member struct {
 	balance.Member
+	outages affinity.Backend
+	prompts prompt.Server
 
 	// Guarded by the cluster's mutex.
-	// standing is Owner while the member is on the ring, else Unhealthy or Drained.
+	// standing is NoObstacle while the member is on the ring, else Unhealthy or Drained.
 	standing balance.Outcome
 	since    time.Time
 	// sick is set while it is unhealthy, drained or not, and heldSlow once the log has said that it is slow.
 	sick, heldSlow bool
 	suspicion      suspicion
 	// joined is zero for the members of a pool's first answer, among which nothing tells a newcomer.
-	joined, disputedSince time.Time
+	joined, lackingSince time.Time
 }
 
 // streams has the count of each backend, which Caddy keeps apart for static and dynamic upstreams.
@@ -142,6 +156,8 @@ func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstream
 	now, earlier := time.Now(), cmp.Or(p.pickerOf(r), p.picker.Load())
 	next := &Picker{Table: table, revision: r, pool: p, members: make([]*member, len(table.Members))}
 	next.upstreams.Store(&upstreams)
+	replaced := make(chan struct{})
+	next.replaced, next.wakeWaiters = replaced, sync.OnceFunc(func() { close(replaced) })
 	// A request with an older answer can switch back for a moment; the reported picker still has those members.
 	if p.reported != nil {
 		next.adopt(p.reported.picker)
@@ -152,7 +168,9 @@ func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstream
 	b := &balance.Balancer{Rule: r.Rule, Ring: table.Ring, Backups: table.Backups, Backup: table.Backup, Clock: time.Now}
 	for i, m := range next.members {
 		b.Weights, b.Members = append(b.Weights, table.Members[i].Weight), append(b.Members, &m.Member)
-		m.Set(balance.Draining, c.isDrained(table.Canonicals[i]))
+		if r.Prompts {
+			next.servers = append(next.servers, &m.prompts)
+		}
 	}
 	if next.Balancer = b; earlier == nil {
 		b.Hot = balance.NewHotKeys(len(b.Members), r.LogKeys)
@@ -160,15 +178,17 @@ func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstream
 		b.Hot = earlier.Balancer.Hot.Resized(len(b.Members), r.LogKeys)
 	}
 	if r.Pin != nil {
-		next.namePins()
-		c.fleet.judge(next, now)
+		next.indexPins(earlier, now)
+		c.holdBack(next, now)
 	}
+	c.markDrained(next)
 
 	if c.current.Load() != r {
 		p.guest.Store(next)
 		return next
 	}
-	if p.picker.Store(next); earlier != nil && earlier.revision == r {
+	p.replace(next)
+	if earlier != nil && earlier.revision == r {
 		p.switches++
 	}
 	return next
@@ -195,6 +215,7 @@ func (p *Picker) welcome(earlier *Picker, now time.Time) {
 	for i, m := range p.members {
 		if m == nil {
 			p.members[i] = &member{since: now}
+			p.members[i].outages.Member = &p.members[i].Member
 			p.members[i].Streams = streams.Share(backend{p.Table.Addresses[i], p.revision.Static == nil}, new(balance.Streams))
 			if earlier != nil {
 				p.members[i].joined = now
@@ -219,13 +240,18 @@ func (p *Picker) welcome(earlier *Picker, now time.Time) {
 	}
 }
 
-func (p *Picker) namePins() {
-	p.byPin = map[pin.Member]int{}
-	for name, member := range p.Table.ByPinName() {
-		p.byPin[pin.Named(name)] = member
+func (p *Picker) indexPins(earlier *Picker, now time.Time) {
+	r := p.revision
+	p.pins = &affinity.Pool{
+		ID: p.pool.id, Options: r.Pin, FailDuration: r.FailDuration, MaxFails: r.MaxFails, Pins: r.pins, Table: p.Table, Balancer: p.Balancer, Browser: r.browser,
 	}
-	for member := range p.members {
-		p.pinNames = append(p.pinNames, pin.Named(p.Table.PinNames(member)[0]))
+	for _, m := range p.members {
+		p.pins.Backends = append(p.pins.Backends, &m.outages)
+	}
+	if earlier == nil {
+		p.pins.Index(nil, nil, now)
+	} else {
+		p.pins.Index(earlier.pins, *earlier.upstreams.Load(), now)
 	}
 }
 
@@ -242,7 +268,7 @@ func (c *Cluster) trim(keep *pool) {
 		}
 		if p := picker.pool; (bytes > maxPoolBytes || kept >= maxPools) && p != keep && p.id != "" {
 			if c.pools.Delete(p.id); time.Since(p.lastUsed) < signalLife {
-				c.crowdedOut.Add(1)
+				c.signs[crowdedOut].Add(1)
 			}
 		}
 	}

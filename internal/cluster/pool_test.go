@@ -17,7 +17,7 @@ func TestWaitingRequestsShareOneBuild(t *testing.T) {
 			pickers := make([]*Picker, 64)
 			var requests sync.WaitGroup
 			for i := range pickers {
-				requests.Go(func() { pickers[i] = Seat(r, "", fakes(append(slices.Clone(dials[i%2:]), dials...)...), true).Picker })
+				requests.Go(func() { pickers[i] = ViewOf(r, "", fakes(append(slices.Clone(dials[i%2:]), dials...)...), true).Picker })
 			}
 			if requests.Wait(); len(slices.Compact(pickers)) != 1 || len(pickers[0].members) != len(dials) {
 				t.Errorf("several pickers for %v", dials)
@@ -29,17 +29,17 @@ func TestWaitingRequestsShareOneBuild(t *testing.T) {
 func TestRequestsGoOnDuringASlowBuild(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		r := p.load()
-		before := place(Seat(r, "", fakes("a:1", "b:1", "c:1"), true))
+		before := place(ViewOf(r, "", fakes("a:1", "b:1", "c:1"), true))
 		for range cap(r.cluster.builders) {
 			r.cluster.builders <- struct{}{}
 		}
-		for i, address := range place(Seat(r, "", fakes("b:1", "c:1", "d:1"), true)) {
+		for i, address := range place(ViewOf(r, "", fakes("b:1", "c:1", "d:1"), true)) {
 			if address == "a:1" || address == "d:1" || (address != before[i]) != (before[i] == "a:1") {
 				t.Fatalf("key %d went from %s to %s", i, before[i], address)
 			}
 		}
 		<-r.cluster.builders
-		if time.Sleep(time.Second); !slices.Contains(place(Seat(r, "", fakes("b:1", "c:1", "d:1"), true)), "d:1") {
+		if time.Sleep(time.Second); !slices.Contains(place(ViewOf(r, "", fakes("b:1", "c:1", "d:1"), true)), "d:1") {
 			t.Error("the newcomer has no key")
 		}
 	})
@@ -48,9 +48,9 @@ func TestRequestsGoOnDuringASlowBuild(t *testing.T) {
 func TestAnUntrustedPoolIsNoChange(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		r := p.load()
-		Seat(r, "", fakes("a:1", "b:1"), true)
+		ViewOf(r, "", fakes("a:1", "b:1"), true)
 		p.want(time.Second)
-		if send(Seat(r, "", fakes("b:1"), false), "k") != "b:1" || len(p.status().Members) != 2 {
+		if send(ViewOf(r, "", fakes("b:1"), false), "k") != "b:1" || len(p.status().Members) != 2 {
 			t.Errorf("%+v", p.status().Members)
 		}
 	})
@@ -60,7 +60,7 @@ func TestPoolsAreCappedAndIdleOnesFreed(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		r := p.load()
 		for i := range maxPools + 50 {
-			Seat(r, fmt.Sprint("tenant ", i), fakes(fmt.Sprint("a:", i)), true).Release()
+			ViewOf(r, fmt.Sprint("tenant ", i), fakes(fmt.Sprint("a:", i)), true).Release()
 			time.Sleep(time.Microsecond)
 		}
 		if pools := p.status().Pools; len(pools) != maxPools || pools[maxPools-1] != "tenant 50" {
@@ -81,7 +81,7 @@ func TestPoolsAreCappedAndIdleOnesFreed(t *testing.T) {
 func TestReportsAreRateLimited(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		r := p.load()
-		v := Seat(r, "", fakes("a:1", "b:1"), true)
+		v := ViewOf(r, "", fakes("a:1", "b:1"), true)
 		for i := range 10_000 {
 			send(v, fmt.Sprint(i), "a:1")
 			time.Sleep(time.Millisecond)
@@ -95,7 +95,7 @@ func TestReportsAreRateLimited(t *testing.T) {
 		for i := range tooMany {
 			tooMany[i] = fmt.Sprint("a:", i)
 		}
-		Seat(r, "", fakes(tooMany...), true)
+		ViewOf(r, "", fakes(tooMany...), true)
 		p.want(complaintInterval*3/2, "pool cannot form", "pool cannot form")
 	})
 }
@@ -106,7 +106,7 @@ func TestOnlyAPoolThatAlwaysChangesIsWarnedOf(t *testing.T) {
 			p.edit = func(d *Definition) { d.Refresh = time.Second }
 			r := p.load()
 			for step := range 200 {
-				Seat(r, "", fakes("a:1", fmt.Sprint("b:", step/10/every)), true)
+				ViewOf(r, "", fakes("a:1", fmt.Sprint("b:", step/10/every)), true)
 				time.Sleep(100 * time.Millisecond)
 			}
 			if warnings := p.status().Warnings; (len(warnings) > 0) != warned {
@@ -133,10 +133,10 @@ func TestOneKeyForAllIsToldOnceAndShownWhileItLasts(t *testing.T) {
 func TestAMemberKeepsItsStateThroughChangesBetweenTwoRounds(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		r := p.load()
-		Seat(r, "", fakes("a:1"), true)
+		ViewOf(r, "", fakes("a:1"), true)
 		p.after(time.Second)
-		joined := Seat(r, "", fakes("a:1", "b:1"), true).members[1]
-		if Seat(r, "", fakes("a:1", "b:1", "c:1"), true).members[1] != joined {
+		joined := ViewOf(r, "", fakes("a:1", "b:1"), true).members[1]
+		if ViewOf(r, "", fakes("a:1", "b:1", "c:1"), true).members[1] != joined {
 			t.Error("b is taken for new a second time")
 		}
 	})
@@ -146,7 +146,7 @@ func TestAnEmptyAnswerIsRiddenOutForTheGracePeriodAlone(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		p.edit = func(d *Definition) { d.Grace = time.Minute }
 		r := p.load()
-		Seat(r, "", fakes("a:1", "b:1"), true)
+		ViewOf(r, "", fakes("a:1", "b:1"), true)
 		for _, want := range []int{2, 2, 0} {
 			if known := r.LastKnown(""); len(known) != want {
 				t.Errorf("got %v, want %d members", known, want)

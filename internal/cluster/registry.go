@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 )
 
@@ -21,6 +22,18 @@ type Registry struct {
 	// It is held during log writes, and neither a request nor a read ever takes it.
 	turn      sync.Mutex
 	successor *Stage
+	// saving has the waits for the last saves of pins that were stopped in this turn.
+	saving []func()
+}
+
+// endTurn waits for last saves only once it has let go, so that a slow store holds up no other ring.
+func (g *Registry) endTurn() {
+	saving := g.saving
+	g.saving = nil
+	g.turn.Unlock()
+	for _, saved := range saving {
+		saved()
+	}
 }
 
 // Process is the registry of Caddy's configs.
@@ -64,12 +77,12 @@ func NewLoneStage() *Stage {
 	return s
 }
 
-// pinnedName is the name of an unnamed ring with pins, which belong to a name and must not depend on other rings.
-const pinnedName = "sessions"
+// PinnedName is the name of an unnamed ring with pins, which belong to a name and must not depend on other rings.
+const PinnedName = "sessions"
 
 func (d *Definition) fixedName() string {
 	if d.Name == "" && d.Pin != nil {
-		return pinnedName
+		return PinnedName
 	}
 	return d.Name
 }
@@ -89,18 +102,14 @@ func (s *Stage) Add(d Definition) (*Revision, error) {
 		s.revisions = append(slices.DeleteFunc(s.revisions, func(other *Revision) bool { return other == r }), r)
 		return r, nil
 	case d.Name == "" || r.Definition.Name == "":
-		return nil, errors.New(`an unnamed ring with pin is called "sessions", and a different ring has that name already; give one of them a name`)
+		return nil, errors.New(`an unnamed ring with pins is called "sessions", and a different ring has that name already; if both lead to the same backends, ` +
+			`use one reverse_proxy and list each source on a "key" line of its ring; if not, give one of them a name`)
 	default:
 		return nil, fmt.Errorf("%q also names a ring with other options, upstreams or health checks; give each its own", name)
 	}
-	r := &Revision{Definition: d, Name: name, stage: s}
+	r := &Revision{Definition: d, Name: name, stage: s, browser: affinity.NewBrowser(d.Pin)}
 	s.byID[id], s.revisions = r, append(s.revisions, r)
 	return r, nil
-}
-
-// Pinned reports whether any ring so far has pins.
-func (s *Stage) Pinned() bool {
-	return slices.ContainsFunc(s.revisions, func(r *Revision) bool { return r.Pin != nil })
 }
 
 // Named orders the revisions and names those without a name: "default" for a lone one,
@@ -155,7 +164,7 @@ func (s *Stage) Start() {
 	s.bind()
 	g := s.registry
 	g.turn.Lock()
-	defer g.turn.Unlock()
+	defer g.endTurn()
 	switch {
 	case s.closed.Load():
 	case g.live.Load() == nil:
@@ -173,7 +182,7 @@ func (s *Stage) Close() {
 	s.bind()
 	g := s.registry
 	g.turn.Lock()
-	defer g.turn.Unlock()
+	defer g.endTurn()
 	close(s.stop)
 	successor := g.successor
 	g.successor = nil

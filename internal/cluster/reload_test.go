@@ -12,7 +12,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 )
 
 func TestSuspicionEndsDespiteConstantReloads(t *testing.T) {
@@ -68,7 +68,7 @@ func TestConfigThatFailsAfterStartingChangesNothing(t *testing.T) {
 
 func TestAReloadAppliesToADynamicPoolBeforeAnyRequest(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
-		Seat(p.load(), "", fakes("a:1", "b:1"), true)
+		ViewOf(p.load(), "", fakes("a:1", "b:1"), true)
 		p.edit = func(d *Definition) { d.Placement.Weight = map[string]float64{"a:1": 0} }
 		if p.load(); p.status().Members[1].Share != 1 {
 			t.Errorf("%+v", p.status().Members)
@@ -87,7 +87,7 @@ func TestRequestsAndReadsDoNotWaitForTheLog(t *testing.T) {
 		return nil
 	}))
 	old := p.load()
-	Seat(old, "", fakes("a:1", "b:1"), true)
+	ViewOf(old, "", fakes("a:1", "b:1"), true)
 	p.edit = func(d *Definition) { d.Placement.VNodes = 65 }
 	next := p.provision()
 	blocking.Store(true)
@@ -96,7 +96,7 @@ func TestRequestsAndReadsDoNotWaitForTheLog(t *testing.T) {
 	<-entered
 	// Any wait here is for ever.
 	for _, r := range []*Revision{old, next} {
-		place(Seat(r, "", fakes("a:1", "b:1", "c:1"), true))
+		place(ViewOf(r, "", fakes("a:1", "b:1", "c:1"), true))
 	}
 	if members := p.status().Members; len(members) != 3 {
 		t.Errorf("%+v", members)
@@ -112,10 +112,10 @@ func TestReloadsPoolChangesDrainsAndReadsAtOnce(t *testing.T) {
 	var stopped atomic.Bool
 	var others sync.WaitGroup
 	running.Store(p.load())
-	Seat(running.Load(), "", fakes("a:1", "b:1"), true)
+	ViewOf(running.Load(), "", fakes("a:1", "b:1"), true)
 	for _, work := range []func(i int){
 		func(i int) {
-			if send(Seat(running.Load(), "", fakes("a:1", "b:1", fmt.Sprint("c:", i%3)), true), "k") == "" {
+			if send(ViewOf(running.Load(), "", fakes("a:1", "b:1", fmt.Sprint("c:", i%3)), true), "k") == "" {
 				t.Error("a request found no member")
 			}
 		},
@@ -147,7 +147,7 @@ func TestMatch(t *testing.T) {
 		t.Name, t.Named = name, true
 		return t
 	}
-	x, y, sessions := static("x", "a:1"), static("y", "b:1"), Traits{Name: pinnedName, Pinned: true, Signature: "s"}
+	x, y, sessions := static("x", "a:1"), static("y", "b:1"), Traits{Name: PinnedName, Pinned: true, Signature: "s"}
 	for name, c := range map[string]struct {
 		olds, news []Traits
 		want       []int
@@ -160,7 +160,7 @@ func TestMatch(t *testing.T) {
 		"the same list wins":       {[]Traits{x, y}, []Traits{static("z", "a:1", "c:1"), static("w", "a:1")}, []int{-1, 0}},
 		"two could be it":          {[]Traits{x, y}, []Traits{static("z", "a:1", "c:1"), static("w", "a:1", "d:1")}, []int{-1, -1}},
 		"a dynamic source":         {[]Traits{x, {Signature: "d", Source: "dns"}}, []Traits{{Signature: "e", Source: "dns"}, y}, []int{1, -1}},
-		"pins":                     {[]Traits{x, sessions}, []Traits{{Name: pinnedName, Pinned: true, Signature: "t"}, y}, []int{1, -1}},
+		"pins":                     {[]Traits{x, sessions}, []Traits{{Name: PinnedName, Pinned: true, Signature: "t"}, y}, []int{1, -1}},
 		"a generated name":         {[]Traits{{Name: "ring-1", Signature: "x"}, y}, []Traits{{Name: "ring-1", Signature: "z"}, static("w")}, []int{-1, -1}},
 	} {
 		if got := Match(c.olds, c.news); !slices.Equal(got, c.want) {
@@ -173,7 +173,7 @@ func TestNamesDoNotDependOnTheOrderOfProvisioning(t *testing.T) {
 	definitions := []Definition{
 		{Signature: "z", Server: "srv0"}, {Signature: "shared", Server: "srv0"}, {Signature: "shared", Server: "srv1"},
 		{Signature: "b", Server: "srv1", InNamedRoute: true}, {Signature: "a", Server: "srv1", InNamedRoute: true},
-		{Signature: "n", Server: "srv2", Name: "ring-2"}, {Signature: "p", Server: "srv2", Pin: new(pin.Options)},
+		{Signature: "n", Server: "srv2", Name: "ring-2"}, {Signature: "p", Server: "srv2", Pin: new(affinity.Options)},
 	}
 	for _, order := range [][]int{{0, 1, 2, 3, 4, 5, 6}, {5, 6, 2, 4, 3, 0, 1}} {
 		stage, got := new(Registry).NewStage(), ""
@@ -182,7 +182,7 @@ func TestNamesDoNotDependOnTheOrderOfProvisioning(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		for _, clash := range []Definition{{Signature: "q", Pin: new(pin.Options)}, {Signature: "m", Name: "ring-2"}} {
+		for _, clash := range []Definition{{Signature: "q", Pin: new(affinity.Options)}, {Signature: "m", Name: "ring-2"}} {
 			if _, err := stage.Add(clash); err == nil {
 				t.Errorf("%+v was accepted", clash)
 			}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
@@ -17,7 +18,7 @@ import (
 // Status describes the ring and the given pool, or else the one used last.
 func (c *Cluster) Status(poolID string) (report.Status, error) {
 	r := c.current.Load()
-	r.ready()
+	r.readyForOperator()
 	status := report.Status{
 		Name: r.Name, Named: r.Definition.Name != "", Dynamic: r.Static == nil, Signature: r.Signature, Source: r.Source, Placement: r.Placement,
 		BalanceFactor: r.Rule.Factor, Headroom: r.Rule.Headroom, AutoHeadroom: r.Rule.AutoHeadroom, Requests: c.requests(),
@@ -25,16 +26,19 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 	}
 	c.mu.Lock()
 	pickers := c.pickers()
-	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), slices.Sorted(maps.Keys(c.activeDrains()))
+	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), slices.Sorted(maps.Keys(c.drains.Active()))
 	status.Warnings = slices.DeleteFunc(slices.Concat(r.Cautions, c.warnings.shown[:]), func(text string) bool { return text == "" })
 	c.mu.Unlock()
+	for i, source := range r.Placement.Key {
+		status.Sources = append(status.Sources, report.Source{Source: source, Requests: r.bySource[i].Load()})
+	}
 	var pins map[string]int
 	status.Pools = scopedIDs(pickers)
 	status.Pins, pins = r.pinStatus()
 	switch p, err := c.choose(pickers, poolID); {
 	case err == nil:
 		status.Pool = c.poolStatus(p, pins)
-		r.countFleetPins(p, status.Members)
+		p.countFleetPins(status.Members)
 	case poolID != "":
 		return status, err
 	default:
@@ -46,7 +50,7 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 // Readings takes a snapshot of the counters and of every pool. It asks no store.
 func (c *Cluster) Readings() report.Readings {
 	r := c.current.Load()
-	readings := report.Readings{Ring: r.Name, Selections: map[string]uint64{}, UnreadBodies: c.unreadBodies.Load()}
+	readings := report.Readings{Ring: r.Name, Selections: map[string]uint64{}, UnreadBodies: c.unreadBodies()}
 	for outcome := range balance.Outcomes {
 		readings.Selections[outcome.String()] = c.selections(outcome)
 	}
@@ -87,12 +91,13 @@ func (c *Cluster) errNoPool() error {
 }
 
 func (r *Revision) pinStatus() (status *report.Pins, byMember map[string]int) {
-	k := r.keeper
+	k := r.pins
 	if k == nil {
 		return nil, nil
 	}
 	status, byMember = &report.Pins{
-		Idle: r.Pin.Idle.Seconds(), Max: r.Pin.Max, Store: *k.state.Load(), Unreadable: r.cluster.unreadable.Load(),
+		Idle: r.Pin.Idle.Seconds(), Max: r.Pin.Max, Store: k.State(), Unreadable: r.cluster.signs[Unreadable].Load(),
+		Hold: r.Pin.Hold.Seconds(), Linger: r.Pin.Linger.Seconds(), Strict: r.Pin.Strict, Fewest: r.Pin.Fewest,
 		Made: k.Made.Load(), Learned: k.Learned.Load(), Moved: k.Moved.Load(), Expired: k.Expired.Load(), Dropped: k.Dropped.Load(),
 	}, k.ByMember()
 	for _, pins := range byMember {
@@ -101,18 +106,30 @@ func (r *Revision) pinStatus() (status *report.Pins, byMember map[string]int) {
 	return status, byMember
 }
 
-func (r *Revision) countFleetPins(p *Picker, members []report.Member) {
-	if r.keeper == nil {
+func (p *Picker) countFleetPins(members []report.Member) {
+	if p.pins == nil {
 		return
 	}
-	byName := p.Table.ByPinName()
-	if pins := r.keeper.Fleet(slices.Collect(maps.Keys(byName))); pins != nil {
-		for i := range members {
-			members[i].FleetPins = new(0)
+	if byName := p.pins.Pins.CountFleet(p.pins); byName != nil {
+		for member, pins := range p.pins.PinsOf(byName) {
+			members[member].FleetPins = &pins
 		}
-		for name, member := range byName {
-			*members[member].FleetPins += pins[name]
+	}
+}
+
+// describePins adds to the members of a pool's status.
+func (p *Picker) describePins(status *report.Pool, byName map[string]int, now time.Time) {
+	for i, pins := range p.pins.PinsOf(byName) {
+		m := &status.Members[i]
+		m.Pins, m.Waiting = pins, p.pins.Backends[i].Waiting()
+		if until := p.pins.LingersUntil(i, now); !until.IsZero() {
+			status.Lingering = append(status.Lingering, report.Lingering{Upstream: m.Upstream, Until: until, Pins: pins, InFlight: m.InFlight})
 		}
+	}
+	for _, d := range p.pins.Lingering(now) {
+		status.Lingering = append(status.Lingering, report.Lingering{
+			Upstream: d.Upstream.String(), Until: d.Since.Add(p.pins.Linger), Pins: sum(byName, d.Names), InFlight: d.Upstream.NumRequests(),
+		})
 	}
 }
 
@@ -138,7 +155,7 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	}
 	for i, m := range p.members {
 		state := "up"
-		if standing := b.Standing(i, upstreams); standing != balance.Owner {
+		if standing := b.Standing(i, upstreams); standing != balance.NoObstacle {
 			state, away[i] = standing.String(), true
 		} else if b.Progress(i, now) < 1 {
 			state = "slow_start"
@@ -148,10 +165,12 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 			InFlight: upstreams[i].NumRequests(), Streams: m.OpenStreams(), Cap: caps[i], Delay: m.Delay().Seconds(), Slow: m.Has(balance.Slow),
 		})
 	}
-	for name, count := range pins {
-		if member, listed := p.byPin[pin.Named(name)]; listed {
-			status.Members[member].Pins += count
-		}
+	for i, server := range p.servers {
+		reading := server.Reading()
+		status.Members[i].Prompts = &report.Prompts{Queued: reading.Queued, Sent: reading.Sent, Cached: reading.Expected}
+	}
+	if p.pins != nil {
+		p.describePins(&status, pins, now)
 	}
 	known := p.shares.Load()
 	if known == nil || !slices.Equal(known.away, away) {
@@ -161,8 +180,8 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for i, m := range p.members {
-		if status.Members[i].Share, status.Members[i].Since = known.of[i], m.since; m.Has(balance.Awaited) && !away[i] {
-			status.Members[i].Awaits = c.fleet.behind(p, i, time.Now())
+		if status.Members[i].Share, status.Members[i].Since = known.of[i], m.since; p.pins != nil && m.Has(balance.HeldBack) && !away[i] {
+			status.Members[i].Awaits = c.awaited(p, i, now)
 		}
 	}
 	return status
@@ -173,7 +192,7 @@ const nextMembers = 5
 // Lookup routes a key without counting it, and without making or moving a pin.
 func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 	r := c.current.Load()
-	r.ready()
+	r.readyForOperator()
 	p, err := c.choose(c.lockedPickers(), poolID)
 	if err != nil {
 		return report.Lookup{}, err
@@ -186,18 +205,23 @@ func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 		Ring: r.Name, Pool: p.pool.id, KeyHash: report.FormatHash(key.Hash()),
 		Replicas: p.Table.Preferred(key, r.Rule.Replicas), Next: p.Table.Preferred(key, 1+nextMembers)[1:],
 	}
-	var pinned pin.Member
-	if r.keeper != nil {
-		var left time.Duration
-		pinned, left = r.keeper.Lookup(pin.DigestOf(p.pool.id, text))
+	request := &balance.Request{Attempt: balance.Attempt{Upstreams: *p.upstreams.Load()}, Key: key, DryRun: true}
+	var d affinity.Decision
+	if p.pins == nil {
+		d.Choice = p.Balancer.Pick(request)
+	} else {
+		pinned, left := p.pins.Pins.Lookup(pin.DigestOf(p.pool.id, text))
 		lookup.Pin, lookup.PinLeft = pinned.String(), left.Seconds()
+		if member, listed := p.pins.ByName[pinned]; listed {
+			lookup.Pin = p.Table.Addresses[member]
+		}
+		d = p.pins.Preview(pinned, request)
 	}
-	if member, listed := p.byPin[pinned]; listed {
-		lookup.Pin = p.Table.Addresses[member]
-	}
-	choice, _ := p.obey(pinned, &balance.Request{Attempt: balance.Attempt{Upstreams: *p.upstreams.Load()}, Key: key, DryRun: true})
-	if lookup.Owner, lookup.Reason = p.Table.Addresses[p.Table.Ring.Owner(key)], choice.Outcome.String(); choice.Member != ring.None {
-		lookup.Upstream = p.Table.Addresses[choice.Member]
+	switch lookup.Owner, lookup.Reason = p.Table.Addresses[p.Table.Ring.Owner(key)], d.Outcome.String(); {
+	case d.Departed != nil:
+		lookup.Upstream = d.Departed.Upstream.String()
+	case d.Member != ring.None:
+		lookup.Upstream = p.Table.Addresses[d.Member]
 	}
 	return lookup, nil
 }

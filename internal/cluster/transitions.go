@@ -42,7 +42,7 @@ func (p *Picker) standings() *standings {
 func (s *standings) away() []bool {
 	away := make([]bool, len(s.of))
 	for i, standing := range s.of {
-		away[i] = standing != balance.Owner
+		away[i] = standing != balance.NoObstacle
 	}
 	return away
 }
@@ -67,11 +67,11 @@ func (c *Cluster) reportChanges(r *Revision, last, next *standings, now time.Tim
 	m := measureMoves(last, next, now)
 	for member, is := range next.of {
 		switch was := last.of[member]; {
-		case was == balance.Owner && is != balance.Owner:
+		case was == balance.NoObstacle && is != balance.NoObstacle:
 			c.record(r, m.left(member, is.String()))
-		case was == balance.Drained && is == balance.Owner:
+		case was == balance.Drained && is == balance.NoObstacle:
 			c.record(r, m.joined(member, "undrained"))
-		case was == balance.Unhealthy && is == balance.Owner:
+		case was == balance.Unhealthy && is == balance.NoObstacle:
 			c.record(r, m.joined(member, "recovered"))
 		}
 	}

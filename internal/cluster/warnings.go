@@ -20,38 +20,77 @@ const (
 	nearlyAll = 0.95
 )
 
-type warningKind int
+// Sign is something that may call for a warning.
+type Sign int
 
-// The kinds up to unlearnable are logged only once.
+// The signs up to NothingToLearn are logged only once.
 const (
-	noKey warningKind = iota
+	noKey Sign = iota
 	oneKey
-	unreadable
-	unlearnable
-	lastResort
+	Unreadable
+	NothingToLearn
+	NoLearner
+	NeverLearned
+	NeverReturned
+	NoRetries
+	NoMemory
+	TooDeep
+	LastResort
 	crowdedOut
 	rodeOut
-	unreadBodies
 	droppedPins
 	lateStore
+	hastyMoves
+	fullStore
 	churning
 	displaced
-	warningKinds
+	// KeysIssued shows that requests without a key are newcomers, and no sign of a mistake.
+	KeysIssued
+	signKinds
 )
+
+// Note counts a sign.
+func (r *Revision) Note(sign Sign) { r.cluster.signs[sign].Add(1) }
+
+// signalTexts has the warnings that show for a while after their sign was last counted.
+var signalTexts = [signKinds]string{
+	Unreadable: "ring_learn cannot read a body that the backend has compressed; " +
+		`add "header_up Accept-Encoding identity" to the proxy, and leave compression to Caddy's encode`,
+	NothingToLearn: "a bare ring_learn has nothing to learn, because the ring's key is in no cookie or header; " +
+		`say where the backend gives the id, as in "ring_learn header Location <regexp>" or "ring_learn body <regexp>"`,
+	NoLearner: "backends issue the ring's key to requests that had none, and no ring_learn sees those answers, so users' next requests go astray; " +
+		`add "ring_learn" to the site, before the proxy`,
+	NeverLearned: "ids keep arriving that were never learned, most likely because another Caddy has seen them issued; " +
+		`share pins with "store redis", or use the source browser. On a single Caddy, check that ring_learn sees every answer that gives an id`,
+	NeverReturned: "ids are learned and none ever returns, while clients come with others; most likely ring_learn picks the wrong field, so compare its regexp " +
+		`with what clients send. With several Caddys, share pins with "store redis"`,
+	NoRetries:  `a request has failed that hold could have saved, because the proxy tries only once; add "lb_retries 1"`,
+	NoMemory:   "request bodies go unread, and their requests keyless, because the memory for reading bodies is used up; lower max_body",
+	TooDeep:    "request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that",
+	LastResort: "a drained upstream is taking requests because no other is available; undrain it, or add or repair another",
+	crowdedOut: "pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +
+		"lower vnodes (which moves keys once), or split the names over several rings",
+	rodeOut:     "the dynamic source gives no members; using the last known ones for its grace_period",
+	droppedPins: "live pins are being dropped because the ring has its max of them; raise max, or shorten the idle time",
+	lateStore: "the pin store has answered later than 100 ms, so requests may have missed their pins; " +
+		`bring the store closer, or let requests wait for it with "hold 10s" in the pin block`,
+	hastyMoves: "pins have left an upstream that was back within seconds, so users may have lost sessions that it still has; " +
+		`add "hold 10s" to the pin block`,
+}
 
 // warnings is written with both the registry's turn and the cluster's mutex, so either is enough to read shown.
 type warnings struct {
-	shown [warningKinds]string
+	shown [signKinds]string
 
-	logged, happened [warningKinds]time.Time
-	counts           [warningKinds]uint64
+	logged, happened [signKinds]time.Time
+	counts           [signKinds]uint64
 	complained       time.Time
-	// These are the tally's totals at the start of the window.
+	// These are the counters's totals at the start of the window.
 	selections, keyless, repeats uint64
 }
 
 // warn shows a text in status while it holds, and logs it when it begins to.
-func (c *Cluster) warn(r *Revision, kind warningKind, holds bool, text string) {
+func (c *Cluster) warn(r *Revision, kind Sign, holds bool, text string) {
 	w := &c.warnings
 	if !holds {
 		text = ""
@@ -62,36 +101,30 @@ func (c *Cluster) warn(r *Revision, kind warningKind, holds bool, text string) {
 	c.mu.Lock()
 	w.shown[kind] = text
 	c.mu.Unlock()
-	if holds && (w.logged[kind].IsZero() || kind > unlearnable && time.Since(w.logged[kind]) >= signalLife) {
+	if holds && (w.logged[kind].IsZero() || kind > NothingToLearn && time.Since(w.logged[kind]) >= signalLife) {
 		w.logged[kind] = time.Now()
 		r.log.Warn(report.Printable(text))
 	}
 }
 
 func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
-	signal := func(kind warningKind, count uint64, text string) {
-		if w := &c.warnings; count > w.counts[kind] {
-			w.happened[kind] = now
+	full := false
+	if pins := r.pins; pins != nil {
+		c.signs[droppedPins].Store(pins.Dropped.Load())
+		c.signs[lateStore].Store(pins.Late.Load())
+		c.signs[hastyMoves].Store(pins.Hasty.Load())
+		full = pins.State().Full
+	}
+	for kind, text := range signalTexts {
+		if w, count := &c.warnings, c.signs[kind].Load(); text != "" {
+			if count > w.counts[kind] {
+				w.happened[kind] = now
+			}
+			w.counts[kind] = count
+			c.warn(r, Sign(kind), now.Sub(w.happened[kind]) < signalLife, text)
 		}
-		c.warnings.counts[kind] = count
-		c.warn(r, kind, now.Sub(c.warnings.happened[kind]) < signalLife, text)
 	}
-	signal(lastResort, c.lastResorts.Load(), "a drained upstream is taking requests because no other is available; undrain it, or add or repair another")
-	signal(crowdedOut, c.crowdedOut.Load(), "pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; "+
-		"lower vnodes (which moves keys once), or split the names over several rings")
-	signal(rodeOut, c.rodeOut.Load(), "the dynamic source gives no members; using the last known ones for its grace_period")
-	signal(unreadBodies, c.unreadBodies.Load(), "request bodies go unread, and their requests keyless, because the memory for reading bodies is used up; lower max_body")
-	signal(unreadable, c.unreadable.Load(), "ring_learn cannot read a body that the backend has compressed; "+
-		`add "header_up Accept-Encoding identity" to the proxy, and leave compression to Caddy's encode`)
-	signal(unlearnable, c.unlearnable.Load(), "a bare ring_learn has nothing to learn, because the ring's key is in no cookie or header; "+
-		`say where the backend gives the id, as in "ring_learn header Location <regexp>" or "ring_learn body <regexp>"`)
-	var dropped, late uint64
-	if r.keeper != nil {
-		dropped, late = r.keeper.Dropped.Load(), r.keeper.Late.Load()
-	}
-	signal(droppedPins, dropped, "live pins are being dropped because the ring has its max of them; raise max, or shorten the idle time")
-	signal(lateStore, late, "the pin store has answered later than 100 ms, so requests may have missed their pins; "+
-		"bring the store closer, or give it and Caddy more CPU")
+	c.warn(r, fullStore, full, "the pin store is full, so it takes only learned ids, in place of pins that were not; raise its maxmemory, or shorten the idle time")
 
 	churns, clash := false, ""
 	for _, picker := range c.lockedPickers() {
@@ -118,9 +151,9 @@ func (c *Cluster) checkKeys(r *Revision) {
 		repeats += c.stripes[i].repeats.Load()
 	}
 	keyless, most := c.selections(balance.Keyless), uint64(nearlyAll*float64(selections-w.selections))
-	c.warn(r, noKey, keyless-w.keyless >= most, "nearly all requests have no key; "+r.NoKeyCause)
+	c.warn(r, noKey, r.NoKeyCause != "" && c.signs[KeysIssued].Load() == 0 && keyless-w.keyless >= most, "nearly all requests have no key; "+r.NoKeyCause)
 	// A stripe's first selection has nothing to repeat, and one other key spoils two.
-	c.warn(r, oneKey, repeats-w.repeats+uint64(len(c.stripes)) >= most-(selections-w.selections-most), "nearly all requests have the same key; "+r.OneKeyCause)
+	c.warn(r, oneKey, r.OneKeyCause != "" && repeats-w.repeats+uint64(len(c.stripes)) >= most-(selections-w.selections-most), "nearly all requests have the same key; "+r.OneKeyCause)
 	w.selections, w.keyless, w.repeats = selections, keyless, repeats
 }
 

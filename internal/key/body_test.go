@@ -242,3 +242,15 @@ func FuzzAnyBodyPassesWhole(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, body string) { keyOf(t, "json a.0.b|conversation", body) })
 }
+
+func TestAFormField(t *testing.T) {
+	for body, want := range map[string]string{
+		"room=a+b%2F": "a b/", "x=" + strings.Repeat("y", 100_000) + "&flag&r%6Fom=1&room=2": "1", "room=100%&a=b": "100%", "rooms=1&a=room%3D1": "", "room": "", "": "",
+		strings.Repeat("room", 10_000) + "=1": "", "room=" + strings.Repeat("y", 1<<20): "",
+	} {
+		if got := keyOf(t, "form room", body, "Content-Type", "application/x-www-form-urlencoded; charset=UTF-8"); got != want {
+			t.Errorf("%.40q gave %.40q", body, got)
+		}
+	}
+	chainOf(t, "form room", false).Read(post(t.Context(), forbidden{t}, "Content-Type", "multipart/form-data; boundary=x"))
+}

@@ -35,7 +35,7 @@ func Keys(plain []Source, id string, before byte) (keys []string) {
 		switch s.Source {
 		case "cookie":
 			key = strings.Trim(id, `"`)
-		case "query", "path", "json":
+		case "query", "path", "path_regexp", "json", "form":
 			key = cmp.Or(decoded, id)
 		}
 		if key != "" && !slices.Contains(keys, key) {
@@ -72,21 +72,26 @@ func (c *Chain) spelled() string {
 	return strings.Join(words, ", else ")
 }
 
-// NoKeyCause says what to look at if nearly all requests have no key.
+// NoKeyCause says what to look at if nearly all requests have no key, or is empty if that is normal for the sources.
 func (c *Chain) NoKeyCause() string {
-	if c.has("json", "conversation") {
+	if c.has("socketio", "signalr", "mcp", "responses") {
+		return ""
+	}
+	if c.has("json", "conversation", "prompt") {
 		return fmt.Sprintf("check that clients send %s, in a JSON body that is not compressed and within max_body", c.spelled())
 	}
 	return fmt.Sprintf("check that clients send %s, spelled just so, and that no handler or proxy before this one removes it", c.spelled())
 }
 
-// OneKeyCause says what to look at if nearly all requests have the same key.
+// OneKeyCause says what to look at if nearly all requests have the same key, or is empty if that does no harm.
 func (c *Chain) OneKeyCause() string {
 	switch {
 	case c.has("uri", "path", "normalized_uri") || strings.Contains(c.spelled(), "{http.request.uri}"):
 		return `php_fastcgi, forward_auth and rewrite change the URI before it is read, so write "key {orig_uri}" for the client's own`
 	case c.has("client_ip"):
 		return "behind another proxy, client_ip is that proxy's address unless the server has trusted_proxies"
+	case c.has("prompt"):
+		return ""
 	case c.has("conversation"):
 		return "chats that open alike share a key, so put a source that tells them apart before conversation"
 	}

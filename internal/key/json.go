@@ -7,9 +7,8 @@ import (
 	"strings"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
 )
-
-const formType = "application/x-www-form-urlencoded"
 
 func hasBody(r *http.Request) bool {
 	return r.Body != nil && r.Body != http.NoBody && !Compressed(r.Header)
@@ -91,4 +90,17 @@ func enter(s *jsonscan.Scanner, step string) bool {
 		}
 	}
 	return false
+}
+
+// readPrompt returns nil for a request that has none.
+func readPrompt(r *http.Request, maxBody int) *prompt.Prompt {
+	return scanBody(r, maxBody, func(s *jsonscan.Scanner, body window) *prompt.Prompt {
+		// Gemini has the model in its URL, as in /models/NAME:generateContent.
+		_, model, _ := strings.Cut(r.URL.Path, "/models/")
+		model, _, _ = strings.Cut(model, ":")
+		if found := prompt.Read(s, model); found != nil && body.Reserve(found.Footprint()) {
+			return found
+		}
+		return nil
+	})
 }

@@ -5,11 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"path"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
 )
 
 // Source is one configured place to look for a key.
@@ -19,9 +22,12 @@ type Source struct {
 	Ignore []string
 	Text   string
 	Path   string
+	Regexp string
+	Prefix string
 }
 
-const sourceList = "header <field>, cookie <name>, query <name>, uri, path, host, client_ip, normalized_uri, json <path>, conversation or a text with {placeholders}"
+const sourceList = "browser, socketio, signalr, mcp, tus <path prefix>, responses, prompt, header <field>, cookie <name>, query <name>, form <field>, " +
+	"json <path>, conversation, uri, normalized_uri, path, path_regexp <regexp>, host, client_ip or a text with {placeholders}"
 
 // Parse reads a source as the Caddyfile spells it.
 func Parse(first string, rest []string) (Source, error) {
@@ -33,6 +39,10 @@ func Parse(first string, rest []string) (Source, error) {
 		s.Ignore, rest = rest, nil
 	case s.Source == "json" && len(rest) > 0:
 		s.Path, rest = rest[0], rest[1:]
+	case s.Source == "path_regexp" && len(rest) > 0:
+		s.Regexp, rest = rest[0], rest[1:]
+	case s.Source == "tus" && len(rest) > 0:
+		s.Prefix, rest = rest[0], rest[1:]
 	case s.takesName() && len(rest) > 0:
 		s.Name, rest = rest[0], rest[1:]
 	}
@@ -46,7 +56,7 @@ func Parse(first string, rest []string) (Source, error) {
 }
 
 func (s Source) takesName() bool {
-	return s.Source == "header" || s.Source == "cookie" || s.Source == "query"
+	return s.Source == "header" || s.Source == "cookie" || s.Source == "query" || s.Source == "form" || s.Source == "browser"
 }
 
 var httpToken = regexp.MustCompile("^[\\w!#$%&'*+.^`|~-]+$")
@@ -58,15 +68,29 @@ func (s Source) Clean() (Source, error) {
 	if s.Source == "header" {
 		s.Name = http.CanonicalHeaderKey(s.Name)
 	}
+	if prefix := strings.TrimSpace(s.Prefix); prefix != "" {
+		s.Prefix = strings.TrimSuffix(path.Join("/", strings.TrimSuffix(prefix, "*")), "/") + "/"
+	}
+	if s.Source == "path_regexp" {
+		if err := checkRegexp(s.Regexp); err != nil {
+			return s, err
+		}
+	}
 	switch {
-	case s.reader(Options{}) == nil:
+	case !s.IsSession() && s.Source != "prompt" && s.reader(Options{}) == nil:
 		return s, fmt.Errorf("unknown source %q; use %s", s.Source, sourceList)
-	case s.takesName() && s.Name == "":
+	case s.takesName() && s.Source != "browser" && s.Name == "":
 		return s, fmt.Errorf("source %s needs a name, as in \"%[1]s user\"", s.Source)
-	case s.takesName() && s.Source != "query" && !httpToken.MatchString(s.Name):
+	case s.takesName() && s.Source != "query" && s.Source != "form" && s.Name != "" && !httpToken.MatchString(s.Name):
 		return s, fmt.Errorf("%q cannot be a %s name; remove spaces, colons and other separators", s.Name, s.Source)
-	case !s.takesName() && s.Name != "", s.Source != "normalized_uri" && s.Ignore != nil, s.Source != "template" && s.Text != "", s.Source != "json" && s.Path != "":
-		return s, fmt.Errorf("source %s has a field of another source; name goes with header, cookie and query, ignore with normalized_uri, text with template, path with json", s.Source)
+	case !s.takesName() && s.Name != "", s.Source != "normalized_uri" && s.Ignore != nil, s.Source != "template" && s.Text != "", s.Source != "json" && s.Path != "",
+		s.Source != "path_regexp" && s.Regexp != "", s.Source != "tus" && s.Prefix != "":
+		return s, fmt.Errorf("source %s has a field of another source; name goes with header, cookie, query, form and browser, "+
+			"ignore with normalized_uri, text with template, path with json, regexp with path_regexp, prefix with tus", s.Source)
+	case s.Source == "tus" && s.Prefix == "":
+		return s, errors.New(`source tus needs the path that uploads are under, as in "tus /files/"`)
+	case len(s.Path) > jsonscan.MaxName:
+		return s, fmt.Errorf("the path of source json has %d bytes; use at most %d", len(s.Path), jsonscan.MaxName)
 	case s.Source == "json" && (slices.Contains(strings.Split(s.Path, "."), "") || strings.HasPrefix(s.Path, "$.") || strings.HasSuffix(s.Path, "]") || strings.Contains(s.Path, "].")):
 		return s, fmt.Errorf("%q is no path into a JSON body; join names and indexes with dots, as in \"json metadata.user_id\" or \"json params.0.id\"", s.Path)
 	case s.Source == "template":
@@ -78,6 +102,23 @@ func (s Source) Clean() (Source, error) {
 		}
 	}
 	return s, nil
+}
+
+func checkRegexp(text string) error {
+	pattern, err := regexp.Compile(text)
+	if err != nil {
+		return fmt.Errorf("%w; use Go's syntax, in backticks", err)
+	}
+	if pattern.NumSubexp() == 0 {
+		return fmt.Errorf("the regexp %q has no group; put parentheses around the part that is the key, as in \"path_regexp /rooms/([^/]+)\"", text)
+	}
+	return nil
+}
+
+// InBody reports whether the source may read a request's body.
+func (s Source) InBody() bool {
+	return slices.ContainsFunc(s.places(), func(p place) bool { return p.Source.Source == "json" }) ||
+		slices.Contains([]string{"conversation", "form", "prompt"}, s.Source) || mayReadBody(Placeholders(s.Text))
 }
 
 func checkTemplate(text string) error {
@@ -105,5 +146,5 @@ func (s Source) String() string {
 	if s.Source == "template" {
 		return s.Text
 	}
-	return strings.TrimSpace(s.Source + " " + s.Name + s.Path + strings.Join(s.Ignore, " "))
+	return strings.TrimSpace(s.Source + " " + s.Name + s.Path + s.Regexp + s.Prefix + strings.Join(s.Ignore, " "))
 }

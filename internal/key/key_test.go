@@ -37,6 +37,8 @@ func requestFor(target string) *http.Request {
 func TestSources(t *testing.T) {
 	const target = "/a%20b/%7ec?z=1&utm_source=x&room=r%201&room=2&a=%2f"
 	for lines, want := range map[string]string{
+		"path_regexp ^/(a.)":                 "a ",
+		"path_regexp ^/x(a)|header x-user":   "Ann",
 		"header x-user":                      "Ann",
 		"HEADER X-USER":                      "Ann",
 		"header host":                        "shop.example.:8443",
@@ -93,7 +95,7 @@ func FuzzOddText(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		values, _ := url.ParseQuery(text)
-		if got, want := query(text, "k"), strings.Join(values["k"], ","); got != want {
+		if got, want := Query(&http.Request{URL: &url.URL{RawQuery: text}}, "k"), strings.Join(values["k"], ","); got != want {
 			t.Errorf("query: got %q, net/url has %q", got, want)
 		}
 		if once := normalizeURI(text, nil); normalizeURI(once, nil) != once {

@@ -61,19 +61,24 @@ func oddTemplateReader(text string, maxBody int) reader {
 	})
 }
 
-// expander stands in for Caddy's body placeholders while a text is expanded, since those
-// would leave the backend an empty body. Any placeholder that "map" defines may lead to them.
-func expander(names []string, maxBody int, expand func(*caddy.Replacer, *http.Request) string) reader {
-	const plain, encoded = "http.request.body", "http.request.body_base64"
-	mayReadBody := slices.ContainsFunc(names, func(name string) bool {
-		return !strings.HasPrefix(name, "http.request.") || strings.HasPrefix(name, plain)
+const plainBody, encodedBody = "http.request.body", "http.request.body_base64"
+
+// mayReadBody also holds for any placeholder that "map" defines, which may lead to those of the body.
+func mayReadBody(names []string) bool {
+	return slices.ContainsFunc(names, func(name string) bool {
+		return !strings.HasPrefix(name, "http.request.") || strings.HasPrefix(name, plainBody)
 	})
+}
+
+// expander stands in for Caddy's body placeholders while a text is expanded, since those would leave the backend an empty body.
+func expander(names []string, maxBody int, expand func(*caddy.Replacer, *http.Request) string) reader {
+	inBody := mayReadBody(names)
 	return func(r *http.Request) string {
 		repl, ok := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
 		if !ok {
 			return ""
 		}
-		if !mayReadBody || r.Body == nil {
+		if !inBody || r.Body == nil {
 			return expand(repl, r)
 		}
 		var body window
@@ -84,8 +89,8 @@ func expander(names []string, maxBody int, expand func(*caddy.Replacer, *http.Re
 				return errors.Is(err, io.EOF)
 			})
 		})
-		repl.Set(plain, lazyText(whole))
-		repl.Set(encoded, lazyText(sync.OnceValue(func() string {
+		repl.Set(plainBody, lazyText(whole))
+		repl.Set(encodedBody, lazyText(sync.OnceValue(func() string {
 			if text := whole(); body.Reserve(base64.StdEncoding.EncodedLen(len(text))) {
 				return base64.StdEncoding.EncodeToString([]byte(text))
 			}
@@ -95,8 +100,8 @@ func expander(names []string, maxBody int, expand func(*caddy.Replacer, *http.Re
 		switch {
 		case body.heldBody == nil:
 			// Only once the body has been read do they stay, for header_up or a log to use.
-			repl.Delete(plain)
-			repl.Delete(encoded)
+			repl.Delete(plainBody)
+			repl.Delete(encodedBody)
 		case key == whole():
 		case body.Reserve(len(key)):
 			// The replacer's text has room to spare, which would not be counted.

@@ -23,9 +23,13 @@ var (
 	delay        = describe("member_delay_seconds", "The mean time of the member's last timed requests.", "upstream")
 	slow         = describe("member_slow", "1 while the member is held slow, else 0.", "upstream")
 	memberPins   = describe("member_pins", "The pins to the member that this process holds.", "upstream")
+	waiting      = describe("member_waiting", "The requests that wait for the member under hold.", "upstream")
+	queued       = describe("member_queued_bytes", "The prompt bytes that the member has yet to read.", "upstream")
+	promptBytes  = describe("member_prompt_bytes_total", "The prompt bytes that were sent to the member.", "upstream")
+	cachedBytes  = describe("member_cached_bytes_total", "The prompt bytes that the member was expected to have cached.", "upstream")
 	pinEvents    = describe("pins_total", "Pins that were made, learned, moved, expired or dropped.", "event")
 	unreadable   = describe("unreadable_answers_total", "Answers that ring_learn could not search, because the backend compressed them.")
-	unreadBodies = describe("unread_bodies_total", "Request bodies that were not searched for a key, for want of memory.")
+	unreadBodies = describe("unread_bodies_total", "Request bodies that were not searched for a key, for want of memory or for their depth.")
 	storeUp      = describe("store_up", "1 while the pin store works, else 0.", "store")
 	storeLatency = describe("store_latency_seconds", "The time of the last exchange with the pin store.", "store")
 )
@@ -131,6 +135,12 @@ func (s series) sendPools(pools []report.Pool, pinned bool) {
 			}
 			if pinned {
 				s.send(memberPins, prometheus.GaugeValue, float64(m.Pins), m.Upstream)
+				s.send(waiting, prometheus.GaugeValue, float64(m.Waiting), m.Upstream)
+			}
+			if p := m.Prompts; p != nil {
+				s.send(queued, prometheus.GaugeValue, float64(p.Queued), m.Upstream)
+				s.send(promptBytes, prometheus.CounterValue, float64(p.Sent), m.Upstream)
+				s.send(cachedBytes, prometheus.CounterValue, float64(p.Cached), m.Upstream)
 			}
 			if only {
 				s.send(share, prometheus.GaugeValue, m.Share, m.Upstream)

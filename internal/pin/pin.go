@@ -1,4 +1,4 @@
-// Package pin remembers which member has a key, in memory and in a store.
+// Package pin is the table in memory of which member has a key. It knows stores only by interface.
 package pin
 
 import (
@@ -13,10 +13,18 @@ type Digest [16]byte
 // DigestOf gives one key a digest of its own in each pool. The prefix keeps it
 // from equalling a hash that the application itself accepts or stores.
 func DigestOf(pool, key string) Digest {
-	text := append(make([]byte, 0, 192), "consistent_ring pin 1\x00"...)
-	text = append(append(append(text, pool...), 0), key...)
-	sum := sha256.Sum256(text)
-	return Digest(sum[:len(Digest{})])
+	var sum [sha256.Size]byte
+	var buffer [256]byte
+	hash := sha256.New()
+	// A key may be as long as a body, and is not copied whole.
+	for _, text := range [...]string{"consistent_ring pin 1\x00", pool, "\x00", key} {
+		for text != "" {
+			n := copy(buffer[:], text)
+			hash.Write(buffer[:n])
+			text = text[n:]
+		}
+	}
+	return Digest(hash.Sum(sum[:0]))
 }
 
 // Member is a member's name. The zero value is no member.
@@ -37,23 +45,45 @@ func (m Member) String() string {
 	return unique.Handle[string](m).Value()
 }
 
-// Options is what a config says about a ring's pins.
-type Options struct {
+// AnyMember, as a record's From, overrules whatever a store holds.
+var AnyMember = Named("\x00")
+
+// Limits is what a config says about a table.
+type Limits struct {
 	Idle time.Duration
 	Max  int
-	// Store is "memory", "file" or "redis".
-	Store  string
-	Folder string
-	// URL may hold a password.
-	URL string `json:"-"`
+	// Saved is set if a store takes the table's changes.
+	Saved bool
 }
 
-// record is a pin as a store gets it.
-type record struct {
-	digest Digest
-	// member is none for a pin that has ended, and from is what the store is taken to hold.
-	member, from Member
-	// used is no earlier than the pin's last use, in Unix milliseconds.
-	used            int64
-	returning, firm bool
+// Flags is what is known of a pin besides its member.
+type Flags uint8
+
+// The first three are stored in the pin file, with these values.
+const (
+	// Returning marks a key that has come back since its pin was made.
+	Returning Flags = 1 << iota
+	// Learned marks an id that a backend has issued. For any other key the ring has guessed a member.
+	Learned
+	// Retired marks an id that was replaced or deleted. It still routes, holds up no drain, and is the first to be dropped.
+	Retired
+	// Firm marks a pin that is more than this process's guess: it was learned or moved, or a store has held it.
+	Firm
+	// Moved marks a pin whose member this process has changed.
+	Moved
+	// Unanswered marks a guess whose member has yet to answer, so that there is no session to wait for.
+	Unanswered
+)
+
+// Has reports whether any of the flags is set.
+func (f Flags) Has(flags Flags) bool { return f&flags != 0 }
+
+// Record is a pin as it goes to a store or comes from one.
+type Record struct {
+	Digest Digest
+	// Member is none for a pin that has ended, and From is what the store is taken to hold.
+	Member, From Member
+	// Used is no earlier than the pin's last use, in Unix milliseconds.
+	Used int64
+	Flags
 }

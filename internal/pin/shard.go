@@ -6,13 +6,18 @@ import (
 	"sync/atomic"
 )
 
-// Every entry is on one of three circular lists, whose heads are a shard's first entries.
-// The two idle lists are in the order of last use, so expiry and eviction take from the front.
+// Every entry is on one circular list, whose head is among a shard's first entries. An entry with
+// no open request is on the list of its class, in the order of last use, so expiry and eviction take from the front.
 const (
-	seenOnce int32 = iota
-	cameBack
+	retired int32 = iota
+	guessedOnce
+	guessedReturning
+	learnedOnce
+	learnedReturning
 	inUse
 	lists
+
+	classes = inUse
 )
 
 type entry struct {
@@ -25,14 +30,45 @@ type entry struct {
 	// open counts requests, and strays those of them that went to a member that the pin has since left.
 	open   int32
 	strays uint16
-	// firm is set once the pin is more than this process's guess: it was learned, or a shared store has held it.
-	returning, firm bool
+	Flags
+	// origin names the reading of a file that the member came from, or is 0.
+	origin Origin
+}
+
+func (e *entry) live() bool { return e.member != Member{} && !e.Has(Retired) }
+
+func (e *entry) class() int32 {
+	class := guessedOnce
+	switch {
+	case !e.live():
+		return retired
+	case e.Has(Learned):
+		class = learnedOnce
+	}
+	if e.Has(Returning) {
+		class++
+	}
+	return class
+}
+
+// traffic is what only some pins with open requests have.
+type traffic struct {
+	// heir is where requests go while the pin waits for an answer to move it.
+	heir    Member
+	streams map[*stream]struct{}
+}
+
+type stream struct {
+	member Member
+	close  func()
 }
 
 // shard is the part of a table behind one lock.
 type shard struct {
-	// oldest has the last use of the front of each idle list, for eviction to compare without the lock.
-	oldest [2]atomic.Int64
+	// oldest has the last use of the front of each class's list, for eviction to compare without the lock.
+	oldest [classes]atomic.Int64
+	// sizes is the table's count of the entries in each class.
+	sizes *[classes]atomic.Int64
 
 	mu      sync.Mutex
 	index   map[Digest]int32
@@ -40,12 +76,13 @@ type shard struct {
 	// free is the first unused entry, or 0. Each names the following in next.
 	free     int32
 	byMember map[Member]int
+	traffic  map[int32]*traffic
 	// unsaved has the pins that the store has yet to hear of, each with the member that the store holds.
 	unsaved map[Digest]Member
 }
 
-func (s *shard) init() {
-	s.index, s.byMember, s.unsaved = map[Digest]int32{}, map[Member]int{}, map[Digest]Member{}
+func (s *shard) init(sizes *[classes]atomic.Int64) {
+	s.sizes, s.index, s.byMember, s.traffic, s.unsaved = sizes, map[Digest]int32{}, map[Member]int{}, map[int32]*traffic{}, map[Digest]Member{}
 	for list := range lists {
 		s.entries = append(s.entries, entry{prev: list, next: list})
 		s.noteFront(list)
@@ -64,11 +101,9 @@ func (s *shard) noteFront(list int32) {
 
 // link puts an entry at the back of the list that it belongs on.
 func (s *shard) link(i int32) {
-	e, list := &s.entries[i], seenOnce
-	if e.open > 0 {
-		list = inUse
-	} else if e.returning {
-		list = cameBack
+	e, list := &s.entries[i], inUse
+	if e.open == 0 {
+		list = e.class()
 	}
 	e.prev, e.next = s.entries[list].prev, list
 	s.entries[e.prev].next, s.entries[list].prev = i, i
@@ -85,33 +120,92 @@ func (s *shard) unlink(i int32) {
 	}
 }
 
-func (s *shard) add(d Digest, used int64) int32 {
-	i := s.free
-	if i == 0 {
+func (s *shard) relink(i int32) {
+	s.unlink(i)
+	s.link(i)
+}
+
+// findOrAdd returns an entry that has no member if it is new.
+func (s *shard) findOrAdd(d Digest, used int64) int32 {
+	i, exists := s.index[d]
+	if exists {
+		return i
+	}
+	if i = s.free; i == 0 {
 		i, s.entries = int32(len(s.entries)), append(s.entries, entry{})
 	}
 	s.free = s.entries[i].next
 	s.entries[i], s.index[d] = entry{digest: d, used: used}, i
 	s.link(i)
+	s.count(i, 1)
 	return i
 }
 
 func (s *shard) remove(i int32) {
-	s.assign(i, Member{})
+	s.count(i, -1)
 	s.unlink(i)
 	delete(s.index, s.entries[i].digest)
 	s.entries[i], s.free = entry{next: s.free}, i
 }
 
-func (s *shard) assign(i int32, to Member) {
+func (s *shard) count(i int32, change int) {
 	e := &s.entries[i]
-	if e.member != (Member{}) {
-		if s.byMember[e.member]--; s.byMember[e.member] == 0 {
+	s.sizes[e.class()].Add(int64(change))
+	if e.live() {
+		s.byMember[e.member] += change
+		if s.byMember[e.member] == 0 {
 			delete(s.byMember, e.member)
 		}
 	}
-	if e.member, e.strays = to, uint16(min(e.open, math.MaxUint16)); to != (Member{}) {
-		s.byMember[to]++
+}
+
+// set is the one way to change an entry's member or class.
+func (s *shard) set(i int32, to Member, flags Flags) {
+	e := &s.entries[i]
+	if e.member == to && e.Flags == flags {
+		return
+	}
+	before := e.class()
+	s.count(i, -1)
+	if e.member != to {
+		e.member, e.origin, e.strays = to, 0, uint16(min(e.open, math.MaxUint16))
+		s.closeStrayStreams(i)
+	}
+	e.Flags = flags
+	s.count(i, 1)
+	if e.open == 0 && e.class() != before {
+		s.relink(i)
+	}
+}
+
+// end leaves the entry of a pin with open requests for the last of them to remove.
+func (s *shard) end(i int32) {
+	if s.entries[i].open > 0 {
+		s.set(i, Member{}, 0)
+	} else {
+		s.remove(i)
+	}
+}
+
+func (s *shard) trafficOf(i int32) *traffic {
+	if s.traffic[i] == nil {
+		s.traffic[i] = &traffic{streams: map[*stream]struct{}{}}
+	}
+	return s.traffic[i]
+}
+
+// closeStrayStreams keeps a room from being in two places.
+func (s *shard) closeStrayStreams(i int32) {
+	t := s.traffic[i]
+	if t == nil {
+		return
+	}
+	t.heir = Member{}
+	for open := range t.streams {
+		if open.member != s.entries[i].member {
+			delete(t.streams, open)
+			go open.close()
+		}
 	}
 }
 

@@ -1,67 +1,56 @@
 package pin
 
-import "time"
+import (
+	"context"
+	"time"
 
-// Store keeps the pins and drains of one ring. Sync and Close are for one goroutine; Latency is for any.
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
+)
+
+// Store keeps the pins and drains of one ring. It takes changes from a Table and puts its own into it. One goroutine uses it.
 type Store interface {
 	// Sync exchanges changes, and is called several times a second. What it returns with an error still counts.
 	Sync(own Local) (News, error)
 	// Close saves what is left.
 	Close(own Local) error
-	// Latency is how long the last exchange took.
-	Latency() time.Duration
 }
 
-// Open returns the store of a table, or nil for "memory". It does no I/O.
-func Open(t *Table, ring string, o Options) Store {
-	switch o.Store {
-	case "file":
-		return newFileStore(t, ring, o.Folder)
-	case "redis":
-		return newRedisStore(t, ring, o.URL)
-	}
-	return nil
-}
-
-// Drain is a stored format.
-type Drain struct {
-	// Names are those that the member's pins know it by.
-	Names []string `json:"names"`
-	// Cleared is when its pins were last dropped on an operator's word, in Unix milliseconds.
-	Cleared int64 `json:"cleared,omitempty"`
+// Shared is a store that several Caddys use at once. Its own methods are for any goroutine, and fail at once while it is away.
+type Shared interface {
+	Store
+	// Swap sets a pin if the store has none, or has the record's From. It returns the pin that the store has then.
+	// A record with neither Member nor From only asks.
+	Swap(ctx context.Context, r Record) (stored Record, changed bool, err error)
+	// Lookup returns a pin's member and the time that it has left.
+	Lookup(d Digest) (Member, time.Duration, error)
+	// Count returns the live pins of each member. With partial, some Caddy may have pins that the store has yet to get.
+	Count(names []string) (pins map[string]int, partial bool, err error)
+	// Complete reports whether the store answers, and every Caddy has given it the pins from an outage or a loss of data.
+	Complete() bool
 }
 
 // Local is what this process has to tell.
 type Local struct {
 	// Running is false while the config may still be refused. Nothing is written until it is true.
 	Running bool
+	// Inherited is set if the pins and drains were live before this store was opened. They then outrank what it has from earlier.
+	Inherited bool
 	// Drains go by address. Edited lists the addresses that were drained or undrained here since the last News of drains.
-	Drains map[string]Drain
+	Drains map[string]fleet.Drain
 	Edited []string
-	Peer
-}
-
-// Peer is what a Caddy tells its fleet about itself. It is a stored format.
-type Peer struct {
-	Name string `json:"name"`
-	// Pools has the pools that it would not look up again for its next request.
-	Pools map[string]Listing `json:"pools,omitempty"`
-	// Draining has the requests in flight on each address that it knows to be drained.
-	Draining map[string]int `json:"draining,omitempty"`
-}
-
-// Listing has the members of one pool, by the name that pins know them by.
-type Listing struct {
-	Usable    []string `json:"usable"`
-	Unhealthy []string `json:"unhealthy,omitempty"`
+	fleet.Peer
 }
 
 // News is what a store has to tell.
 type News struct {
 	// Drains is nil if there is no news of them. Otherwise it has them all, with the edits that were given.
-	Drains map[string]Drain
+	Drains map[string]fleet.Drain
 	// Peers has the other live Caddys.
-	Peers []Peer
+	Peers []fleet.Peer
+	// Latency is how long the last exchange took.
+	Latency time.Duration
 	// Damage describes a file that was set aside.
 	Damage error
+	// Lost is set when the store is found to have lost data, and Full while it has no room for new pins.
+	Lost, Full bool
 }

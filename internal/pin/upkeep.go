@@ -1,10 +1,13 @@
 package pin
 
 import (
-	"cmp"
+	"math"
 	"runtime"
-	"slices"
+	"time"
 )
+
+// batch is the most entries that upkeep handles before it lets requests have a shard's lock.
+const batch = 512
 
 // Sweep expires idle pins, and renews the leases of those with an open request.
 func (t *Table) Sweep() {
@@ -21,10 +24,10 @@ func (t *Table) Sweep() {
 func (t *Table) sweepBatch(s *shard) (more bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	now, expired := t.now(), 0
-	for _, list := range [...]int32{seenOnce, cameBack} {
+	now, expired := t.Now(), 0
+	for list := range classes {
 		for front := s.entries[list].next; front != list && s.entries[front].used+t.idle.Load() <= now; front = s.entries[list].next {
-			t.forget(s, front)
+			s.forget(front)
 			t.Expired.Add(1)
 			if expired++; expired == batch {
 				return true
@@ -32,11 +35,17 @@ func (t *Table) sweepBatch(s *shard) (more bool) {
 		}
 	}
 	for i := s.entries[inUse].next; i != inUse && t.saved.Load(); i = s.entries[i].next {
-		if e := &s.entries[i]; e.leased < now && e.member != (Member{}) {
-			t.noteChange(s, e.digest, e.member)
+		if e := &s.entries[i]; e.member != (Member{}) {
+			t.renew(s, e, now)
 		}
 	}
 	return false
+}
+
+// forget removes a pin without telling the store, where it lapses by itself.
+func (s *shard) forget(i int32) {
+	delete(s.unsaved, s.entries[i].digest)
+	s.remove(i)
 }
 
 // each visits the pins of a shard, with the lock held for a batch at a time.
@@ -53,124 +62,69 @@ func (s *shard) each(visit func(i int32)) {
 	}
 }
 
-// EndAll ends the pins of a member that goes by any of the names.
-func (t *Table) EndAll(names []string) {
-	for i := range t.shards {
-		s := &t.shards[i]
-		s.each(func(i int32) {
-			if e := &s.entries[i]; slices.Contains(names, e.member.String()) {
-				t.noteChange(s, e.digest, e.member)
-				t.end(s, i)
-			}
-		})
+// evict drops one pin if the table is over its max, and reports whether it did. Retired pins go
+// first, then guessed ones. Learned ones go only if they alone are too many, so no guess pushes one out.
+func (t *Table) evict() bool {
+	for t.Size() > t.max.Load() {
+		list := retired
+		s, _ := t.oldest(retired)
+		if s == nil {
+			s, list = t.nextToGo(guessedOnce)
+		}
+		if s == nil && t.sizes[learnedOnce].Load()+t.sizes[learnedReturning].Load() > t.max.Load() {
+			s, list = t.nextToGo(learnedOnce)
+		}
+		if s == nil {
+			return false
+		}
+		if t.dropFront(s, list) {
+			return true
+		}
 	}
+	return false
 }
 
-// noteChange keeps the first from, which is what the store still holds.
-func (t *Table) noteChange(s *shard, d Digest, from Member) {
-	// Pins that end while the store is away must not pile up beyond the table's own size.
-	if _, noted := s.unsaved[d]; !noted && t.saved.Load() && len(s.unsaved) < 2*len(s.entries)+batch {
-		s.unsaved[d] = from
-	}
-}
-
-// changes takes what the store has yet to hear of one shard, or with all every pin of it too.
-func (t *Table) changes(s *shard, all bool) (records []record) {
+func (t *Table) dropFront(s *shard, list int32) bool {
 	s.mu.Lock()
-	unsaved := s.unsaved
-	if len(unsaved) == 0 {
-		unsaved = nil
+	defer s.mu.Unlock()
+	front := s.entries[list].next
+	if front == list {
+		return false
+	}
+	s.forget(front)
+	if list == retired {
+		t.Expired.Add(1)
 	} else {
-		s.unsaved = map[Digest]Member{}
+		t.Dropped.Add(1)
 	}
-	s.mu.Unlock()
-
-	now := t.now()
-	leased := func(e *entry, from Member) record {
-		used := e.used
-		if e.open > 0 {
-			used = now
-		}
-		e.leased = used + t.lease()
-		return record{e.digest, e.member, from, e.leased, e.returning, e.firm}
-	}
-	for d, from := range unsaved {
-		s.mu.Lock()
-		if i, found := s.find(d); found {
-			records = append(records, leased(&s.entries[i], from))
-		} else {
-			records = append(records, record{digest: d, from: from})
-		}
-		s.mu.Unlock()
-	}
-	if all {
-		s.each(func(i int32) {
-			if _, taken := unsaved[s.entries[i].digest]; !taken {
-				records = append(records, leased(&s.entries[i], s.entries[i].member))
-			}
-		})
-	}
-	return records
+	return true
 }
 
-// adopt makes a known pin what a shared store says it is, unless this process has changed it meanwhile.
-func (t *Table) adopt(d Digest, stored Member) {
-	s := t.lock(d)
-	defer s.mu.Unlock()
-	i, found := s.find(d)
-	if from, unsaved := s.unsaved[d]; !found || unsaved && from != s.entries[i].member {
-		return
-	}
-	switch s.entries[i].firm = true; stored {
-	case s.entries[i].member:
-	case Member{}:
-		delete(s.unsaved, d)
-		t.end(s, i)
-	default:
-		delete(s.unsaved, d)
-		s.assign(i, stored)
-	}
-}
-
-// restore takes in a record from a file, unless this process has used its key since it started.
-func (t *Table) restore(r record, now int64) {
-	s := t.lock(r.digest)
-	defer s.mu.Unlock()
-	i, exists := s.index[r.digest]
-	if _, newer := s.unsaved[r.digest]; newer || exists && s.entries[i].open > 0 {
-		return
-	}
-	if exists {
-		t.remove(s, i)
-	}
-	if r.member == (Member{}) || r.used+t.idle.Load() <= now {
-		return
-	}
-	i = s.add(r.digest, min(r.used, now))
-	t.size.Add(1)
-	s.assign(i, r.member)
-	s.unlink(i)
-	s.entries[i].leased, s.entries[i].returning, s.entries[i].firm = r.used, r.returning, true
-	s.link(i)
-}
-
-// reorder puts the idle lists in the order of last use, which a file's records are not in.
-func (s *shard) reorder() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	type use struct {
-		at    int64
-		entry int32
-	}
-	uses := make([]use, 0, len(s.index))
-	for i := range s.entries {
-		if e := &s.entries[i]; e.member != (Member{}) {
-			uses = append(uses, use{e.used, int32(i)})
+// oldest returns the shard that has the longest idle pin of a class, or nil.
+func (t *Table) oldest(class int32) (s *shard, used int64) {
+	used = math.MaxInt64
+	for i := range t.shards {
+		if front := t.shards[i].oldest[class].Load(); front < used {
+			s, used = &t.shards[i], front
 		}
 	}
-	slices.SortFunc(uses, func(a, b use) int { return cmp.Compare(a.at, b.at) })
-	for _, u := range uses {
-		s.unlink(u.entry)
-		s.link(u.entry)
+	return s, used
+}
+
+// A key that was seen only once goes before one that has come back, so that a flood pushes out no user. But a
+// new login needs time to come back. So it takes the place of a user who has been away staleFactor
+// times as long as it has waited, and at least leastStale, while new keys have less than half the table.
+const (
+	staleFactor = 64
+	leastStale  = time.Minute
+)
+
+func (t *Table) nextToGo(once int32) (*shard, int32) {
+	newcomer, came := t.oldest(once)
+	user, left := t.oldest(once + 1)
+	if now := t.Now(); newcomer == nil ||
+		user != nil && now-left > max(staleFactor*(now-came), min(leastStale.Milliseconds(), t.lease())) && 2*t.sizes[once].Load() <= t.max.Load()+1 {
+		return user, once + 1
 	}
+	return newcomer, once
 }

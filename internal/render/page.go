@@ -28,7 +28,7 @@ func (p page) write(file string) error {
 	parsed, err := template.New("page").Funcs(template.FuncMap{
 		"percent": report.Percent, "clock": report.Clock, "settings": report.Settings, "ownerShare": report.OwnerShare, "reasons": report.Reasons, "alias": report.Alias,
 		"change": report.Change, "beforeAfter": BeforeAfter, "precision": Precision, "keyCounts": KeyCounts, "brokenPins": PinCounts,
-		"delay": report.Delay, "remarks": report.Remarks, "pinCounts": report.PinCounts, "storeState": report.StoreState,
+		"sources": report.Sources, "lingers": report.Lingers, "delay": report.Delay, "remarks": report.Remarks, "pinCounts": report.PinCounts, "storeState": report.StoreState,
 		"colour": colour, "bar": barWidth, "row": func(index int) int { return index + 1 },
 	}).Parse(pageSource)
 	if err != nil {

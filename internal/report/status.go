@@ -27,6 +27,7 @@ type Status struct {
 	Pools []string `json:"pools,omitempty"`
 	Pool
 	Requests    Requests     `json:"requests"`
+	Sources     []Source     `json:"sources"`
 	Transitions []Transition `json:"transitions"`
 	// Drains lists the drained addresses, with those that have left the pool for now.
 	Drains   []string `json:"drains,omitempty"`
@@ -39,9 +40,10 @@ type Pool struct {
 	ID          string `json:"pool,omitempty"`
 	Fingerprint string `json:"fingerprint"`
 	// Error says why the pool has no ring.
-	Error   string   `json:"error,omitempty"`
-	Members []Member `json:"members"`
-	HotKeys []HotKey `json:"hot_keys"`
+	Error     string      `json:"error,omitempty"`
+	Members   []Member    `json:"members"`
+	HotKeys   []HotKey    `json:"hot_keys"`
+	Lingering []Lingering `json:"lingering,omitempty"`
 }
 
 // Member is a snapshot of one member.
@@ -67,6 +69,33 @@ type Member struct {
 	FleetPins *int `json:"fleet_pins,omitempty"`
 	// Awaits names the Caddys of the fleet that cannot use the member, and so keep new keys from it.
 	Awaits []string `json:"awaits,omitempty"`
+	// Waiting counts the requests that wait for it under hold.
+	Waiting int `json:"waiting,omitempty"`
+	// Prompts is nil for a ring without the prompt source.
+	Prompts *Prompts `json:"prompts,omitempty"`
+}
+
+// Prompts is what the prompt source knows of a member, in bytes.
+type Prompts struct {
+	// Queued is what it has yet to read.
+	Queued int64 `json:"queued_bytes"`
+	// Sent counts all prompts so far, and Cached the part of them that it was expected to have cached.
+	Sent   int64 `json:"sent_bytes"`
+	Cached int64 `json:"cached_bytes"`
+}
+
+// Lingering is a member that has left the pool or fails active checks, and keeps its pins for now.
+type Lingering struct {
+	Upstream string    `json:"upstream"`
+	Until    time.Time `json:"until"`
+	Pins     int       `json:"pins"`
+	InFlight int       `json:"in_flight"`
+}
+
+// Source counts the requests whose key one source has given.
+type Source struct {
+	Source   string `json:"source"`
+	Requests uint64 `json:"requests"`
 }
 
 // OffRing reports whether the member's keys go to others.
@@ -97,10 +126,10 @@ type HotKey struct {
 type Requests struct {
 	Total   uint64 `json:"total"`
 	Keyless uint64 `json:"keyless"`
-	// OwnerShare is the part of the requests with a key that its owner, a replica or its pinned member served.
+	// OwnerShare is the part of the requests with a key that went where the key belongs.
 	OwnerShare float64           `json:"owner_share"`
 	Outcomes   map[string]uint64 `json:"outcomes"`
-	// UnreadBodies counts the requests whose body was not searched for a key, for want of memory.
+	// UnreadBodies counts the requests whose body was not searched for a key, for want of memory or for its depth.
 	UnreadBodies uint64 `json:"unread_bodies,omitempty"`
 }
 
@@ -108,6 +137,10 @@ type Requests struct {
 type Pins struct {
 	Idle    float64 `json:"idle_seconds"`
 	Max     int     `json:"max"`
+	Hold    float64 `json:"hold_seconds,omitempty"`
+	Linger  float64 `json:"linger_seconds,omitempty"`
+	Strict  bool    `json:"strict,omitempty"`
+	Fewest  bool    `json:"place_fewest,omitempty"`
 	Live    int     `json:"live"`
 	Made    uint64  `json:"made"`
 	Learned uint64  `json:"learned"`
@@ -127,6 +160,9 @@ type Store struct {
 	Latency float64 `json:"latency_seconds"`
 	// Peers names the other Caddys that share it.
 	Peers []string `json:"peers,omitempty"`
+	// Full is set while it has no room for new pins, and Refilling until every Caddy has given it the pins that it missed.
+	Full      bool `json:"full,omitempty"`
+	Refilling bool `json:"refilling,omitempty"`
 }
 
 // TransitionReasons lists the values of Transition.Reason.

@@ -11,6 +11,8 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
@@ -58,6 +60,9 @@ func Settings(s Status) string {
 	if s.Placement.Replicas > 1 {
 		settings += fmt.Sprintf("; replicas %d", s.Placement.Replicas)
 	}
+	if p := s.Pins; p != nil {
+		settings += when(p.Hold > 0, "; hold "+Seconds(p.Hold)) + when(p.Linger > 0, "; linger "+Seconds(p.Linger)) + when(p.Strict, "; strict") + when(p.Fewest, "; place fewest")
+	}
 	if s.BalanceFactor == 0 {
 		return settings + "; balance_factor off"
 	}
@@ -66,6 +71,27 @@ func Settings(s Status) string {
 		headroom = "auto"
 	}
 	return settings + fmt.Sprintf("; balance_factor %v; headroom %s", s.BalanceFactor, headroom)
+}
+
+func when(holds bool, text string) string {
+	if holds {
+		return text
+	}
+	return ""
+}
+
+// Sources says how many requests each key source has decided.
+func Sources(sources []Source) string {
+	var parts []string
+	for _, s := range sources {
+		parts = append(parts, fmt.Sprintf("%s: %d", s.Source, s.Requests))
+	}
+	return strings.Join(parts, ", ")
+}
+
+// Lingers describes a member on its way out.
+func Lingers(l Lingering) string {
+	return fmt.Sprintf("%s until %s, with %d pinned and %d in flight", l.Upstream, Clock(l.Until), l.Pins, l.InFlight)
 }
 
 // OwnerShare says how many of the requests with a key stayed put.
@@ -82,7 +108,7 @@ func Reasons(r Requests) string {
 	for _, reason := range slices.SortedFunc(maps.Keys(r.Outcomes), func(a, b string) int {
 		return cmp.Or(cmp.Compare(r.Outcomes[b], r.Outcomes[a]), cmp.Compare(a, b))
 	}) {
-		if count := r.Outcomes[reason]; !slices.Contains([]string{"owner", "replica", "pinned", "keyless"}, reason) {
+		if count := r.Outcomes[reason]; !slices.Contains([]string{"owner", "replica", "pinned", "cached", "fewest", "keyless"}, reason) {
 			parts = append(parts, fmt.Sprintf("%s %d (%s)", reason, count, Percent(float64(count)/float64(r.Total-r.Keyless))))
 		}
 	}
@@ -122,7 +148,7 @@ func Delay(m Member) string {
 	return Seconds(m.Delay)
 }
 
-// Remarks says what else keeps keys from a member.
+// Remarks says what else bears on the requests that a member gets.
 func Remarks(m Member) string {
 	var remarks []string
 	if m.Backup {
@@ -133,6 +159,12 @@ func Remarks(m Member) string {
 	}
 	if len(m.Awaits) > 0 {
 		remarks = append(remarks, "awaits "+strings.Join(m.Awaits, ", "))
+	}
+	if m.Waiting > 0 {
+		remarks = append(remarks, fmt.Sprintf("%d requests wait for it", m.Waiting))
+	}
+	if p := m.Prompts; p != nil {
+		remarks = append(remarks, fmt.Sprintf("%s queued, %s from cache", humanize.Bytes(uint64(p.Queued)), Percent(float64(p.Cached)/float64(max(p.Sent, 1)))))
 	}
 	return strings.Join(remarks, "; ")
 }
@@ -154,10 +186,9 @@ func StoreState(s Store) string {
 		return s.Kind + ", away: " + s.Error
 	case s.Kind == "memory":
 		return s.Kind
-	case len(s.Peers) > 0:
-		return fmt.Sprintf("%s, latency %s, shared with %s", s.Kind, Seconds(s.Latency), placement.Summary(s.Peers))
 	}
-	return s.Kind + ", latency " + Seconds(s.Latency)
+	return s.Kind + when(s.Full, ", full") + when(s.Refilling, ", being refilled") + ", latency " + Seconds(s.Latency) +
+		when(len(s.Peers) > 0, ", shared with "+placement.Summary(s.Peers))
 }
 
 // Remaining says what a drain still waits for.

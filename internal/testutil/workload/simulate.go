@@ -113,7 +113,7 @@ func (*Backend) Fails() int         { return 0 }
 type openRequest struct {
 	done    time.Duration
 	backend *Backend
-	visit   balance.Visit
+	visit   balance.Load
 }
 
 type openRequests []openRequest

@@ -1,0 +1,158 @@
+package affinity
+
+import (
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/binary"
+	"encoding/hex"
+	"hash"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+)
+
+// A cookie's value is a stored format, which docs/sessions.md describes. After cookieVersion come five
+// fields in unpadded base64url. Each is a multiple of three bytes, so that it has characters of its own.
+const (
+	cookieVersion = "1."
+
+	idEnd     = len(cookieVersion) + 12/3*4
+	memberEnd = idEnd + 9/3*4
+	timeEnd   = memberEnd + 6/3*4
+	issuerEnd = timeEnd + 3/3*4
+	cookieEnd = issuerEnd + 15/3*4
+
+	// renewals is how often in its idle time a cookie is set again.
+	renewals = 8
+)
+
+var (
+	encode = base64.RawURLEncoding.EncodeToString
+	// issuer tells this process's cookies from those of other Caddys.
+	issuer, processStart = randomText(3), time.Now()
+)
+
+func randomText(size int) string {
+	raw := make([]byte, size)
+	_, _ = rand.Read(raw)
+	return encode(raw)
+}
+
+// Browser reads and writes the cookie of the browser source.
+type Browser struct {
+	name    string
+	idle    time.Duration
+	signers sync.Pool
+}
+
+type signer struct {
+	mac    hash.Hash
+	buffer []byte
+}
+
+// NewBrowser returns nil for a ring without the source.
+func NewBrowser(o *Options) *Browser {
+	if o == nil || o.Cookie == "" {
+		return nil
+	}
+	secret := []byte(o.Secret)
+	return &Browser{name: o.Cookie, idle: o.Idle, signers: sync.Pool{New: func() any { return &signer{mac: hmac.New(sha256.New, secret)} }}}
+}
+
+// sign keeps the kinds of text that it signs apart by a purpose.
+func (b *Browser) sign(purpose, text string) (sum [sha256.Size]byte) {
+	s := b.signers.Get().(*signer)
+	defer b.signers.Put(s)
+	s.buffer = append(append(s.buffer[:0], purpose...), text...)
+	s.mac.Reset()
+	s.mac.Write(s.buffer)
+	s.buffer = s.mac.Sum(s.buffer[:0])
+	return [sha256.Size]byte(s.buffer)
+}
+
+func (b *Browser) memberField(name string) string {
+	sum := b.sign("member\x00", name)
+	return encode(sum[:9])
+}
+
+func (b *Browser) appendSignature(to []byte, fields string) []byte {
+	sum := b.sign("cookie\x00", fields)
+	return base64.RawURLEncoding.AppendEncode(to, sum[:15])
+}
+
+// caddysValue is the cookie that Caddy's own cookie policy gives the users of an upstream.
+func (b *Browser) caddysValue(dial string) string {
+	sum := b.sign("", dial)
+	return hex.EncodeToString(sum[:])
+}
+
+// Cookie is what a browser has sent. The zero value is a newcomer's.
+type Cookie struct {
+	// ID is the key.
+	ID string
+	// member is empty for a newcomer.
+	member string
+	// set is zero for a cookie of Caddy's own policy.
+	set     time.Time
+	foreign bool
+}
+
+// Read returns the first valid cookie. Of one that Caddy's own policy may have set, only the pool can tell whether it is.
+func (b *Browser) Read(header http.Header, now time.Time) (found Cookie) {
+	for _, line := range header["Cookie"] {
+		for pair := range strings.SplitSeq(line, ";") {
+			name, value, _ := strings.Cut(pair, "=")
+			if strings.TrimSpace(name) != b.name {
+				continue
+			}
+			value = strings.Trim(value, `" `)
+			if c, valid := b.parse(value, now); valid {
+				return c
+			}
+			if len(value) == hex.EncodedLen(sha256.Size) && found.ID == "" {
+				found = Cookie{ID: randomText(12), member: value}
+			}
+		}
+	}
+	return found
+}
+
+func (b *Browser) parse(value string, now time.Time) (c Cookie, valid bool) {
+	if len(value) != cookieEnd || !strings.HasPrefix(value, cookieVersion) ||
+		!hmac.Equal(b.appendSignature(make([]byte, 0, cookieEnd-issuerEnd), value[:issuerEnd]), []byte(value[issuerEnd:])) {
+		return c, false
+	}
+	var milliseconds [8]byte
+	_, err := base64.RawURLEncoding.Decode(milliseconds[2:], []byte(value[memberEnd:timeEnd]))
+	c = Cookie{value[len(cookieVersion):idEnd], value[idEnd:memberEnd], time.UnixMilli(int64(binary.BigEndian.Uint64(milliseconds[:]))), value[timeEnd:issuerEnd] != issuer}
+	// Without a secret anybody can sign, and the id is written back.
+	var id [12]byte
+	n, badID := base64.RawURLEncoding.Decode(id[:], []byte(c.ID))
+	return c, err == nil && badID == nil && n == len(id) && now.Sub(c.set) <= b.idle
+}
+
+// Newcomer returns the cookie of a browser that has none.
+func Newcomer() Cookie { return Cookie{ID: randomText(12)} }
+
+func (b *Browser) value(id, member string, now time.Time) string {
+	fields := cookieVersion + id + b.memberField(member) + encode(binary.BigEndian.AppendUint64(nil, uint64(now.UnixMilli()))[2:]) + issuer
+	return string(b.appendSignature([]byte(fields), fields))
+}
+
+// set replaces the cookie that an earlier attempt or ring has put in the answer.
+func (b *Browser) set(answer http.Header, id, member string, secure bool, now time.Time) {
+	cookie := http.Cookie{Name: b.name, Value: b.value(id, member, now), Path: "/", MaxAge: int((b.idle + time.Second - 1) / time.Second), HttpOnly: true}
+	if secure {
+		cookie.Secure, cookie.SameSite = true, http.SameSiteNoneMode
+	}
+	var lines []string
+	for _, line := range answer["Set-Cookie"] {
+		if !strings.HasPrefix(line, b.name+"=") {
+			lines = append(lines, line)
+		}
+	}
+	answer["Set-Cookie"] = append(lines, cookie.String())
+}

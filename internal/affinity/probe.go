@@ -1,0 +1,81 @@
+package affinity
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"time"
+)
+
+const (
+	// While requests may wait for a member it is probed every probeInterval, and after that every slowProbeInterval.
+	probeInterval, slowProbeInterval = 100 * time.Millisecond, time.Second
+	probeTimeout                     = time.Second
+	// A port proxy, as Docker's, accepts a connection for a backend that is down, and then closes it within closeTime.
+	closeTime = 50 * time.Millisecond
+	// Probes end once no pool has listed the member for this long, and no request waits for it.
+	unlistedLimit = 5 * time.Second
+)
+
+// Dialer connects to one backend.
+type Dialer func(context.Context) (net.Conn, error)
+
+func (dial Dialer) accepts() bool {
+	ctx, cancel := context.WithTimeout(context.Background(), probeTimeout)
+	defer cancel()
+	conn, err := dial(ctx)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetReadDeadline(time.Now().Add(closeTime))
+	_, err = io.ReadFull(conn, make([]byte, 1))
+	return err == nil || errors.Is(err, os.ErrDeadlineExceeded)
+}
+
+// prober is the one probe that all requests for a member share. The backend's mutex guards it.
+type prober struct {
+	probing bool
+	dial    Dialer
+	// probedAt is when the last finished probe began, and listedAt when a pool last had the member.
+	probedAt, listedAt time.Time
+}
+
+func (b *Backend) startProbing(dial Dialer, hold time.Duration, now time.Time) {
+	if b.dial, b.listedAt = dial, now; !b.probing {
+		b.probing = true
+		go func() {
+			for pause, again := time.Duration(0), true; again; pause, again = b.probe(hold) {
+				time.Sleep(pause)
+			}
+		}()
+	}
+}
+
+func (b *Backend) probe(hold time.Duration) (pause time.Duration, again bool) {
+	b.mu.Lock()
+	dial, start := b.dial, time.Now()
+	b.mu.Unlock()
+	accepts := dial.accepts()
+
+	b.mu.Lock()
+	defer b.unlock()
+	refusing, forgotten := !b.refusingSince.IsZero(), time.Since(b.listedAt) > unlistedLimit && b.waiting.Load() == 0
+	switch b.probedAt = start; {
+	case accepts || forgotten:
+		if refusing {
+			// The attempts that failed belong to the outage that has now ended.
+			b.failures, b.refusingSince = 0, time.Time{}
+		}
+		b.wakeWaiters()
+		b.probing = !forgotten && b.lastFailure.After(start)
+		return 0, b.probing
+	case !refusing:
+		b.refusingSince = earliest(start, b.lastFailure)
+	case time.Since(b.refusingSince) > hold:
+		return slowProbeInterval, true
+	}
+	return probeInterval, true
+}

@@ -1,0 +1,202 @@
+package cluster
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+)
+
+// View is the pool of one attempt, in the order of a picker's members.
+type View struct {
+	*Picker
+	Upstreams []balance.Upstream
+}
+
+var spareViews = sync.Pool{New: func() any { return new(View) }}
+
+// Release hands a view back for another attempt.
+func (v *View) Release() {
+	if v != v.revision.static {
+		v.Picker = nil
+		spareViews.Put(v)
+	}
+}
+
+// ready binds the config, and waits for a store's first load, before which no key can be placed safely.
+func (r *Revision) ready() {
+	r.stage.bind()
+	if r.pins != nil && !r.CookiesOnly {
+		r.pins.AwaitLoad()
+	}
+}
+
+// readyForOperator also waits where requests need not, since drains are in the store.
+func (r *Revision) readyForOperator() {
+	r.stage.bind()
+	if r.pins != nil {
+		r.pins.AwaitLoad()
+	}
+}
+
+// Listed returns the view of the pool that the config lists.
+func (r *Revision) Listed() *View {
+	r.ready()
+	return r.static
+}
+
+// ViewOf finds the view for a pool that may come in any order and with duplicates, or nil
+// if no member is known. An unchanged membership takes one pass and no lock.
+// Without trusted, a pool that differs from the known one is not taken for a change of membership.
+func ViewOf[U balance.Upstream](r *Revision, poolID string, upstreams []U, trusted bool) *View {
+	r.ready()
+	v, p := spareViews.Get().(*View), r.cluster.findPool(poolID)
+	if r.static != nil {
+		v.Picker, trusted = r.static.Picker, false
+	} else if p != nil {
+		v.Picker = p.pickerOf(r)
+	}
+	switch exact := v.Picker != nil && arrange(v, upstreams); {
+	case exact && trusted:
+		if !p.touched.Load() {
+			p.touched.Store(true)
+			p.emptySince.Store(nil)
+			v.upstreams.Store(new(slices.Clone(v.Upstreams)))
+		}
+	case v.Picker == nil && len(upstreams) == 0:
+		return nil
+	case trusted || v.Picker == nil:
+		follow(r, v, poolID, upstreams)
+	}
+	return v
+}
+
+// arrange reports whether upstreams are exactly the view's members. Those that it lacks count as unhealthy.
+func arrange[U balance.Upstream](v *View, upstreams []U) (exact bool) {
+	addresses := v.Table.Addresses
+	v.Upstreams = slices.Grow(v.Upstreams[:0], len(addresses))[:len(addresses)]
+	clear(v.Upstreams)
+	placed, allKnown := 0, true
+	for _, u := range upstreams {
+		if member, known := v.Table.MemberAt(u.String()); !known {
+			allKnown = false
+		} else if v.Upstreams[member] == nil {
+			v.Upstreams[member] = u
+			placed++
+		}
+	}
+	for i := 0; placed < len(addresses) && i < len(addresses); i++ {
+		if v.Upstreams[i] == nil {
+			v.Upstreams[i] = balance.Absent(addresses[i])
+		}
+	}
+	return allKnown && placed == len(addresses)
+}
+
+// Restrict returns the view with only the members that another policy has left in the pool.
+func Restrict[U balance.Upstream](v *View, upstreams []U) *View {
+	if v == v.revision.static {
+		v = &View{Picker: v.Picker}
+	}
+	arrange(v, upstreams)
+	return v
+}
+
+// patience is how long after its start requests wait for a build. Then they go on with the earlier ring and
+// pass over the members that have left. That places every key as the new ring will, but for those of new members.
+const patience = 5 * time.Millisecond
+
+// build is a picker in the making, which all requests that need it share.
+type build struct {
+	start  time.Time
+	done   chan struct{}
+	picker *Picker
+}
+
+// follow makes upstreams the pool's membership, and arranges the view.
+func follow[U balance.Upstream](r *Revision, v *View, poolID string, upstreams []U) {
+	// A pin to a newcomer would be taken for a pin to a member that has gone.
+	canGoOn := v.Picker != nil && v.Table.Ring != nil && r.Pin == nil && slices.ContainsFunc(v.Upstreams, balance.Upstream.Healthy)
+	for {
+		b, own := r.cluster.startBuild(r, poolID, v.Picker, func() []balance.Upstream {
+			all := make([]balance.Upstream, len(upstreams))
+			for i, u := range upstreams {
+				all[i] = u
+			}
+			return all
+		})
+		var impatient <-chan time.Time
+		if canGoOn {
+			impatient = time.After(patience - time.Since(b.start))
+		}
+		select {
+		case <-impatient:
+			return
+		case <-b.done:
+		}
+		if b.picker.revision == r {
+			if v.Picker, canGoOn = b.picker, false; arrange(v, upstreams) || own {
+				return
+			}
+		}
+	}
+}
+
+// startBuild returns the pool's running build, or a picker newer than the known one, or else starts a build.
+func (c *Cluster) startBuild(r *Revision, poolID string, known *Picker, given func() []balance.Upstream) (b *build, own bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	p := c.poolFor(poolID)
+	if p.building != nil {
+		return p.building, false
+	}
+	b = &build{start: time.Now(), done: make(chan struct{})}
+	if b.picker = p.pickerOf(r); b.picker != known && b.picker != nil {
+		close(b.done)
+		return b, false
+	}
+	p.building = b
+	go c.runBuild(r, p, b, given())
+	return b, true
+}
+
+func (c *Cluster) runBuild(r *Revision, p *pool, b *build, upstreams []balance.Upstream) {
+	dials := make([]string, len(upstreams))
+	for i, u := range upstreams {
+		dials[i] = u.String()
+	}
+	c.builders <- struct{}{}
+	v := &View{Picker: &Picker{Table: r.build(dials)}}
+	<-c.builders
+	arrange(v, upstreams)
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	b.picker, p.building, p.lastUsed = c.publish(r, p, v.Table, v.Upstreams), nil, time.Now()
+	p.touched.Store(true)
+	p.emptySince.Store(nil)
+	c.trim(p)
+	close(b.done)
+}
+
+// graceMargin lets Caddy's cached empty answer, which lasts for the grace period too, lapse first.
+const graceMargin = time.Second
+
+// LastKnown returns the members to use in place of an empty answer, or nil.
+//
+// A retry makes Caddy forget an SRV answer. If DNS is down then, its grace_period
+// has nothing to fall back on, and the pool is empty for all that time.
+func (r *Revision) LastKnown(poolID string) []balance.Upstream {
+	r.ready()
+	p := r.cluster.findPool(poolID)
+	if p == nil || r.Grace == 0 || p.picker.Load() == nil {
+		return nil
+	}
+	p.emptySince.CompareAndSwap(nil, new(time.Now()))
+	if since := p.emptySince.Load(); since != nil && time.Since(*since) > r.Grace+graceMargin {
+		return nil
+	}
+	r.Note(rodeOut)
+	return *p.picker.Load().upstreams.Load()
+}

@@ -1,0 +1,148 @@
+package fleet
+
+import (
+	"iter"
+	"maps"
+	"slices"
+	"time"
+)
+
+// AbsentDrainLife lets a drain outlast a gap in DNS, and keeps it from the next holder of the address.
+const AbsentDrainLife = 10 * time.Minute
+
+// Drain is a stored format.
+type Drain struct {
+	// Names are those that the member's pins know it by.
+	Names []string `json:"names"`
+	// Cleared is when its pins were last dropped on an operator's word, in Unix milliseconds.
+	Cleared int64 `json:"cleared,omitempty"`
+}
+
+// Load counts a backend's requests in flight.
+type Load interface{ NumRequests() int }
+
+// Drained is a drain as this process knows it.
+type Drained struct {
+	Drain
+	// Load goes on counting after the member has left the pool. It is nil if this process never had the member.
+	Load        Load
+	absentSince time.Time
+	// ended is set once the member is removed from the config. The drain then only answers for its last requests.
+	ended bool
+}
+
+// Drains has a ring's drains by canonical address, and the edits that the store has yet to hear of.
+type Drains struct {
+	byAddress map[string]*Drained
+	// edits has the number of the last edit of each address.
+	edits    map[string]int
+	lastEdit int
+}
+
+// NewDrains returns none.
+func NewDrains() *Drains { return &Drains{byAddress: map[string]*Drained{}, edits: map[string]int{}} }
+
+// Of returns an address's drain, if that is in force.
+func (d *Drains) Of(address string) (drain Drain, drained bool) {
+	if found := d.byAddress[address]; found != nil && !found.ended {
+		return found.Drain, true
+	}
+	return drain, false
+}
+
+// Knows also holds for the drain of a member that has been removed.
+func (d *Drains) Knows(address string) bool { return d.byAddress[address] != nil }
+
+// All includes the drains of members that have been removed.
+func (d *Drains) All() iter.Seq2[string, *Drained] { return maps.All(d.byAddress) }
+
+// Active returns the drains that are in force.
+func (d *Drains) Active() map[string]Drain {
+	drains := map[string]Drain{}
+	for address, found := range d.byAddress {
+		if !found.ended {
+			drains[address] = found.Drain
+		}
+	}
+	return drains
+}
+
+func (d *Drains) edit(address string) {
+	d.lastEdit++
+	d.edits[address] = d.lastEdit
+}
+
+// Add drains an address.
+func (d *Drains) Add(address string, names []string, load Load) {
+	d.byAddress[address] = &Drained{Drain: Drain{Names: names}, Load: load}
+	d.edit(address)
+}
+
+// Clear notes that a drained member's pins are to be dropped.
+func (d *Drains) Clear(address string, now time.Time) {
+	d.byAddress[address].Cleared = now.UnixMilli()
+	d.edit(address)
+}
+
+// Remove undrains an address.
+func (d *Drains) Remove(address string) {
+	delete(d.byAddress, address)
+	d.edit(address)
+}
+
+// Edits returns the addresses that the store is to be told of, and the number of the last edit among them.
+func (d *Drains) Edits() (addresses []string, last int) {
+	return slices.Collect(maps.Keys(d.edits)), d.lastEdit
+}
+
+// Mirror takes over a store's drains, but for those edited here after the last edit that it has heard.
+// It returns the names of the members whose pins are newly to be dropped.
+func (d *Drains) Mirror(stored map[string]Drain, heard int) (cleared []string, changed bool) {
+	maps.DeleteFunc(d.edits, func(_ string, edit int) bool { return edit <= heard })
+	before := len(d.byAddress)
+	maps.DeleteFunc(d.byAddress, func(address string, own *Drained) bool {
+		_, kept := stored[address]
+		return !kept && !own.ended && d.edits[address] == 0
+	})
+	changed = len(d.byAddress) != before
+	for address, theirs := range stored {
+		if d.edits[address] != 0 {
+			continue
+		}
+		own, drained := d.Of(address)
+		if !drained {
+			d.byAddress[address] = &Drained{}
+		}
+		if theirs.Cleared > own.Cleared {
+			cleared = append(cleared, theirs.Names...)
+		}
+		d.byAddress[address].Drain, changed = theirs, changed || !drained || theirs.Cleared != own.Cleared
+	}
+	return cleared, changed
+}
+
+// Expire ends the drains of members that are gone: at once for a pool that is in the config, and else after AbsentDrainLife.
+// find returns the load of a member that this Caddy lists, or nil. inUse holds for one that lingers, or that a peer lists.
+func (d *Drains) Expire(find func(address string) Load, inUse func(Drain) bool, configured bool, now time.Time) {
+	for address, drain := range d.byAddress {
+		load := find(address)
+		if load != nil {
+			drain.Load = load
+		}
+		switch {
+		case load != nil && drain.ended:
+			delete(d.byAddress, address)
+		case load != nil, !drain.ended && inUse(drain.Drain):
+			drain.absentSince = time.Time{}
+		case drain.absentSince.IsZero():
+			drain.absentSince = now
+		case now.Sub(drain.absentSince) >= AbsentDrainLife:
+			d.Remove(address)
+			continue
+		}
+		if configured && !drain.ended && !drain.absentSince.IsZero() {
+			drain.ended = true
+			d.edit(address)
+		}
+	}
+}

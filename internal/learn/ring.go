@@ -1,0 +1,152 @@
+package learn
+
+import (
+	"net/http"
+	"net/textproto"
+	"slices"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+)
+
+// Ring is what there is to learn for one ring's sources.
+type Ring struct {
+	// plain has the sources in their plain spelling, and mirrored the rules that a bare ring_learn stands for.
+	plain              []key.Source
+	mirrored, sessions []*Rule
+	hasSessions        bool
+
+	watch
+	report func(Finding)
+}
+
+// For takes clean sources. report is told what seems right or wrong, from any goroutine.
+func For(sources []key.Source, report func(Finding)) *Ring {
+	r := &Ring{report: report}
+	for i, source := range sources {
+		plain := source.Plain()
+		r.plain, r.hasSessions = append(r.plain, plain), r.hasSessions || source.IsSession()
+		if plain.Source == "cookie" || plain.Source == "header" {
+			r.mirrored = append(r.mirrored, &Rule{in: plain.Source, name: plain.Name, source: i, sentAs: []key.Source{plain}})
+		}
+		if rules := sessionRules[source.Source]; rules != nil {
+			for _, rule := range rules(source) {
+				if rule.source = i; rule.sentAs == nil {
+					rule.sentAs = []key.Source{source}
+				}
+				r.sessions = append(r.sessions, &rule)
+			}
+		}
+	}
+	return r
+}
+
+// RulesFor returns the rules of the ring's session sources that a request's answer is to be read by.
+// If one of them reads the body, it asks the backend not to compress that.
+func (r *Ring) RulesFor(request *http.Request) (rules []*Rule) {
+	for _, rule := range r.sessions {
+		if rule.when == nil || rule.when(request) {
+			rules = append(rules, rule)
+		}
+	}
+	if slices.ContainsFunc(rules, (*Rule).InBody) {
+		request.Header.Set("Accept-Encoding", "identity")
+	}
+	return rules
+}
+
+// Pins is where ids go.
+type Pins interface {
+	// Learn reports whether the id is new. Without overrule, one that another backend has issued stays with that.
+	Learn(id string, overrule bool) (isNew bool)
+	Retire(id string)
+}
+
+// Answer is one answer to a request that the ring has routed.
+type Answer struct {
+	*Ring
+	Pins    Pins
+	Request *http.Request
+	// Key is the request's own, and Source the index of the source that gave it.
+	Key    string
+	Source int
+	Status int
+	Header http.Header
+}
+
+// ReadHeader applies a rule, unless that is one for the body.
+func (a *Answer) ReadHeader(rule *Rule) {
+	switch rule.in {
+	case "":
+		if len(a.mirrored) == 0 && !a.hasSessions {
+			a.report(NothingToLearn)
+		}
+		for _, mirrored := range a.mirrored {
+			a.ReadHeader(mirrored)
+		}
+	case "cookie":
+		a.readCookies(rule)
+	case "header":
+		a.readField(rule)
+	}
+}
+
+// Unseen is for an answer that no ring_learn sees.
+func (a *Answer) Unseen() {
+	for _, rule := range a.mirrored {
+		ids := a.Header.Values(rule.name)
+		carried := a.Request.Header.Get(rule.name)
+		if rule.in == "cookie" {
+			ids, _ = setCookies(a.Header, rule.name, time.Now())
+			carried = key.Cookie(a.Request, rule.name)
+		}
+		if len(ids) > 0 && carried == "" {
+			a.report(NoLearner)
+		}
+	}
+}
+
+// RetireDeleted retires the request's key if the request has ended its session.
+func (a *Answer) RetireDeleted() {
+	if a.Request.Method == http.MethodDelete && a.Status/100 == 2 && a.Key != "" && endedByDelete[a.plain[a.Source].Source] {
+		a.Pins.Retire(a.Key)
+	}
+}
+
+func (a *Answer) readField(rule *Rule) {
+	lines := a.Header.Values(rule.name)
+	for _, line := range lines {
+		if rule.pattern == nil {
+			a.learn(rule, textproto.TrimString(line), 0)
+		} else if match := rule.pattern.FindStringSubmatchIndex(line); match != nil && match[2] >= 0 {
+			a.learn(rule, line[match[2]:match[3]], line[max(match[2]-1, 0)])
+		}
+	}
+	if carried := a.Request.Header.Get(rule.name); rule.pattern == nil && carried != "" && len(lines) > 0 && !slices.Contains(lines, carried) {
+		a.Pins.Retire(carried)
+	}
+}
+
+// readCookies need not know whether a cookie with another Path or Domain is meant, since a retired id still routes.
+func (a *Answer) readCookies(rule *Rule) {
+	ids, mentioned := setCookies(a.Header, rule.name, time.Now())
+	for _, id := range ids {
+		a.learn(rule, id, 0)
+	}
+	if carried := key.Cookie(a.Request, rule.name); mentioned && carried != "" && !slices.Contains(ids, carried) {
+		a.Pins.Retire(carried)
+	}
+}
+
+// learn takes the byte before the id too, which shows whether it is part of a URL.
+func (a *Answer) learn(rule *Rule, id string, before byte) {
+	sentAs := rule.sentAs
+	if sentAs == nil {
+		sentAs = a.plain
+	}
+	for _, learned := range key.Keys(sentAs, id, before) {
+		if learned != a.Key && a.Pins.Learn(learned, !rule.quoted) {
+			a.noteIssue(rule, learned)
+		}
+	}
+}

@@ -1,0 +1,149 @@
+package pin
+
+import (
+	"cmp"
+	"math"
+	"slices"
+)
+
+// noteChange keeps the first from, which is what the store still holds.
+func (t *Table) noteChange(s *shard, d Digest, from Member) {
+	// Pins that end while the store is away must not pile up beyond the table's own size.
+	if _, noted := s.unsaved[d]; !noted && t.saved.Load() && len(s.unsaved) < 2*len(s.entries)+batch {
+		s.unsaved[d] = from
+	}
+}
+
+// renew has a pin written again if its lease has run out, or dates from a longer idle time.
+func (t *Table) renew(s *shard, e *entry, now int64) {
+	if e.leased < now || e.leased > now+2*t.lease() {
+		t.noteChange(s, e.digest, e.member)
+	}
+}
+
+// Changes takes what the store has yet to hear of one shard, or with all every pin of it too.
+func (t *Table) Changes(shard int, all bool) (records []Record) {
+	s := &t.shards[shard]
+	s.mu.Lock()
+	unsaved := s.unsaved
+	if len(unsaved) == 0 {
+		unsaved = nil
+	} else {
+		s.unsaved = map[Digest]Member{}
+	}
+	s.mu.Unlock()
+
+	now := t.Now()
+	leased := func(e *entry, from Member) Record {
+		used := e.used
+		if e.open > 0 {
+			used = now
+		}
+		e.leased = used + t.lease()
+		return Record{e.digest, e.member, from, e.leased, e.Flags}
+	}
+	for d, from := range unsaved {
+		s.mu.Lock()
+		if i, found := s.find(d); found {
+			records = append(records, leased(&s.entries[i], from))
+		} else {
+			records = append(records, Record{Digest: d, From: from})
+		}
+		s.mu.Unlock()
+	}
+	if all {
+		s.each(func(i int32) {
+			if _, taken := unsaved[s.entries[i].digest]; !taken {
+				records = append(records, leased(&s.entries[i], s.entries[i].member))
+			}
+		})
+	}
+	return records
+}
+
+// Resend has a pin written again at its next use.
+func (t *Table) Resend(d Digest) {
+	s := t.lock(d)
+	defer s.mu.Unlock()
+	if i, found := s.find(d); found {
+		s.entries[i].leased = 0
+	}
+}
+
+// Adopt makes a known pin what a shared store says it is, unless this process has changed it meanwhile.
+func (t *Table) Adopt(r Record) {
+	s := t.lock(r.Digest)
+	defer s.mu.Unlock()
+	i, found := s.find(r.Digest)
+	from, unsaved := s.unsaved[r.Digest]
+	switch e := &s.entries[i]; {
+	case !found, unsaved && from != e.member:
+	case unsaved && r.Member == e.member:
+		// It was retired or revived here, and the store will hear of that.
+		e.Flags |= Firm
+	case r.Member == Member{}:
+		delete(s.unsaved, r.Digest)
+		s.end(i)
+	case r.Member == e.member:
+		s.set(i, r.Member, e.Flags&^Retired|r.Flags|Firm)
+	default:
+		delete(s.unsaved, r.Digest)
+		s.set(i, r.Member, e.Flags&(Returning|Learned)|r.Flags|Firm)
+	}
+}
+
+// Origin tells the pins that one store has restored from all others.
+type Origin uint8
+
+// NewOrigin is for a store that is being opened.
+func (t *Table) NewOrigin() Origin { return Origin(t.origins.Add(1)%math.MaxUint8 + 1) }
+
+// Restore takes in a record from a file. It overrules the file's earlier records, and a learned one
+// overrules a guess. Whatever else this process holds is newer.
+func (t *Table) Restore(r Record, origin Origin, now int64) {
+	s := t.lock(r.Digest)
+	defer t.evict()
+	defer s.mu.Unlock()
+	i, found := s.find(r.Digest)
+	_, unsaved := s.unsaved[r.Digest]
+	e := &s.entries[i]
+	switch lapsed := r.Member == (Member{}) || r.Used+t.idle.Load() <= now; {
+	case !found && (unsaved || lapsed):
+	case found && e.origin != origin && (lapsed || e.Has(Firm) || !r.Has(Learned)):
+	case r.Member == Member{}:
+		s.end(i)
+	default:
+		i = s.findOrAdd(r.Digest, 0)
+		e = &s.entries[i]
+		e.used, e.leased = max(e.used, min(r.Used, now)), r.Used
+		s.set(i, r.Member, e.Flags&Returning|r.Flags|Firm)
+		s.relink(i)
+		e.origin = origin
+	}
+}
+
+// Reorder puts the pins in the order of last use, which a file's records are not in.
+func (t *Table) Reorder() {
+	for i := range t.shards {
+		t.shards[i].reorder()
+	}
+}
+
+func (s *shard) reorder() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	type use struct {
+		at    int64
+		entry int32
+	}
+	uses := make([]use, 0, len(s.index))
+	for i := range s.entries {
+		if e := &s.entries[i]; e.member != (Member{}) {
+			uses = append(uses, use{e.used, int32(i)})
+		}
+	}
+	slices.SortFunc(uses, func(a, b use) int { return cmp.Compare(a.at, b.at) })
+	for _, u := range uses {
+		s.relink(u.entry)
+	}
+}

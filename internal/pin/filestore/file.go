@@ -1,0 +1,263 @@
+// Package filestore keeps a ring's pins and drains in one file, which one process at a time may write.
+package filestore
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"math"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+)
+
+const (
+	saveEvery = time.Second
+	// The file is written afresh once it holds twice as many records as there are pins, and this many more.
+	spareRecords = 20_000
+)
+
+// Store appends changes to its file.
+type Store struct {
+	table  *pin.Table
+	origin pin.Origin
+	path   string
+	lock   *flock.Flock
+
+	// Until this process has the lock, it follows what the holder writes. followed is the file
+	// that it has read so far, which stays open so that no later file can be taken for it.
+	followed *os.File
+	read     reading
+	// edited has the addresses whose drains were changed here meanwhile.
+	edited map[string]bool
+	// loaded is set once the file has been read under the lock.
+	loaded bool
+	// damage is what is wrong with a file that has yet to be set aside.
+	damage error
+	// whole is set while the file holds every pin but for the table's changes.
+	whole   bool
+	records int64
+	next    time.Time
+	latency time.Duration
+	failure error
+}
+
+var unsafeInFileName = regexp.MustCompile(`[^a-z0-9_-]`)
+
+// Open does no I/O.
+func Open(t *pin.Table, ring, folder string) *Store {
+	name := unsafeInFileName.ReplaceAllString(ring, "_")
+	if sum := sha256.Sum256([]byte(ring)); name != ring || len(name) > 64 {
+		name = fmt.Sprintf("%.64s.%x", name, sum[:8])
+	}
+	path := filepath.Join(folder, name+".pins")
+	return &Store{table: t, origin: t.NewOrigin(), edited: map[string]bool{}, path: path, lock: flock.New(path + ".lock")}
+}
+
+// Sync implements pin.Store.
+func (f *Store) Sync(own pin.Local) (news pin.News, err error) {
+	if !f.loaded {
+		f.failure = f.load(own)
+		own.Drains = f.mergeDrains(own)
+		news.Drains = own.Drains
+	}
+	if f.loaded && own.Running && !time.Now().Before(f.next) {
+		f.next = time.Now().Add(saveEvery)
+		news.Damage = f.setAside()
+		if f.failure = f.save(own); f.failure == nil {
+			news.Drains = own.Drains
+		}
+	}
+	news.Latency = f.latency
+	return news, f.failure
+}
+
+// Close implements pin.Store.
+func (f *Store) Close(own pin.Local) (err error) {
+	if f.loaded && own.Running {
+		err = errors.Join(f.setAside(), f.save(own))
+	}
+	f.stopFollowing()
+	return errors.Join(err, f.lock.Close())
+}
+
+// load reads the file even if it cannot be written, as in an upgrade, while the Caddy before this one still runs.
+func (f *Store) load(own pin.Local) error {
+	locked, err := false, os.MkdirAll(filepath.Dir(f.path), 0o700)
+	if err == nil {
+		locked, err = f.lock.TryLock()
+	}
+	if err == nil && !locked {
+		err = fmt.Errorf("another process holds %s; unless that is about to stop, give each Caddy its own folder, or share pins with store redis", f.lock.Path())
+	}
+	untouched, unread := f.table.Size() == 0 && f.records == 0 && !own.Inherited, f.follow(own)
+	switch {
+	case err != nil:
+		return err
+	case errors.Is(unread, errDamaged):
+		f.damage = unread
+	case unread != nil && !errors.Is(unread, fs.ErrNotExist):
+		return unread
+	}
+	f.stopFollowing()
+	f.loaded, f.whole = true, unread == nil && untouched && len(f.edited)+len(own.Edited) == 0
+	return nil
+}
+
+// follow takes in what has been written since it was last called.
+func (f *Store) follow(own pin.Local) error {
+	file, err := os.Open(f.path)
+	if err != nil {
+		return err
+	}
+	if !sameFile(file, f.followed) {
+		f.read.offset = 0
+	}
+	f.stopFollowing()
+	f.followed = file
+	start, now, records := f.read.offset, f.table.Now(), f.records
+	cleared := map[string]bool{}
+	for _, drain := range own.Drains {
+		for _, name := range drain.Names {
+			cleared[name] = own.Inherited && drain.Cleared != 0
+		}
+	}
+	err = f.read.resume(io.NewSectionReader(file, start, math.MaxInt64-start), func(r pin.Record) {
+		if f.records++; !cleared[r.Member.String()] {
+			f.table.Restore(r, f.origin, now)
+		}
+	})
+	if start == 0 && f.records > records {
+		f.table.Reorder()
+	}
+	if err != nil {
+		return fmt.Errorf("cannot read %s: %w", f.path, err)
+	}
+	return nil
+}
+
+func sameFile(a, b *os.File) bool {
+	first, err := a.Stat()
+	second, secondErr := b.Stat()
+	return err == nil && secondErr == nil && os.SameFile(first, second)
+}
+
+func (f *Store) stopFollowing() {
+	if f.followed != nil {
+		_ = f.followed.Close()
+		f.followed = nil
+	}
+}
+
+// mergeDrains lets what this process knows outrank the file.
+func (f *Store) mergeDrains(own pin.Local) map[string]fleet.Drain {
+	for _, address := range own.Edited {
+		f.edited[address] = true
+	}
+	if own.Inherited {
+		return own.Drains
+	}
+	drains := map[string]fleet.Drain{}
+	maps.Copy(drains, f.read.drains)
+	for address := range f.edited {
+		if drain, drained := own.Drains[address]; drained {
+			drains[address] = drain
+		} else {
+			delete(drains, address)
+		}
+	}
+	return drains
+}
+
+func (f *Store) setAside() (damage error) {
+	if damage, f.damage = f.damage, nil; damage == nil {
+		return nil
+	}
+	aside := f.path + ".damaged"
+	return errors.Join(fmt.Errorf("%w; what comes before the damage is kept, and the file is set aside as %s", damage, aside), os.Rename(f.path, aside))
+}
+
+func (f *Store) save(own pin.Local) (err error) {
+	start := time.Now()
+	if f.whole && f.records < 2*f.table.Size()+spareRecords {
+		err = f.append(own)
+	} else {
+		err = f.rewrite(own)
+	}
+	f.whole = err == nil
+	f.latency = time.Since(start)
+	return err
+}
+
+func (f *Store) append(own pin.Local) error {
+	var records []pin.Record
+	for i := range pin.Shards {
+		records = append(records, f.table.Changes(i, false)...)
+	}
+	if len(records)+len(own.Edited) == 0 {
+		return nil
+	}
+	file, err := os.OpenFile(f.path, os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return err
+	}
+	before, err := file.Stat()
+	if err == nil {
+		if err = cmp.Or(writeFrame(file, own.Drains, nil), f.write(file, records)); err != nil {
+			// Half a frame would pass for damage at the next start.
+			_ = os.Truncate(f.path, before.Size())
+		}
+	}
+	return cmp.Or(err, file.Sync(), file.Close())
+}
+
+func (f *Store) write(file *os.File, records []pin.Record) error {
+	for frame := range slices.Chunk(records, recordsPerFrame) {
+		if err := writeFrame(file, nil, frame); err != nil {
+			return err
+		}
+	}
+	f.records += int64(len(records))
+	return nil
+}
+
+// rewrite replaces the file only once the new one is whole.
+func (f *Store) rewrite(own pin.Local) error {
+	fresh := f.path + ".new"
+	_ = os.Remove(fresh)
+	file, err := os.OpenFile(fresh, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.Remove(fresh) }()
+	f.records = 0
+	if _, err = fmt.Fprintf(file, "%s%d\n", fileMagic, fileVersion); err == nil {
+		err = writeFrame(file, own.Drains, nil)
+	}
+	for i := 0; i < pin.Shards && err == nil; i++ {
+		err = f.write(file, f.table.Changes(i, true))
+	}
+	if err = cmp.Or(err, file.Sync(), file.Close()); err != nil {
+		return err
+	}
+	if err = os.Rename(fresh, f.path); err != nil {
+		return err
+	}
+	// Until the folder is synced, a power cut can bring the old file back. Some systems cannot sync a folder.
+	if folder, err := os.Open(filepath.Dir(f.path)); err == nil {
+		_ = folder.Sync()
+		_ = folder.Close()
+	}
+	return nil
+}

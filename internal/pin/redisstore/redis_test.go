@@ -1,0 +1,246 @@
+package redisstore_test
+
+import (
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/redisstore"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/storetest"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
+)
+
+var a, b, none = storetest.A, storetest.B, pin.Member{}
+
+type server struct {
+	rig.Redis
+	t *testing.T
+}
+
+func startServer(t *testing.T, settings ...string) *server {
+	program, err := rig.Find("redis-server")
+	if err != nil && os.Getenv("CI") == "" {
+		t.Skip(err)
+	}
+	s := &server{rig.Redis{Program: program, Address: rig.FreeAddress(), Dir: t.TempDir()}, t}
+	s.start(settings...)
+	return s
+}
+
+func (s *server) start(settings ...string) {
+	if err := s.Start(settings...); err != nil {
+		s.t.Fatal(err)
+	}
+	s.t.Cleanup(s.Process.Kill)
+	for s.Do("GET", "loaded").Error() != nil && strings.Contains(s.Do("GET", "loaded").Error().Error(), "LOADING") {
+		time.Sleep(10 * time.Millisecond)
+	}
+}
+
+func (s *server) do(command ...string) {
+	s.t.Helper()
+	if err := s.Do(command...).Error(); err != nil {
+		s.t.Fatal(err)
+	}
+}
+
+func (s *server) open(table *pin.Table) pin.Store {
+	return redisstore.Open(table, "sessions", redisstore.Server{URL: s.URL()})
+}
+
+type caddy struct {
+	*storetest.Process
+	t *testing.T
+}
+
+func (s *server) caddy() caddy { return caddy{storetest.Start(s.t, s.open, time.Hour).Sync(), s.t} }
+
+func (c caddy) shared() pin.Shared { return c.Store.(pin.Shared) }
+
+// claim does what a request does with a key.
+func (c caddy) claim(n int, from, to pin.Member, flags pin.Flags) pin.Member {
+	stored, _, err := c.shared().Swap(c.t.Context(), pin.Record{Digest: storetest.Digest(n), Member: to, From: from, Flags: flags})
+	if err != nil {
+		return none
+	}
+	stored.Flags |= pin.Firm
+	c.Accept(stored).Release()
+	return stored.Member
+}
+
+func (c caddy) count(member pin.Member) int {
+	pins, _, err := c.shared().Count([]string{member.String()})
+	if err != nil {
+		c.t.Fatal(err)
+	}
+	return pins[member.String()]
+}
+
+// settle passes over the rounds in which a Caddy finds its connection gone.
+func settle(caddys ...caddy) (lost int) {
+	for range 5 {
+		for _, c := range caddys {
+			if news, _ := c.Round(); news.Lost {
+				lost++
+			}
+		}
+	}
+	return lost
+}
+
+func TestContract(t *testing.T) {
+	storetest.Contract(t, func(t *testing.T) storetest.Opener { return startServer(t).open })
+}
+
+func TestTheFirstClaimStandsUnlessTheIDIsLearned(t *testing.T) {
+	s := startServer(t)
+	first, second := s.caddy(), s.caddy()
+	if first.claim(0, none, a, 0) != a || second.claim(0, none, b, 0) != a || second.claim(0, pin.Named("c:1"), b, 0) != a {
+		t.Error("a later claim has won")
+	}
+	if second.claim(0, pin.AnyMember, b, pin.Learned) != b {
+		t.Error("a learned id has lost")
+	}
+	first.Sync().Want(b)
+}
+
+func TestMovesRetirementsAndDrainsReachTheOthers(t *testing.T) {
+	s := startServer(t)
+	first, second := s.caddy(), s.caddy()
+	for n := range 3 {
+		first.claim(n, none, a, pin.Learned)
+		second.claim(n, none, b, 0)
+	}
+	first.claim(0, a, b, pin.Learned)
+	first.Retire(storetest.Digest(1))
+	settle(first, second)
+	if second.Want(b, a, a); second.ByMember()["a:1"] != 1 || first.count(a) != 1 {
+		t.Errorf("%v pins, and %d in the store", second.ByMember(), first.count(a))
+	}
+	use, _ := second.Open(storetest.Digest(1))
+	use.Release()
+	if settle(second, first); first.ByMember()["a:1"] != 2 || first.count(a) != 2 {
+		t.Errorf("after a revival: %v pins, and %d in the store", first.ByMember(), first.count(a))
+	}
+	first.Retire(storetest.Digest(1))
+	first.Drains.Add("a:1", []string{"a:1"}, nil)
+	first.Drains.Clear("a:1", time.Now())
+	if settle(first, second); !second.Drained("a:1") {
+		t.Error("the drain is not known")
+	}
+	second.Want(b, none, none)
+}
+
+func TestAStoreThatHasGoneBackInTimeIsNoticedAndRefilled(t *testing.T) {
+	s := startServer(t)
+	first, second := s.caddy(), s.caddy()
+	first.claim(0, none, a, pin.Learned)
+	first.Drains.Add("old:1", nil, nil)
+	settle(first, second)
+	s.do("SAVE")
+	first.claim(0, a, b, pin.Learned)
+	second.claim(1, none, b, pin.Learned)
+	first.Drains.Remove("old:1")
+	first.Drains.Add("new:1", nil, nil)
+	settle(first, second)
+	s.Kill()
+	s.start()
+
+	if settle(first); first.shared().Complete() {
+		t.Error("the store counts as complete before the other Caddy has refilled it")
+	}
+	if lost := settle(second, first); lost != 1 || !first.shared().Complete() {
+		t.Errorf("the other Caddy noticed %d times, and the store is complete: %v", lost, first.shared().Complete())
+	}
+	for _, c := range []caddy{first, second, s.caddy()} {
+		if c.Want(b, b); c.Drained("old:1") || !c.Drained("new:1") {
+			t.Errorf("the drains are %v", c.Drains.Active())
+		}
+	}
+}
+
+func TestARefillDoesNotUndoAMoveFromTheOutage(t *testing.T) {
+	for _, moverFirst := range []bool{true, false} {
+		s := startServer(t, `save ""`)
+		mover, other := s.caddy(), s.caddy()
+		mover.claim(0, none, a, pin.Learned)
+		other.claim(0, none, a, 0)
+		s.Kill()
+		mover.Put(0, a, b, 0)
+		s.start(`save ""`)
+		if moverFirst {
+			settle(mover)
+		}
+		settle(other)
+		settle(mover, other)
+		mover.Want(b)
+		other.Want(b)
+	}
+}
+
+func TestNoCountIsTrustedUntilAnEmptyStoreIsRefilled(t *testing.T) {
+	s := startServer(t, `save ""`)
+	first, second := s.caddy(), s.caddy()
+	second.claim(0, none, a, 0)
+	settle(first, second)
+	s.do("FLUSHALL")
+	if _, _, err := first.shared().Count([]string{"a:1"}); err == nil {
+		t.Error("a store that has lost its data was counted")
+	}
+	settle(first)
+	for _, c := range []caddy{first, s.caddy()} {
+		if pins, partial, _ := c.shared().Count([]string{"a:1"}); !partial {
+			t.Errorf("%v counts as all", pins)
+		}
+	}
+	if settle(second, first); first.count(a) != 1 {
+		t.Errorf("%d pins", first.count(a))
+	}
+}
+
+func TestAFullStoreAnswersAndMakesRoomForLogins(t *testing.T) {
+	s := startServer(t, "maxmemory 3mb")
+	c := s.caddy()
+	c.claim(0, none, a, pin.Learned)
+	for n := range 10_000 {
+		c.Put(1000+n, none, b, 0)
+	}
+	for range 10 {
+		settle(c)
+	}
+	if news, err := c.Round(); err != nil || !news.Full || c.count(b) == 10_000 {
+		t.Fatalf("%+v, %v, with %d made-up keys", news, err, c.count(b))
+	}
+	for n := 1; n <= 300; n++ {
+		c.claim(n, pin.AnyMember, a, pin.Learned)
+	}
+	if other := s.caddy(); other.claim(0, none, b, 0) != a || other.count(a) != 301 {
+		t.Errorf("%d of 301 logins are stored", other.count(a))
+	}
+}
+
+func TestALowerIdleTimeCountsOnceEveryCaddyHasIt(t *testing.T) {
+	s := startServer(t)
+	first, second := s.caddy(), s.caddy()
+	for n := range 600 {
+		first.Put(n, none, a, 0)
+	}
+	settle(first, second)
+	for _, c := range []caddy{first, second} {
+		c.Configure(pin.Limits{Idle: time.Minute, Max: 1000, Saved: true})
+		settle(first, second)
+		if _, left, _ := c.shared().Lookup(storetest.Digest(599)); (left < 2*time.Minute) != (c == second) {
+			t.Errorf("a pin has %v left", left)
+		}
+	}
+}
+
+func TestARefusedCommandIsNamed(t *testing.T) {
+	s := startServer(t)
+	s.do("ACL", "SETUSER", "default", "-zadd")
+	if _, err := storetest.Start(t, s.open, time.Hour).Round(); err == nil || !strings.Contains(err.Error(), "ZADD") || !strings.Contains(err.Error(), "allow the user") {
+		t.Error(err)
+	}
+}

@@ -1,0 +1,90 @@
+-- Sets, moves, renews or ends pins, each only if the store holds what the caller expects.
+-- After the common arguments come five for each pin: digest, from, to, mark and milliseconds to live.
+-- It returns the count of the caller's calls, and for each pin its fate, its mark and the member that it has now.
+local GUESSED, LEARNED, RETIRED = '?', '!', '-'
+local ANY, ANY_UNLESS_MOVED, ANY_AS_MOVE = '\0', '\1', '\2'
+local KEPT, CHANGED, REFUSED = '0', '1', '2'
+local MOVE_MEMORY = 600000
+
+demand_intact()
+local full = begin_writing()
+local spare, moved = ring .. ':spare', ring .. ':moved'
+
+-- A retired pin has a negative score, so that counts pass it over and make_room takes it first.
+local function list(key, digest, score, life)
+  call('ZADD', key, score, digest)
+  call('ZREMRANGEBYSCORE', key, -now, now)
+  keep(key, life)
+end
+
+-- make_room drops pins that were not learned: two, as each takes less room than a pin and the news of a login.
+local function make_room()
+  local dropped = call('ZPOPMIN', spare, 2)
+  for i = 1, #dropped, 2 do
+    local key = ring .. ':pin:' .. dropped[i]
+    local value = call('GET', key)
+    if value and string.sub(value, 1, 1) ~= LEARNED then
+      call('DEL', key)
+      call('ZREM', ring .. ':member:' .. string.sub(value, 2), dropped[i])
+    end
+  end
+  return #dropped > 0
+end
+
+local function announce(digest, member, mark)
+  local number = call('HINCRBY', ring, 'moves', 1)
+  call('XADD', ring .. ':moves', 'MAXLEN', '~', full and 1000 or 100000, number .. '-0', digest, member, 'mark', mark)
+  call('PEXPIRE', ring .. ':moves', call('PTTL', ring))
+end
+
+local function swap(digest, from, to, mark, life)
+  local key = ring .. ':pin:' .. digest
+  local value = call('GET', key) or ''
+  local held_mark, held, member = string.sub(value, 1, 1), string.sub(value, 2), to
+  if held == '' and to ~= '' and full and not (mark == LEARNED and make_room()) then
+    return REFUSED .. mark .. to
+  end
+
+  local overrules = from == held or from == ANY or from == ANY_AS_MOVE or mark ~= GUESSED and held_mark == GUESSED
+    or from == ANY_UNLESS_MOVED and not call('ZSCORE', moved, digest)
+  if held ~= '' and (held == to or not overrules) then
+    member = held
+    if held ~= to or mark ~= LEARNED and mark ~= RETIRED then
+      mark = held_mark == RETIRED and to ~= '' and mark ~= RETIRED and LEARNED or held_mark
+    end
+  end
+
+  if member == '' then
+    call('DEL', key)
+    call('ZREM', spare, digest)
+  elseif to ~= '' then
+    life = math.max(life, call('PTTL', key), 1)
+    call('SET', key, mark .. member, 'PX', life)
+    local score = mark == RETIRED and -(now + life) or now + life
+    list(ring .. ':member:' .. member, digest, score, life)
+    if mark ~= LEARNED then
+      list(spare, digest, score, life)
+    elseif held ~= '' and held_mark ~= LEARNED then
+      call('ZREM', spare, digest)
+    end
+  end
+
+  if held ~= '' and held ~= member then
+    call('ZREM', ring .. ':member:' .. held, digest)
+  end
+  if held ~= '' and (held ~= member or (held_mark == RETIRED) ~= (mark == RETIRED)) then
+    announce(digest, member, mark)
+  end
+  -- A Caddy that refills the store may not have heard of this move yet, and must not undo it.
+  if member == to and to ~= held and from ~= ANY_UNLESS_MOVED and (held ~= '' or from ~= '' and from ~= to and from ~= ANY) then
+    list(moved, digest, now + MOVE_MEMORY, MOVE_MEMORY)
+  end
+  return (held ~= member and CHANGED or KEPT) .. mark .. member
+end
+
+local answers = {tostring(call('INCR', calls))}
+keep(calls, call('PTTL', ring))
+for i = 4, #ARGV, 5 do
+  answers[#answers + 1] = swap(ARGV[i], ARGV[i + 1], ARGV[i + 2], ARGV[i + 3], tonumber(ARGV[i + 4]))
+end
+return answers

@@ -1,0 +1,185 @@
+package consistentring
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+)
+
+const (
+	defaultIdle    = 30 * time.Minute
+	browserIdle    = 24 * time.Hour
+	sessionHold    = 10 * time.Second
+	defaultMaxPins = 1_000_000
+	mostPins       = 1_000_000_000
+)
+
+// Pin holds the options of a ring's pins.
+type Pin struct {
+	// How long a pin lasts after its key's last request. Default: 30m, or 24h with the `browser` source.
+	Idle caddy.Duration `json:"idle,omitempty"`
+
+	// The most pins that this process holds. Default: 1,000,000.
+	Max *int `json:"max,omitempty"`
+
+	// Where pins and drains are kept: `memory`, `file`, which is the default, or `redis`.
+	Store string `json:"store,omitempty"`
+
+	// The folder of a `file` store. Default: `consistent_ring` in Caddy's data folder.
+	Folder string `json:"folder,omitempty"`
+
+	// The server of a `redis` store, as `redis://`, `redis+sentinel://`, `redis+cluster://` or `unix://`,
+	// with `rediss` for TLS. It may hold `{env.*}` placeholders.
+	URL string `json:"url,omitempty"`
+
+	// The PEM file of the authority that signed the store's certificate. Default: the system's roots.
+	TLSCA string `json:"tls_ca,omitempty"`
+
+	// The PEM files of a certificate and of its key, to show to the store.
+	TLSClient [2]string `json:"tls_client,omitzero"`
+
+	// How long from the start of an outage requests wait for the upstream or the store that has their
+	// session. 0 or `"off"` is no wait. Default: 10s with a session source, else off.
+	Hold *caddy.Duration `json:"hold,omitempty"`
+
+	// How long an upstream that has left the pool or fails active checks keeps its pins. Default: `"off"`.
+	Linger caddy.Duration `json:"linger,omitempty"`
+
+	// Fail a request rather than move its pin, as long as its upstream is in the pool.
+	Strict bool `json:"strict,omitempty"`
+
+	// Who gets a new key: its owner on the `ring`, which is the default, or the upstream with the `fewest` pins for its weight.
+	Place string `json:"place,omitempty"`
+}
+
+// UnmarshalJSON lets hold and linger be "off".
+func (p *Pin) UnmarshalJSON(text []byte) error {
+	type options Pin
+	fields := struct {
+		*options
+		Hold   json.RawMessage `json:"hold"`
+		Linger json.RawMessage `json:"linger"`
+	}{options: (*options)(p)}
+	if err := caddy.StrictUnmarshalJSON(text, &fields); err != nil {
+		return err
+	}
+	hold, badHold := durationOrOff("hold", fields.Hold)
+	linger, badLinger := durationOrOff("linger", fields.Linger)
+	if p.Linger = caddy.Duration(linger); fields.Hold != nil && string(fields.Hold) != "null" {
+		p.Hold = new(caddy.Duration(hold))
+	}
+	return cmp.Or(badHold, badLinger)
+}
+
+var notInCookieName = regexp.MustCompile(`[^\w.-]`)
+
+// pinOptions returns nil for a ring without pins.
+func (s *Selection) pinOptions(sources []key.Source, replicas int) (*affinity.Options, error) {
+	o, p := &affinity.Options{Idle: defaultIdle, Secret: s.Secret}, cmp.Or(s.Pin, new(Pin))
+	for _, source := range sources {
+		if source.IsSession() {
+			o.Hold = sessionHold
+		}
+		if source.Source == "browser" && o.Cookie != "" {
+			return nil, placement.Refuse("key", "browser is repeated; keep one")
+		}
+		if source.Source == "browser" {
+			name := cmp.Or(strings.TrimSpace(s.Name), cluster.PinnedName)
+			o.Idle, o.Cookie = browserIdle, cmp.Or(source.Name, "ring_"+notInCookieName.ReplaceAllString(name, "_"))
+		}
+	}
+	if s.Secret != "" && o.Cookie == "" {
+		return nil, placement.Refuse("secret", "signs the cookie of the browser source, which the ring does not have; add that, or remove secret")
+	}
+	if s.Pin == nil && !slices.ContainsFunc(sources, key.Source.IsSession) {
+		return nil, nil
+	}
+	var err error
+	switch {
+	case len(s.Key) == 0:
+		err = errors.New(`needs a key source, since pinning every URI is seldom meant; name one, as in "consistent_ring cookie session"`)
+	case replicas > 1:
+		err = errors.New("keeps a key on one member, as does a session source, so it cannot go with replicas above 1; remove one of them")
+	default:
+		err = cmp.Or(p.applyRules(o), p.applyStore(&o.StoreOptions))
+	}
+	if err != nil {
+		return nil, &placement.OptionError{Option: "pin", Err: err}
+	}
+	return o, nil
+}
+
+func (p *Pin) applyRules(o *affinity.Options) (err error) {
+	place := strings.ToLower(strings.TrimSpace(p.Place))
+	o.Idle, o.Linger, o.Strict, o.Fewest = cmp.Or(time.Duration(p.Idle), o.Idle), time.Duration(p.Linger), p.Strict, place == "fewest"
+	if p.Hold != nil {
+		o.Hold = time.Duration(*p.Hold)
+	}
+	switch {
+	case o.Idle < time.Second:
+		return fmt.Errorf("the idle time %s is out of range; use 1s or more, as in 30m", o.Idle)
+	case o.Hold < 0 || o.Hold > time.Hour:
+		return fmt.Errorf("hold: %s is out of range; use up to 1h, or off", o.Hold)
+	case o.Linger < 0:
+		return fmt.Errorf("linger: %s is out of range; use a duration like 1h, or off", o.Linger)
+	case place != "" && place != "ring" && !o.Fewest:
+		return fmt.Errorf("place: %q is unknown; use ring or fewest", p.Place)
+	}
+	o.Max, err = inRange("max", p.Max, defaultMaxPins, 1, mostPins)
+	return err
+}
+
+func (p *Pin) applyStore(o *affinity.StoreOptions) error {
+	o.Store, o.Folder, o.URL = cmp.Or(strings.ToLower(strings.TrimSpace(p.Store)), "file"), strings.TrimSpace(p.Folder), strings.TrimSpace(p.URL)
+	o.CA, o.Certificate, o.Key = p.TLSCA, p.TLSClient[0], p.TLSClient[1]
+	switch {
+	case o.Store != "memory" && o.Store != "file" && o.Store != "redis":
+		// It is not repeated, since it may be a URL with a password.
+		return errors.New("the store is unknown; use memory, file [<folder>] or redis <url>")
+	case o.Folder != "" && o.Store != "file", o.URL+o.CA+o.Certificate+o.Key != "" && o.Store != "redis":
+		return errors.New("a folder goes only with store file, and a url, tls_ca or tls_client only with store redis")
+	case o.Store == "redis" && !strings.Contains(o.URL, "{"):
+		return o.CheckURL()
+	}
+	return nil
+}
+
+// expandPin fills in what depends on the process that will use the pins.
+func expandPin(o *affinity.Options) error {
+	for _, text := range [...]*string{&o.Folder, &o.URL, &o.CA, &o.Certificate, &o.Key} {
+		expanded, err := caddy.NewReplacer().ReplaceOrErr(*text, true, false)
+		if err != nil {
+			return placement.Refuse("pin", "store: %w; set it for the Caddy process", err)
+		}
+		*text = strings.TrimSpace(expanded)
+	}
+	// Any other secret is taken as it is, braces and all, as Caddy's cookie policy does.
+	if strings.Contains(o.Secret, "{env.") || strings.Contains(o.Secret, "{file.") {
+		var err error
+		if o.Secret, err = caddy.NewReplacer().ReplaceOrErr(o.Secret, true, true); err != nil {
+			return placement.Refuse("secret", "its placeholder is empty or unknown; set it for the Caddy process")
+		}
+	}
+	if o.Store == "file" && o.Folder == "" {
+		o.Folder = filepath.Join(caddy.AppDataDir(), "consistent_ring")
+	}
+	if o.Store == "redis" {
+		if err := o.Check(); err != nil {
+			return &placement.OptionError{Option: "pin", Err: err}
+		}
+	}
+	return nil
+}
