@@ -11,14 +11,12 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-var withApps = flag.Bool("apps", false, "run the real applications, which need npm ci in apps/")
+var withApps = flag.Bool("apps", false, "run the real applications, which need what .ci/run installs")
 
 // users are an application's real clients.
 type users struct {
@@ -27,8 +25,6 @@ type users struct {
 	results *bufio.Scanner
 	// home has each user's backend.
 	home placement
-	// caddys is nil unless they share a store.
-	caddys fleet
 }
 
 // node runs behind Caddy and the store in the queue for the cores, which they would not share in production.
@@ -70,35 +66,8 @@ func (u *users) do(step, action string, chosen func(home string) bool) {
 		}
 	}
 	if len(broken) > 0 {
-		u.skipIfStalled(step)
 		u.t.Fatalf("%s: %d of %d users broke, as in %.300s", step, len(broken), len(numbers), broken[0])
 	}
-}
-
-// skipIfStalled gives up a run in which a Caddy says that its store was late, since users are then known to break.
-func (u *users) skipIfStalled(step string) {
-	u.t.Helper()
-	time.Sleep(2 * balance.Round)
-	for _, p := range u.caddys {
-		if len(p.logged(lateStore, "pin store is away")) > 0 {
-			u.t.Skipf("%s: the machine stalled for longer than a request waits for the store", step)
-		}
-	}
-}
-
-// runUntilJudged repeats a test that gave up, and fails if it always does.
-func runUntilJudged(t *testing.T, name string, test func(*testing.T)) {
-	for range 3 {
-		skipped := false
-		t.Run(name, func(t *testing.T) {
-			defer func() { skipped = t.Skipped() }()
-			test(t)
-		})
-		if !skipped {
-			return
-		}
-	}
-	t.Errorf("%s never ran to its end", name)
 }
 
 func everyone(string) bool { return true }
@@ -123,127 +92,148 @@ func startApp(t *testing.T, app, address string) *rig.Process {
 	return process
 }
 
-func TestRealApplications(t *testing.T) {
+func needApps(t *testing.T) {
 	if !*withApps {
-		t.Skip("these take minutes; .ci/run runs them with -apps")
+		t.Skip("real applications take minutes; .ci/run runs them with -apps")
 	}
-	for _, program := range []string{"nice", "node", *storeProgram} {
-		need(t, program)
-	}
-	for _, c := range []struct {
-		name, app, page, heading string
-		// edit turns the recipe into another config that the docs name.
-		edit []string
-	}{
-		{"README", "express", "../README.md", "For your own site", nil},
-		{"express-session", "express", recipes, ownCookie, nil},
-		{"MCP", "mcp", recipes, "MCP servers", nil},
-		{"MCP by Authorization", "mcp", recipes, "MCP servers", []string{"ring_learn", "", "Mcp-Session-Id", "Authorization"}},
-		{"Socket.IO", "socketio", recipes, "Socket.IO", nil},
-		{"tus", "tus", recipes, "tus uploads", nil},
-		{"ws", "ws", recipes, "WebSocket rooms", nil},
+}
+
+// The ways in which an application is run.
+const onOneCaddy, onADynamicPool, inAFleet = "one Caddy", "a dynamic pool", "a fleet"
+
+func TestRealApplications(t *testing.T) {
+	needApps(t)
+	for _, c := range []struct{ name, app, page, heading string }{
+		{"README", "express", "../README.md", "For your own site"},
+		{"express-session", "express", recipes, ownCookie},
+		{"MCP", "mcp", recipes, "MCP servers"},
+		{"MCP over SSE", "mcpsse", recipes, "MCP servers"},
+		{"MCP tasks", "mcptasks", recipes, "MCP servers"},
+		{"Socket.IO", "socketio", recipes, "Socket.IO"},
+		{"tus", "tus", recipes, "tus uploads"},
+		{"Responses", "responses", recipes, "The Responses API"},
+		{"ws", "ws", recipes, "WebSocket rooms"},
+		{"three on one site", "site", recipes, "Several on one site"},
 	} {
-		for _, inFleet := range []bool{false, true} {
-			runUntilJudged(t, c.name+when(inFleet, " in a fleet"), func(t *testing.T) {
+		for _, way := range []string{onOneCaddy, onADynamicPool, inAFleet} {
+			t.Run(c.name+"/"+way, func(t *testing.T) {
 				page, heading := c.page, c.heading
-				if inFleet && c.name == "README" {
+				if way == inAFleet && c.name == "express-session" {
 					page, heading = "../docs/fleet.md", "Sharing pins and drains"
 				}
-				liveThroughChanges(t, c.app, inFleet, func(upstreams []string) string {
-					return strings.NewReplacer(c.edit...).Replace(recipe(t, page, heading, "caddyfile", upstreams))
-				})
+				liveThroughChanges(t, c.app, way, func(upstreams []string) string { return recipe(t, page, heading, "caddyfile", upstreams) })
 			})
 		}
 	}
 }
 
-func liveThroughChanges(t *testing.T, app string, inFleet bool, site func(upstreams []string) string) {
+func liveThroughChanges(t *testing.T, app, way string, recipe func(upstreams []string) string) {
 	var a []string
 	var backends []*rig.Process
 	for range 5 {
 		a = append(a, rig.FreeAddress())
 		backends = append(backends, startApp(t, app, a[len(a)-1]))
 	}
-	var caddys fleet
-	var s *store
-	if inFleet {
-		s = newStore(t).start()
-		caddys = startFleet(s, site(a[:4]))
-	} else {
+	names, dial, site := startResolver(t), asListed, recipe
+	start := func(site string) *proxy {
 		p := newProxy(t)
 		p.Program = *builtCaddy
-		caddys = fleet{p.start(site(a[:4]))}
+		return p.start(site)
+	}
+	// Browsers' cookies need no store, and a drain then goes to each Caddy.
+	withStore := way == inAFleet && !strings.Contains(recipe(a), "browser")
+	switch {
+	case way == onADynamicPool:
+		dial, site = target, func(upstreams []string) string {
+			names.set("app.test", upstreams...)
+			return names.dynamic(recipe(upstreams), upstreams)
+		}
+	case withStore:
+		start, site = newStore(t).start().caddy, func(upstreams []string) string { return shared(recipe(upstreams)) }
+	}
+	caddys := fleet{start(site(a[:4]))}
+	if way == inAFleet {
+		caddys = append(caddys, start(site(a[:4])), start(site(a[:4])))
+	}
+	if withStore {
+		caddys.await("the Caddys know each other", func(status report.Status) bool { return len(status.Pins.Store.Peers) == 2 })
 	}
 	door := startFront(t, caddys)
 	u := startUsers(t, app, door.Address)
-	if inFleet {
-		u.caddys = caddys
-	}
 	reload := func(step, site string) {
-		for _, p := range caddys {
-			if inFleet {
-				p.reload(shared(site))
-			} else {
-				p.reload(site)
+		for i, p := range caddys {
+			if p.reload(site); withStore || i == len(caddys)-1 {
+				u.join(step, 8)
 			}
-			u.join(step, 8)
+		}
+	}
+	drain := func(caddys fleet) {
+		for _, p := range caddys {
+			p.ring("drain", dial(a[0]))
+			if withStore {
+				return
+			}
 		}
 	}
 
 	for range 5 {
 		u.join("steady use", 4)
 	}
-	if counts := u.join("a burst", 50).counts(); len(counts) != 4 {
-		t.Errorf("a burst went to %v", counts)
+	if burst := u.join("a burst", 50); slices.ContainsFunc(a[:4], func(backend string) bool { return !burst.uses(backend) }) {
+		t.Errorf("a burst went to %v", burst.counts())
 	}
 	reload("growth", site(a))
-	weighted := strings.Replace(site(a), "\t\tpin ", "\t\tweight "+a[4]+" 5\n\t\tpin ", 1)
+	weighted := withOptions(site(a), "weight "+dial(a[4])+" 5")
 	reload("a change of weights", weighted)
-	if u.join("the newcomer's turn", 20).counts()[a[4]] == 0 {
+	if !u.join("the newcomer's turn", 20).uses(a[4]) {
 		t.Error("the new backend has no user")
 	}
 
-	caddys[0].ring("drain", a[0])
+	drain(caddys)
 	caddys.await("the drain is known", func(status report.Status) bool { return status.Drains != nil })
-	if counts := u.join("a drain", 30).counts(); counts[a[0]] > 0 {
-		t.Errorf("new users went to %v", counts)
+	if joined := u.join("a drain", 30); joined.uses(a[0]) {
+		t.Errorf("new users went to %v", joined.counts())
 	}
 
 	backends[1].Kill()
-	u.do("another backend's death", "check", func(home string) bool { return home != a[1] })
-	u.do("their own backend's death", "join", func(home string) bool { return home == a[1] })
+	u.do("another backend's death", "check", func(home string) bool { return !placement{home}.uses(a[1]) })
+	u.do("their own backend's death", "join", func(home string) bool { return placement{home}.uses(a[1]) })
 	startApp(t, app, a[1])
 	u.do("its return", "check", everyone)
 
-	if inFleet {
+	if way == inAFleet {
 		door.use(caddys[1:])
 		caddys[0].Kill()
-		caddys[0] = s.caddy(weighted)
+		if caddys[0] = start(weighted); !withStore {
+			drain(caddys[:1])
+		}
 		door.use(caddys)
 	} else {
 		caddys[0].Stop()
 		caddys[0].start(weighted)
 	}
 	before := slices.Clone(u.home)
-	if u.do("a restart of Caddy", "reconnect", everyone); app != "socketio" {
+	if u.do("a restart of Caddy", "reconnect", everyone); !slices.Contains([]string{"socketio", "mcpsse", "site"}, app) {
 		wantSame(t, before, u.home)
 	}
-	if counts := u.join("the time after it", 30).counts(); counts[a[0]] > 0 {
-		t.Errorf("the drain is forgotten: %v", counts)
+	if joined := u.join("the time after it", 30); joined.uses(a[0]) {
+		t.Errorf("the drain is forgotten: %v", joined.counts())
 	}
 	for _, p := range caddys {
-		// A late answer that broke nobody is the machine's doing.
-		if warnings := slices.DeleteFunc(p.status().Warnings, func(w string) bool { return strings.HasPrefix(w, lateStore) }); len(warnings) > 0 {
+		if warnings := p.status().Warnings; warnings != nil {
 			t.Errorf("warnings %q", warnings)
 		}
 	}
 	t.Logf("none of %d users broke", len(u.home))
 }
 
+// uses allows for a user with several sessions.
+func (p placement) uses(backend string) bool {
+	return slices.ContainsFunc(p, func(homes string) bool { return slices.Contains(strings.Fields(homes), backend) })
+}
+
 func TestRealSocketIOClientsInOneOffice(t *testing.T) {
-	if !*withApps {
-		t.Skip(".ci/run runs this with -apps")
-	}
+	needApps(t)
 	var a []string
 	for range 4 {
 		a = append(a, startApp(t, "socketio", rig.FreeAddress()).Address)
@@ -251,5 +241,40 @@ func TestRealSocketIOClientsInOneOffice(t *testing.T) {
 	p := startProxy(t, pinnedBy("client_ip", a))
 	if counts := startUsers(t, "socketio", p.Site).join("a burst", 100).counts(); len(counts) != 1 {
 		t.Errorf("served by %v", counts)
+	}
+}
+
+func TestRealLLMClients(t *testing.T) {
+	needApps(t)
+	var a []string
+	for range 3 {
+		a = append(a, startApp(t, "llm", rig.FreeAddress()).Address)
+	}
+	p := startProxy(t, recipe(t, recipes, "LLM servers", "caddyfile", a))
+	u := startUsers(t, "llm", p.Site)
+	const clients = 8
+	for range 12 * clients {
+		u.home = append(u.home, "")
+		u.do("a first turn", "join", func(home string) bool { return home == "" })
+	}
+	for client := range clients {
+		var homes placement
+		for user := client; user < len(u.home); user += clients {
+			homes = append(homes, u.home[user])
+		}
+		if len(homes.counts()) < 2 {
+			t.Errorf("all chats of client %d went to %v", client, homes.counts())
+		}
+	}
+	// One at a time, since a busy server may rightly lose a turn.
+	for turn := range 3 * len(u.home) {
+		user := -1
+		u.do("a later turn", "check", func(string) bool {
+			user++
+			return user == turn%len(u.home)
+		})
+	}
+	if status := p.status(); status.Requests.Keyless > 0 || status.Requests.OwnerShare != 1 || status.Warnings != nil {
+		t.Errorf("%+v, with %q", status.Requests, status.Warnings)
 	}
 }

@@ -369,7 +369,7 @@ func TestEveryWayToReachAStoreWorksOrSaysWhyNot(t *testing.T) {
 		"rediss://" + user + secure:                                  "tls_ca",
 		"rediss://" + user + silent.Addr().String():                  "check that the server runs",
 		"redis://narrow:PASSWORD@" + s.Address:                       "(in HSET)",
-		"redis+cluster://" + password + s.Address:                    "no Cluster",
+		"redis+cluster://" + password + s.Address + "," + s.Address:  "no Cluster",
 		"redis+sentinel://" + password + s.Address + "/main":         "no Sentinel",
 		"redis+sentinel://" + password + sentinel.Address + "/other": "no primary of that name",
 		"redis://" + password + sentinel.Address:                     "redis+sentinel://",
@@ -381,10 +381,13 @@ func TestEveryWayToReachAStoreWorksOrSaysWhyNot(t *testing.T) {
 	a := startPool(t, 1).addresses
 	for link, fault := range cases {
 		p := s.caddy(ringOf(a, "pin {\nstore redis "+link+"\n}", ""))
-		if p.place(1); fault != "" {
-			wantIn(t, p.awaitLog("pin store is away", "").Error, fault)
-		} else {
-			eventually(t, link+" has the pin", func() bool { return p.status().Members[0].FleetPins != nil && *p.status().Members[0].FleetPins > 0 })
+		p.place(1)
+		eventually(t, link+" has the pin, or has failed", func() bool {
+			status := p.status()
+			return status.Pins.Store.Error != "" || status.Members[0].FleetPins != nil && *status.Members[0].FleetPins > 0
+		})
+		if got := p.status().Pins.Store.Error; !strings.Contains(got, fault) || (got == "") != (fault == "") {
+			t.Errorf("%s gave %q, want %q", link, got, fault)
 		}
 		p.Stop()
 	}

@@ -9,10 +9,11 @@ const [app, url] = process.argv.slice(2);
 // Each of these begins a session. Its check returns the backend, and throws if the session is lost.
 const apps = {
   async express(user) {
-    let cookie = '';
+    const jar = new Map();
+    const headers = () => ({ cookie: [...jar.values()].join('; ') });
     const visit = async (method, path) => {
-      const response = await fetch(url + path, { method, headers: { cookie } });
-      cookie = response.headers.getSetCookie()[0]?.split(';')[0] ?? cookie;
+      const response = await fetch(url + path, { method, headers: headers() });
+      for (const line of response.headers.getSetCookie()) jar.set(line.split('=')[0], line.split(';')[0]);
       return response.json();
     };
     await visit('GET', '/');
@@ -23,20 +24,87 @@ const apps = {
         if (me.user !== String(user)) throw new Error('logged out');
         return me.backend;
       },
+      headers,
     };
   },
 
-  async mcp(user) {
+  async mcp() {
     const { Client } = await import('@modelcontextprotocol/sdk/client/index.js');
     const { StreamableHTTPClientTransport } = await import('@modelcontextprotocol/sdk/client/streamableHttp.js');
     const client = new Client({ name: 'test', version: '1' });
-    await client.connect(new StreamableHTTPClientTransport(new URL(`${url}/mcp`), { requestInit: { headers: { Authorization: `Bearer ${user}` } } }));
+    await client.connect(new StreamableHTTPClientTransport(new URL(`${url}/mcp`)));
     return { check: async () => (await client.callTool({ name: 'where' })).content[0].text, leave: () => client.close() };
   },
 
-  async socketio(user) {
+  async mcpsse() {
+    const { Client } = await import('@modelcontextprotocol/sdk/client/index.js');
+    const { SSEClientTransport } = await import('@modelcontextprotocol/sdk/client/sse.js');
+    const client = new Client({ name: 'test', version: '1' });
+    await client.connect(new SSEClientTransport(new URL(`${url}/sse`)));
+    client.onerror = () => client.close();
+    return { check: async () => (await client.callTool({ name: 'where' })).content[0].text, leave: () => client.close(), endsWithItsConnection: true };
+  },
+
+  async mcptasks() {
+    const { Client, StreamableHTTPClientTransport } = await import('@modelcontextprotocol/client');
+    const { z } = await import('zod');
+    const client = new Client({ name: 'test', version: '1' }, { versionNegotiation: { mode: { pin: '2026-07-28' } } });
+    client.acceptResultType('tools/call', 'task');
+    await client.connect(new StreamableHTTPClientTransport(new URL(`${url}/mcp`)));
+    const { taskId } = await client.request({ method: 'tools/call', params: { name: 'work' } }, z.looseObject({}));
+    return { check: async () => (await client.request({ method: 'tasks/get', params: { taskId } }, z.looseObject({}))).statusMessage, leave: () => client.close() };
+  },
+
+  async responses(user) {
+    const { default: OpenAI } = await import('openai');
+    const client = new OpenAI({ baseURL: `${url}/v1`, apiKey: 'none', maxRetries: 0 });
+    const conversation = user % 3 ? undefined : (await client.conversations.create({})).id;
+    let previous;
+    return {
+      async check() {
+        const history = conversation ? { conversation: user % 2 ? conversation : { id: conversation } } : { previous_response_id: previous };
+        const answer = await client.responses.create({ model: 'm', input: `Go on, ${user}.`, stream: user % 2 === 0, ...history });
+        previous = answer.id;
+        if (!previous) for await (const event of answer) previous = event.response.id;
+        if (conversation) await client.conversations.items.list(conversation);
+        return (await client.responses.retrieve(previous)).metadata.backend;
+      },
+    };
+  },
+
+  // Each check is one more turn. All chats open alike, but for the system prompt.
+  async llm(user) {
+    const ask = (await import('./llm.js')).clients(url)[user % 8];
+    const system = `${user}: ${'Answer briefly. '.repeat(200)}`;
+    const turns = ['Hello'];
+    return {
+      async check() {
+        const backend = await ask(system, [...turns]);
+        turns.push('Yes.', 'Go on.');
+        return backend;
+      },
+    };
+  },
+
+  // Odd users send their login cookie along, as a browser does. Even ones have clients that keep none.
+  async site(user) {
+    const login = await apps.express(user);
+    const headers = user % 2 ? login.headers() : {};
+    const parts = [login, await apps.socketio(user >> 1, headers), await apps.tus(user, headers)];
+    return {
+      async check() {
+        const backends = await Promise.all(parts.map((part) => part.check()));
+        if (user % 2 && new Set(backends).size > 1) throw new Error(`one browser is on ${backends}`);
+        return [...new Set(backends)].join(' ');
+      },
+      leave: parts[1].leave,
+      endsWithItsConnection: true,
+    };
+  },
+
+  async socketio(user, extraHeaders = {}) {
     const { io } = await import('socket.io-client');
-    const socket = io(url, { forceNew: true, reconnection: false, transports: user % 2 ? ['polling'] : ['polling', 'websocket'] });
+    const socket = io(url, { extraHeaders, forceNew: true, reconnection: false, transports: user % 2 ? ['polling'] : ['polling', 'websocket'] });
     await new Promise((resolve, reject) => socket.on('connect', resolve).on('connect_error', reject));
     return {
       check: async () => (socket.connected ? socket.timeout(20_000).emitWithAck('where') : Promise.reject(new Error('disconnected'))),
@@ -45,7 +113,7 @@ const apps = {
     };
   },
 
-  async tus() {
+  async tus(_, headers = {}) {
     const { Upload } = await import('tus-js-client');
     const file = Buffer.alloc(64_000);
     let uploadUrl = null;
@@ -58,6 +126,7 @@ const apps = {
           const upload = new Upload(file, {
             endpoint: uploadUrl ? null : `${url}/files`,
             uploadUrl,
+            headers,
             chunkSize: 500,
             retryDelays: null,
             onAfterResponse: (_, response) => void (backend = response.getHeader('backend')),

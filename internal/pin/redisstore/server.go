@@ -129,6 +129,7 @@ func (s Server) connect() (valkey.Client, error) {
 	o.AlwaysPipelining, o.PipelineMultiplex = true, -1
 	o.DisableCache, o.DisableRetry, o.ClientSetInfo = true, true, valkey.DisableClientSetInfo
 	o.ReadBufferEachConn, o.WriteBufferEachConn = 32<<10, 32<<10
+	o.ConnWriteTimeout = 4 * CallLimit
 	o.Dialer.Timeout, o.ClusterOption.MaxMovedRedirections = CallLimit, 3
 	o.Sentinel.Dialer, o.Sentinel.TLSConfig, o.Sentinel.Username, o.Sentinel.Password = o.Dialer, o.TLSConfig, o.Username, o.Password
 	client, err := newClient(o)

@@ -58,7 +58,7 @@ func (s *SessionApp) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusServiceUnavailable)
 	case r.URL.Path == "/health":
 	case r.URL.Path == "/abort", r.URL.Path == "/cut" && loggedIn && !s.cut[id]:
-		s.cut[id] = true
+		s.cut[id] = s.cut[id] || r.URL.Path == "/cut"
 		// Go's client would itself send the request again if no byte came back.
 		if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
 			_, _ = io.WriteString(conn, "HTTP/1.1 200")

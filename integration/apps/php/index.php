@@ -1,0 +1,14 @@
+<?php
+// A login in PHP's own session files. A user who is not logged in gets 401.
+$path = parse_url($_SERVER['REQUEST_URI'], PHP_URL_PATH);
+if ($path === '/crash') {
+    posix_kill(getmypid(), 9);
+}
+session_start();
+if ($path === '/login') {
+    session_regenerate_id(true);
+    $_SESSION['user'] = true;
+} elseif ($path !== '/' && !isset($_SESSION['user'])) {
+    http_response_code(401);
+}
+echo getenv('BACKEND');

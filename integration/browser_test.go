@@ -1,0 +1,152 @@
+package integration
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
+)
+
+func anyWebApp(t *testing.T, upstreams []string) string {
+	return recipe(t, recipes, "Any web app", "caddyfile", upstreams)
+}
+
+func TestCaddysThatShareNothingKeepBrowsersThroughEveryChange(t *testing.T) {
+	t.Parallel()
+	a := startSessionApps(t, 4).addresses
+	site := func(upstreams []string) string { return withOptions(anyWebApp(t, upstreams), "pin {\nhold 1m\n}") }
+	f := fleet{startProxy(t, site(a[:3])), startProxy(t, site(a[:3])), startProxy(t, site(a[:3]))}
+	front := startFront(t, f)
+	door := front.entrance(t)
+	visitors := door.logIn(60)
+
+	// The first Caddy to have the new backend gives it users, whose requests reach the others too.
+	f[0].reload(site(a))
+	early, statuses := f[0].logIn(40), make(chan map[int]int)
+	go func() { statuses <- f[1].entrance().visit(early, "/me") }()
+	f[2].reload(site(a))
+	f[1].reload(site(a))
+	if its, _ := usersOf(a[3], early); (<-statuses)[http.StatusOK] != len(early) || its == nil {
+		t.Fatalf("some have lost their way, of the %d users of the new backend", len(its))
+	}
+
+	for _, p := range f {
+		p.ring("drain", a[0])
+	}
+	visitors = slices.Concat(visitors, early, door.logIn(30))
+	front.use(f[1:])
+	f[0].Kill()
+	f[0] = startProxy(t, site(a))
+	front.use(f)
+	door.wantLoggedIn(visitors)
+
+	its, others := usersOf(a[0], visitors)
+	f[1].ring("drain", a[0], "--now")
+	for _, v := range its {
+		heir := v.Get(f[1].client, f[1].Site, "/me").Body
+		for _, p := range f {
+			if served := v.Get(p.client, p.Site, "/me").Body; served != heir || heir == a[0] {
+				t.Fatalf("a user has gone to %s, and then to %s", heir, served)
+			}
+		}
+	}
+	door.wantLoggedIn(others)
+	for _, p := range f {
+		if text := p.ring("status", "--json"); strings.Contains(text, ringSecret) || p.status().Warnings != nil {
+			t.Error(text)
+		}
+	}
+}
+
+func TestANewMemberInDNSWaitsForTheOtherCaddysAnswers(t *testing.T) {
+	t.Parallel()
+	a, names := startSessionApps(t, 3).addresses, startResolver(t)
+	names.set("app.test", a[:2]...)
+	site := strings.Replace(names.dynamic(anyWebApp(t, a), a), "refresh 50ms", "refresh 3s", 1)
+	f := fleet{startProxy(t, site), startProxy(t, site)}
+	f[0].wantLoggedIn(f[1].logIn(5))
+	names.set("app.test", a...)
+	f[0].awaitMembers(a...)
+	if awaits := memberOf(f[0].status(), target(a[2])).Awaits; len(awaits) != 1 {
+		t.Errorf("the new member awaits %q", awaits)
+	}
+	eventually(t, "it has a user", func() bool {
+		visitors := f[0].logIn(1)
+		f[1].wantLoggedIn(visitors)
+		return visitors[0].Backend == a[2]
+	})
+}
+
+func TestAnAnswerCarriesOneCookieWithItsAttributes(t *testing.T) {
+	t.Parallel()
+	backends := startPool(t, 3)
+	backends.backends[0].Kill()
+	p := newProxy(t)
+	must(t, p.Start(strings.Replace(p.Caddyfile("", anyWebApp(t, backends.addresses)), "servers {", "servers {\ntrusted_proxies static private_ranges", 1)))
+	for i := range 30 {
+		header, secure := p.socket("").Header, i%3 == 2
+		if i%3 > 0 {
+			header = p.get("/", "X-Forwarded-Proto", when(secure, "https"), "Cookie", "ring_sessions="+strings.Repeat("1.", 200*i)).Header
+		}
+		if len(header["Set-Cookie"]) != 1 {
+			t.Fatalf("%q", header["Set-Cookie"])
+		}
+		c, err := http.ParseSetCookie(header.Get("Set-Cookie"))
+		if must(t, err); c.Name != "ring_sessions" || !c.HttpOnly || c.Path != "/" || c.MaxAge != 86400 || c.Secure != secure || (c.SameSite == http.SameSiteNoneMode) != secure {
+			t.Errorf("%+v", c)
+		}
+	}
+	if status := p.status(); status.Pins.Live != 0 || status.Requests.Outcomes["retry"] == 0 || status.Sources[0] != (report.Source{Source: "browser", Requests: 50}) {
+		t.Errorf("%+v, %+v, %+v", status.Pins, status.Requests, status.Sources)
+	}
+}
+
+func TestBrowsersFollowWeightsAndBackups(t *testing.T) {
+	t.Parallel()
+	backends := startPool(t, 3)
+	a := backends.addresses
+	p := startProxy(t, withOptions(anyWebApp(t, a), "weight "+a[0]+" 0\nbackup "+a[2]+"\npin {\nhold off\n}"))
+	v := &rig.Visitor{Cookies: map[string]string{}}
+	if counts := p.place(30).counts(); counts[a[1]] != 30 || v.Get(p.client, p.Site, "/").Body != a[1] {
+		t.Errorf("newcomers went to %v", counts)
+	}
+	backends.backends[1].Kill()
+	v.Get(p.client, p.Site, "/")
+	if must(t, backends.backends[1].Start()); v.Get(p.client, p.Site, "/").Body != a[2] {
+		t.Error("the user has not stayed on the backup")
+	}
+}
+
+func TestASwitchFromCaddysCookiePolicyLosesNobody(t *testing.T) {
+	t.Parallel()
+	for _, secret := range []string{"", "s{3}cret"} {
+		a := startSessionApps(t, 3).addresses
+		p := startProxy(t, fmt.Sprintf("reverse_proxy %s {\nlb_policy cookie lb %s\n}", strings.Join(a, " "), secret))
+		visitors := p.logIn(30)
+		p.reload(withOptions(strings.Replace(recipe(t, "../README.md", "For your own site", "caddyfile", a), "browser", "browser lb", 1), when(secret != "", "secret "+secret)))
+		p.wantLoggedIn(visitors)
+		if p.wantLoggedIn(visitors); p.status().Pins.Live != 30 {
+			t.Errorf("%+v", p.status().Pins)
+		}
+	}
+}
+
+func TestOneSessionOnTwoPortsRecipe(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 4).addresses
+	p := startProxy(t, recipe(t, recipes, "One session on two ports", "caddyfile", a))
+	for i := range 40 {
+		v, paths := &rig.Visitor{Cookies: map[string]string{}}, []string{"/", "/live/x"}
+		if i == 20 {
+			p.ring("drain", "--ring", "live", "one")
+		}
+		first, second := v.Get(p.client, p.Site, paths[i%2]).Body, v.Get(p.client, p.Site, paths[1-i%2]).Body
+		if first == second || slices.Index(a, first)%2 != slices.Index(a, second)%2 || len(v.Cookies) != 1 {
+			t.Fatalf("a user is on %s and on %s, with %v", first, second, v.Cookies)
+		}
+	}
+}
