@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"testing"
+	"time"
 )
 
 func TestSchemesThatLiveOnlyHereMoveWhatTheoryGives(t *testing.T) {
@@ -35,5 +36,26 @@ func TestCacheEvictsTheLeastRecentlyUsed(t *testing.T) {
 	}
 	if !c.use("0") || c.use("new") || !c.use("0") || c.use("1") {
 		t.Error("want the refreshed key kept and the oldest gone")
+	}
+}
+
+func TestAGPUReadsInOrderAndSkipsWhatItHasCached(t *testing.T) {
+	g := newGPUs()[0]
+	first, last, _ := g.admit(&llmRequest{Input: 1024, Output: 4, Blocks: []int{1, 2}}, time.Second)
+	second, _, cached := g.admit(&llmRequest{Input: 1000, Blocks: []int{1, 3}}, time.Second)
+	if first != time.Second+1024*readToken || last != first+4*generateToken || second != first+488*readToken || cached != 512 {
+		t.Errorf("%v and %v, then %v with %d cached", first, last, second, cached)
+	}
+}
+
+// The trace is made up, so this also shows that the rule is not fitted to the public ones.
+func TestPromptBeatsHashingInVirtualTime(t *testing.T) {
+	chats, err := loadTrace("", true)
+	if err != nil {
+		t.Fatal(err)
+	}
+	ours, hashed := chats.score(byPrompt, 0.7, 1), chats.score(byConversation, 0.7, 1)
+	if ours.mean() > hashed.mean()*3/4 || ours.cachedShare() < chats.ceiling-0.02 {
+		t.Errorf("%v beside %v, under a ceiling of %s", ours, hashed, percent(chats.ceiling))
 	}
 }

@@ -2,41 +2,88 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"runtime"
+	"slices"
+	"strconv"
 	"strings"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
 
+// bodyCost reads bodies of the usual size, of ten times that, and of nearly the most that is read.
 func bodyCost(settings) error {
-	const maxBody = 8 << 20
 	line := `Here is the \"first\" step of the plan, which the café's owner wrote down for us.\n`
 	turn := `{"role": "user", "content": "` + strings.Repeat(line, 12) + `"}`
-	rows := [][]string{{"the key is at the end of", "100 kB", "1 MB", "8 MB"}}
-	for _, source := range []key.Source{{Source: "json", Path: "user"}, {Source: "conversation"}} {
-		chain, row := key.Compile([]key.Source{source}, key.Options{MaxBody: maxBody}), []string{source.String()}
+	chat := func(size int) string {
+		return `{"messages": [` + strings.Repeat(turn+",", size/len(turn)) + turn + `], "model": "m", "user": "ann"}`
+	}
+	user := key.Source{Source: "json", Path: "user"}
+	rows := [][]string{{"", "100 kB", "1 MB", "8 MB"}}
+	for _, c := range []struct {
+		name   string
+		source key.Source
+		body   func(size int) string
+	}{
+		{"json user, at the end of a chat", user, chat},
+		{"json user, which is all of the body", user, func(size int) string { return `{"user": "` + strings.Repeat("x", size) + `"}` }},
+		{"json user, after arrays nested 250 deep", user, func(size int) string {
+			return `{"a": [` + strings.Repeat(strings.Repeat("[", 250)+strings.Repeat("]", 250)+",", size/501) + `0], "user": "ann"}`
+		}},
+		{"conversation", key.Source{Source: "conversation"}, chat},
+		{"prompt, with the choice among 16 members", key.Source{Source: "prompt"}, chat},
+	} {
+		row := []string{c.name}
 		for _, size := range []int{1e5, 1e6, 8e6} {
-			body := `{"messages": [` + strings.Repeat(turn+",", size/len(turn)) + turn + `], "model": "m", "user": "ann"}`
-			var times []float64
-			for range 2e8 / size {
-				ctx, end := context.WithCancel(context.Background())
-				r, start := httptest.NewRequestWithContext(ctx, http.MethodPost, "/", strings.NewReader(body)), time.Now()
-				found := chain.Read(r)
-				times = append(times, time.Since(start).Seconds())
-				// The memory goes back as the backend reads.
-				_, err := io.Copy(io.Discard, r.Body)
-				if end(); found == "" || err != nil {
-					return fmt.Errorf("%s found no key in %d bytes: %w", source, size, err)
-				}
+			cell, err := timeBody(c.source, c.body(size))
+			if err != nil {
+				return fmt.Errorf("%s, %d bytes: %w", c.name, size, err)
 			}
-			row = append(row, fmt.Sprintf("%.2f ms", 1000*median(times)))
+			row = append(row, cell)
 		}
 		rows = append(rows, row)
 	}
-	printTable("Reading a key from a chat's body: the median time", rows)
+	printTable("Reading a key from a body: the median time, and the bytes allocated for each of the body's", rows)
 	return nil
+}
+
+func timeBody(source key.Source, body string) (string, error) {
+	chain := key.Compile([]key.Source{source}, key.Options{MaxBody: 8 << 20})
+	pool, servers := workload.NewSimulation(balance.DefaultRule(), 1, slices.Repeat([]float64{1}, 16)...), newPromptServers(16)
+	// Members that know nothing of a prompt are searched longest.
+	for i := range 16 * 100 {
+		other := prompt.NewBuilder()
+		other.Add([]byte(strings.Repeat(strconv.Itoa(i), 10_000)))
+		queued := servers[i%16].Enqueue(other.Prompt())
+		queued.Done()
+	}
+	var times []float64
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	for range 2e8 / len(body) {
+		ctx, end := context.WithCancel(context.Background())
+		r, start := httptest.NewRequestWithContext(ctx, http.MethodPost, "/", strings.NewReader(body)), time.Now()
+		found := chain.Find(r, "")
+		if found.Prompt != nil {
+			queued := servers[prompt.Pick(pool.Balancer, servers, found.Prompt, pool.Request(found.Text)).Member].Enqueue(found.Prompt)
+			queued.Done()
+		}
+		times = append(times, time.Since(start).Seconds())
+		_, err := io.Copy(io.Discard, r.Body)
+		if end(); found.Text == "" || err != nil {
+			return "", errors.Join(errors.New("no key"), err)
+		}
+		// The end of a request gives its memory back on another goroutine.
+		runtime.Gosched()
+	}
+	runtime.ReadMemStats(&after)
+	return fmt.Sprintf("%.2f ms, %.1f", 1000*median(times), float64(after.TotalAlloc-before.TotalAlloc)/float64(len(times)*len(body))), nil
 }

@@ -21,6 +21,8 @@ type settings struct {
 	// dir holds the proxies' files.
 	dir, chart string
 	length     time.Duration
+	// chats and documents name traces of LLM traffic, or are empty.
+	chats, documents string
 }
 
 type part struct {
@@ -30,7 +32,8 @@ type part struct {
 
 var parts = []part{
 	{"stickiness", stickiness}, {"rule", rule}, {"cache", cacheTier}, {"select", selectCost}, {"throughput", throughput}, {"placement", placementQuality},
-	{"scale", scale}, {"pins", pinCost}, {"store", storeCost}, {"body", bodyCost}, {"llm", llmServers},
+	{"scale", scale}, {"pins", pinCost}, {"store", storeCost}, {"body", bodyCost}, {"outages", outages}, {"browser", browserCost},
+	{"trace", replayTraces}, {"slots", fewSlots}, {"llm", llmServers},
 }
 
 func main() {
@@ -48,6 +51,8 @@ func run() (err error) {
 	}
 	flag.StringVar(&s.chart, "chart", "docs/stickiness.svg", "file for the chart of the stickiness part, or empty for none")
 	flag.DurationVar(&s.length, "length", 15*time.Second, "length of each run in real time, from 1s to 1m")
+	flag.StringVar(&s.chats, "chats", "", "a trace of chats in Mooncake's format for the trace part, which otherwise makes one up")
+	flag.StringVar(&s.documents, "documents", "", "the same for questions on shared documents")
 	flag.Usage = func() {
 		fmt.Fprintf(os.Stderr, "usage: go run ./bench [flags] [%s]...\n", strings.Join(names, "|"))
 		flag.PrintDefaults()

@@ -23,10 +23,10 @@ import (
 
 // Case is one setting for a policy. The zero values give consistent_ring, keyed by X-Key, on an idle static pool.
 type Case struct {
-	// Policy is "header" for Caddy's own.
+	// Policy is "header" or "cookie" for Caddy's own.
 	Policy    string
 	Upstreams int
-	// Source is one of Sources, and Options more fields of the policy's JSON.
+	// Source is one of Sources or "browser", and Options more fields of the policy's JSON.
 	Source, Options string
 
 	// UUID gives keys of 36 bytes, where they have at most 9 otherwise.
@@ -40,6 +40,7 @@ var Sources = []string{"header", "cookie", "query", "uri", "path", "host", "clie
 
 var sourceJSON = map[string]string{
 	"header":         `{"source": "header", "name": "X-Key"}`,
+	"browser":        `{"source": "browser", "name": "lb"}`,
 	"cookie":         `{"source": "cookie", "name": "k"}`,
 	"query":          `{"source": "query", "name": "k"}`,
 	"uri":            `{"source": "uri"}`,
@@ -99,9 +100,13 @@ func (c Case) Keys() string {
 
 func (c Case) String() string { return fmt.Sprintf("%s/%s/%d", c.Variant(), c.Keys(), c.Upstreams) }
 
+// users is how many keys the requests have.
+const users = 3000
+
 // request carries the nth key in the case's source, and in X-Key for Caddy's policy.
-func (c Case) request(ctx context.Context, n int) *http.Request {
-	if n %= 3000; c.OverBound {
+func (s *Subject) request(ctx context.Context, n int) *http.Request {
+	c := s.Case
+	if n %= users; c.OverBound {
 		n = 0
 	}
 	key := "user-" + strconv.Itoa(n)
@@ -115,6 +120,10 @@ func (c Case) request(ctx context.Context, n int) *http.Request {
 	switch c.Source {
 	case "cookie":
 		r.Header.Set("Cookie", "theme=dark; k="+key+"; lang=en")
+	case "browser":
+		if n < len(s.cookies) {
+			r.Header.Set("Cookie", "theme=dark; "+s.cookies[n]+"; lang=en")
+		}
 	case "host":
 		r.Host = key + ".example.com"
 	case "client_ip":

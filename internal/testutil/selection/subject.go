@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"reflect"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -30,6 +31,8 @@ type Subject struct {
 	Close func()
 
 	handler *reverseproxy.Handler
+	// cookies has what the policy has given each user, for the source browser.
+	cookies []string
 }
 
 // Caddy keeps health and load by address for the whole process, so each troubled pool gets its own.
@@ -69,12 +72,17 @@ func (c Case) Provision() (*Subject, error) {
 		return nil, err
 	}
 	events.(*caddyevents.App).Emit(ctx, "started", nil)
+	if c.Source == "browser" {
+		return s, s.collectCookies()
+	}
 	return s, s.trouble(ctx)
 }
 
 func (c Case) handlerJSON(dials []string) json.RawMessage {
 	policy := `"policy": "header", "field": "X-Key"`
-	if c.Policy != "header" {
+	if c.Policy == "cookie" {
+		policy = `"policy": "cookie", "name": "lb", "secret": "s3cret"`
+	} else if c.Policy != "header" {
 		fields := []string{`"policy": "consistent_ring"`, `"key": [` + sourceJSON[cmp.Or(c.Source, "header")] + `]`}
 		if c.Options != "" {
 			fields = append(fields, c.Options)
@@ -104,6 +112,35 @@ var server = new(caddyhttp.Server)
 // Prepare gives a request the variables and the replacer that Caddy's server would.
 func Prepare(r *http.Request) *http.Request {
 	return caddyhttp.PrepareRequest(r, caddy.NewReplacer(), nil, server)
+}
+
+// collectCookies sends each user's first request through the handler, with the HTTP client's work replaced.
+func (s *Subject) collectCookies() error {
+	// The ring's transport embeds Caddy's, under a type that is not exported.
+	transport := reflect.Indirect(reflect.ValueOf(s.handler.Transport)).FieldByName("Transport").Interface().(*http.Transport)
+	transport.RegisterProtocol("http", emptyAnswers{})
+	for user := range users {
+		w := httptest.NewRecorder()
+		if err := s.handler.ServeHTTP(w, s.request(context.Background(), user), nil); err != nil {
+			return err
+		}
+		cookie, _, _ := strings.Cut(w.Header().Get("Set-Cookie"), ";")
+		if s.cookies = append(s.cookies, cookie); cookie == "" {
+			return errors.New("a user got no cookie")
+		}
+	}
+	return nil
+}
+
+// SendWithoutCookies has the handler of a case with the source browser answer so many clients that keep none.
+func (s *Subject) SendWithoutCookies(requests int) (err error) {
+	s.cookies = nil
+	for n := 0; n < requests && err == nil; n++ {
+		ctx, end := context.WithCancel(context.Background())
+		err = s.handler.ServeHTTP(httptest.NewRecorder(), s.request(ctx, n), nil)
+		end()
+	}
+	return err
 }
 
 // trouble sends requests through the handler, since Caddy has no other way to set health and load.
@@ -148,4 +185,10 @@ func (b *stubBackend) RoundTrip(*http.Request) (*http.Response, error) {
 		<-b.released
 	}
 	return nil, errors.New("no backend")
+}
+
+type emptyAnswers struct{}
+
+func (emptyAnswers) RoundTrip(*http.Request) (*http.Response, error) {
+	return &http.Response{StatusCode: http.StatusOK, Proto: "HTTP/1.1", Header: http.Header{}, Body: http.NoBody}, nil
 }

@@ -58,9 +58,15 @@ func (s *Simulation) Send(r *balance.Request, work func(backend int) time.Durati
 		i, _ := slices.BinarySearch(b.freeAt[1:], done)
 		b.freeAt = slices.Insert(b.freeAt[1:], i, done)
 	}
+	s.Carry(r, choice, done)
+	return choice, done - s.Now
+}
+
+// Carry keeps a request in flight on the chosen backend until a time.
+func (s *Simulation) Carry(r *balance.Request, choice balance.Choice, done time.Duration) {
+	b := s.Backends[choice.Member]
 	b.Load++
 	heap.Push(&s.open, openRequest{done, b, s.Begin(r, choice)})
-	return choice, done - s.Now
 }
 
 // Advance lets time pass, ending requests and judging members on the way.
@@ -71,7 +77,7 @@ func (s *Simulation) Advance(to time.Duration) {
 			ended := heap.Pop(&s.open).(openRequest)
 			s.Now = ended.done
 			ended.backend.Load--
-			ended.visit.End(s.Clock, false)
+			ended.load.End(s.Clock, false)
 		case round <= to:
 			s.Now, s.judged = round, round
 			s.usual = s.Judge(s.Upstreams, s.usual)
@@ -113,7 +119,7 @@ func (*Backend) Fails() int         { return 0 }
 type openRequest struct {
 	done    time.Duration
 	backend *Backend
-	visit   balance.Load
+	load    balance.Load
 }
 
 type openRequests []openRequest
