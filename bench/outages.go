@@ -29,6 +29,14 @@ func caddyWith(name, before, policy string) stickyProxy {
 	}}
 }
 
+func linesOf(format string, addresses []string) string {
+	var lines strings.Builder
+	for _, address := range addresses {
+		fmt.Fprintf(&lines, format+"\n", address)
+	}
+	return lines.String()
+}
+
 var stickyProxies = []stickyProxy{
 	caddyWith("browser", "", "consistent_ring browser {\npin {\nstore memory\n}\n}"),
 	caddyWith("cookie with pin and hold", "ring_learn", "consistent_ring cookie connect.sid {\npin {\nstore memory\nhold 10s\n}\n}"),
@@ -40,10 +48,7 @@ var stickyProxies = []stickyProxy{
 		}
 		config := "backend app\nretries 3\noption redispatch\nstick-table type string len 64 size 10k expire 1h\n" +
 			"stick on req.cook(connect.sid)\nstick store-response res.cook(connect.sid)\n" + when(c.active, "option httpchk GET /health\ndefault-server check inter 200ms fall 1 rise 1\n")
-		for i, address := range backends {
-			config += fmt.Sprintf("server s%d %s\n", i, address)
-		}
-		return rig.HAProxy.Start(s.dir, config)
+		return rig.HAProxy.Start(s.dir, config+linesOf("server %s %[1]s", backends))
 	}},
 	{"nginx sticky learn", rig.Nginx, func(s settings, backends []string, c checks) (*rig.Process, error) {
 		if c.active {
@@ -51,9 +56,7 @@ var stickyProxies = []stickyProxy{
 		}
 		// A variable cannot name a cookie with a dot.
 		config := `map $upstream_http_set_cookie $issued { ~connect\.sid=([^;]+) $1; }` + "\n" + `map $http_cookie $sent { ~connect\.sid=([^;]+) $1; }` + "\nupstream app {\n"
-		for _, address := range backends {
-			config += fmt.Sprintf("server %s %s;\n", address, map[bool]string{true: "fail_timeout=2s", false: "max_fails=0"}[c.passive])
-		}
+		config += linesOf("server %s "+map[bool]string{true: "fail_timeout=2s;", false: "max_fails=0;"}[c.passive], backends)
 		return rig.Nginx.Start(s.dir, config+"sticky learn create=$issued lookup=$sent zone=sessions:1m;\n}")
 	}},
 }

@@ -48,7 +48,7 @@ func (s *store) start(settings ...string) *store {
 		settings = []string{`save ""`}
 	}
 	must(s.t, s.Start(settings...))
-	s.t.Cleanup(s.Process.Kill)
+	s.t.Cleanup(s.Kill)
 	return s
 }
 

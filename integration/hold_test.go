@@ -54,10 +54,10 @@ func (s shop) whileWaiting(then func()) map[int]int {
 	return <-statuses
 }
 
-func (s shop) wantAll(status int, statuses map[int]int) {
+func (s shop) wantAllServed(statuses map[int]int) {
 	s.t.Helper()
-	if statuses[status] != len(s.its) {
-		s.t.Fatalf("the statuses are %v, want %d for all %d users", statuses, status, len(s.its))
+	if statuses[http.StatusOK] != len(s.its) {
+		s.t.Fatalf("the statuses are %v, want 200 for all %d users", statuses, len(s.its))
 	}
 }
 
@@ -73,7 +73,7 @@ func TestHoldRidesOutARestartACutAndAFailedCheck(t *testing.T) {
 		s.want(http.StatusOK, s.its, "/cut")
 
 		s.app.Kill()
-		s.wantAll(http.StatusOK, s.whileWaiting(func() {
+		s.wantAllServed(s.whileWaiting(func() {
 			s.entrance.logIn(20)
 			wantIn(t, s.ring("status"), "hold 1m0s", fmt.Sprint(len(s.its), " requests wait for it"))
 			must(t, s.app.Start())
@@ -81,7 +81,7 @@ func TestHoldRidesOutARestartACutAndAFailedCheck(t *testing.T) {
 
 		s.app.Sick.Store(true)
 		eventually(t, "the check fails", func() bool { return memberOf(s.status(), s.app.Address).State == "unhealthy" })
-		s.wantAll(http.StatusOK, s.whileWaiting(func() { s.app.Sick.Store(false) }))
+		s.wantAllServed(s.whileWaiting(func() { s.app.Sick.Store(false) }))
 		s.wantNobodyMoved()
 	})
 }
@@ -199,7 +199,7 @@ func TestAWaitOutlastsAReloadAndEndsWithItsClientOrCaddy(t *testing.T) {
 	hangUp()
 	eventually(t, "nothing is left of it", func() bool { return p.goroutines() < idle+20 })
 
-	s.wantAll(http.StatusOK, s.whileWaiting(func() {
+	s.wantAllServed(s.whileWaiting(func() {
 		p.load("text/caddyfile", eternal)
 		must(t, s.app.Start())
 	}))

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 
@@ -95,7 +96,7 @@ func TestIDsAreLearnedInsideEncodeAndInHandleErrors(t *testing.T) {
 			t.Fatalf("%s has left %s", id, issuer)
 		}
 	}
-	if warnings := append(inside.status().Warnings, errors.status().Warnings...); warnings != nil {
+	if warnings := slices.Concat(inside.status().Warnings, errors.status().Warnings); warnings != nil {
 		t.Errorf("warnings %q", warnings)
 	}
 }

@@ -61,7 +61,7 @@ func TestRealPHP(t *testing.T) {
 			s := shop{proxy: p, entrance: p.entrance(), t: t, app: &rig.SessionApp{Server: rig.Server{Address: a[0]}}, its: its, others: others}
 
 			first.Stop()
-			s.wantAll(http.StatusOK, s.whileWaiting(func() { startPHP(t, a[0], folder) }))
+			s.wantAllServed(s.whileWaiting(func() { startPHP(t, a[0], folder) }))
 			for user := range slices.Chunk(its[:5], 1) {
 				s.want(http.StatusBadGateway, user, "/crash")
 			}

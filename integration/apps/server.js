@@ -13,10 +13,10 @@ async function tusServer() {
 }
 
 const apps = {
-  async express() {
+  async express(uploads = (_, __, next) => next()) {
     const { default: express } = await import('express');
     const { default: session } = await import('express-session');
-    const site = express().use(session({ secret: 'test', resave: false, saveUninitialized: true }));
+    const site = express().all(['/files', '/files/:id'], uploads).use(session({ secret: 'test', resave: false, saveUninitialized: true }));
     site.get('/', (_, res) => res.json({ backend }));
     site.post('/login', (req, res) =>
       req.session.regenerate(() => {
@@ -26,7 +26,6 @@ const apps = {
     );
     site.get('/me', (req, res) => res.json({ backend, user: req.session.user }));
     server.on('request', site);
-    return site;
   },
 
   async mcp() {
@@ -122,7 +121,7 @@ const apps = {
 
   async site() {
     const tus = await tusServer();
-    (await apps.express()).all(['/files', '/files/:id'], (req, res) => tus.handle(req, res.setHeader('Backend', backend)));
+    await apps.express((req, res) => tus.handle(req, res.setHeader('Backend', backend)));
     await apps.socketio();
   },
 

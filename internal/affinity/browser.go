@@ -65,7 +65,7 @@ func (s *Stay) DecideByCookie(p *Pool, c Cookie, r *balance.Request) Decision {
 func (s *Stay) count(member pin.Member) (changed bool) {
 	pins := s.pool.Pins
 	known := s.use.Member != nobody
-	s.use, changed = pins.Table.Swap(pin.Record{Digest: s.digest, Member: member, From: pin.AnyMember, Flags: pin.Returning | pin.Firm})
+	s.use, changed = pins.Swap(pin.Record{Digest: s.digest, Member: member, From: pin.AnyMember, Flags: pin.Returning | pin.Firm})
 	if changed && !known && !s.moves {
 		pins.Made.Add(1)
 	}

@@ -80,8 +80,11 @@ func TestCookieFormat1StillOpens(t *testing.T) {
 		fields := strings.Split(strings.TrimSuffix(line, "\n"), "\t")
 		withSite(t, Options{Cookie: "ring", Secret: fields[0]}, func(t *testing.T, s *site) {
 			s.servers[fields[1]].member.Set(balance.Draining, true)
-			if jar := "a=b; ring=junk; ring=" + fields[2]; s.browse(&jar) != fields[1] || s.browse(&jar) != fields[1] {
-				t.Errorf("%q is not followed", line)
+			jar := "a=b; ring=junk; ring=" + fields[2]
+			for range 2 {
+				if s.browse(&jar) != fields[1] {
+					t.Errorf("%q is not followed", line)
+				}
 			}
 		})
 	}

@@ -19,11 +19,11 @@ import (
 const (
 	cookieVersion = "1."
 
-	idEnd     = len(cookieVersion) + 12/3*4
-	memberEnd = idEnd + 9/3*4
-	timeEnd   = memberEnd + 6/3*4
-	issuerEnd = timeEnd + 3/3*4
-	cookieEnd = issuerEnd + 15/3*4
+	idEnd     = len(cookieVersion) + 16
+	memberEnd = idEnd + 12
+	timeEnd   = memberEnd + 8
+	issuerEnd = timeEnd + 4
+	cookieEnd = issuerEnd + 20
 
 	// renewals is how often in its idle time a cookie is set again.
 	renewals = 8

@@ -95,12 +95,12 @@ func (p *Pins) ask(r pin.Record, hold time.Duration) (stored pin.Record, changed
 	return stored, changed, err
 }
 
-// swap is Table.Swap for the whole fleet, as far as that can be reached.
-func (p *Pins) swap(r pin.Record, hold time.Duration) (u pin.Use, changed bool) {
+// swapEverywhere is Swap for the whole fleet, as far as that can be reached.
+func (p *Pins) swapEverywhere(r pin.Record, hold time.Duration) (u pin.Use, changed bool) {
 	if stored, changed, err := p.ask(r, hold); err == nil {
 		return p.Accept(stored), changed
 	}
-	return p.Table.Swap(r)
+	return p.Swap(r)
 }
 
 // CountFleet returns a shared store's pins for the members of a pool, or nil if there is no such store, or no answer.

@@ -1,6 +1,7 @@
 package affinity
 
 import (
+	"slices"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
@@ -81,7 +82,7 @@ func (s *Stay) claim(p *Pool, r *balance.Request) (d Decision, decided bool) {
 		case guess.Member == nobody:
 			return d, true
 		default:
-			s.use, s.Fresh = p.Pins.Table.Swap(guess)
+			s.use, s.Fresh = p.Pins.Swap(guess)
 		}
 		if s.home = s.use.Member; s.Fresh {
 			p.Pins.Made.Add(1)
@@ -155,9 +156,9 @@ func (s *Stay) Answered() (left pin.Member, moved bool) {
 	case s.byCookie:
 		moved = s.count(s.to)
 	case present.Member == s.to:
-		s.use, _ = p.Pins.Table.Swap(move)
+		s.use, _ = p.Pins.Swap(move)
 	default:
-		s.use, moved = p.Pins.swap(move, p.Hold)
+		s.use, moved = p.Pins.swapEverywhere(move, p.Hold)
 	}
 	if s.moves = false; !moved {
 		return nobody, false
@@ -191,11 +192,11 @@ func (s *Stay) Learn(id string, overrule bool, closeStream func()) (isNew bool) 
 	switch known, _ := pins.Peek(r.Digest); {
 	case known.Has(pin.Learned) && s.isOn(known.Member):
 		r.Member, r.From = known.Member, known.Member
-		use, _ = pins.Table.Swap(r)
+		use, _ = pins.Swap(r)
 	case known.Has(pin.Learned) && !overrule:
 		return false
 	default:
-		use, _ = pins.swap(r, s.pool.Hold)
+		use, _ = pins.swapEverywhere(r, s.pool.Hold)
 		isNew = true
 		pins.Learned.Add(1)
 	}
@@ -227,8 +228,8 @@ func (s *Stay) Renew(id string) {
 
 // End is called once the attempt has failed or its request has ended.
 func (s *Stay) End() {
-	for i := len(s.releases) - 1; i >= 0; i-- {
-		s.releases[i]()
+	for _, release := range slices.Backward(s.releases) {
+		release()
 	}
 	s.use.Release()
 	s.use, s.releases = pin.Use{}, nil

@@ -11,7 +11,7 @@ const (
 	uncachedCost = 16
 	requestCost  = 4000
 	// ownersShare of the cost of reading counts on the key's owner, so that Caddys which share nothing mostly agree.
-	ownersShare = 0.75
+	ownersShare = 0.85
 )
 
 // Pick chooses the cheapest member. servers is in the balancer's order, and the request's key is the prompt's.

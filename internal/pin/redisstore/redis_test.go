@@ -33,7 +33,7 @@ func (s *server) start(settings ...string) {
 	if err := s.Start(settings...); err != nil {
 		s.t.Fatal(err)
 	}
-	s.t.Cleanup(s.Process.Kill)
+	s.t.Cleanup(s.Kill)
 	for s.Do("GET", "loaded").Error() != nil && strings.Contains(s.Do("GET", "loaded").Error().Error(), "LOADING") {
 		time.Sleep(10 * time.Millisecond)
 	}
