@@ -81,7 +81,7 @@ func (a *attempt) answerHeader(response *http.Response) http.Header {
 }
 
 func (a *attempt) lesson(status int, header http.Header) *learn.Answer {
-	return &learn.Answer{Ring: a.policy.learning, Pins: attemptPins{a}, Request: a.session.asSent, Key: a.key.Text, Source: a.key.Source, Status: status, Header: header}
+	return &learn.Answer{Ring: a.policy.learning, Pins: attemptPins{a}, Request: a.request, Sent: a.session.sent, Key: a.key.Text, Source: a.key.Source, Status: status, Header: header}
 }
 
 // attemptPins pins ids to an attempt's member.

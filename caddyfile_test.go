@@ -67,6 +67,19 @@ func TestPinsBackupsAndBodiesHaveAJSONForm(t *testing.T) {
 	provision(t, selection.Case{Upstreams: 3, Options: `"headroom": "auto", ` + want[1:len(want)-1]})
 }
 
+func TestSessionOptionsHaveAJSONForm(t *testing.T) {
+	const text = "consistent_ring Browser lb {\r\nkey TUS /files/\nkey path_regexp `^/r/(\\w{2})`\nkey form room\nkey MCP\nkey prompt\nSecret {env.PATH}\n" +
+		"pin {\r\n\r\nHold OFF\nlinger 1H \nStrict\nplace Fewest\nstore redis rediss://a {\nTLS_CA ca.pem\ntls_client a.pem a.key\n}\n}\n}"
+	const sources = `"key":[{"source":"browser","name":"lb"},{"source":"tus","prefix":"/files/"},{"source":"path_regexp","regexp":"^/r/(\\w{2})"},` +
+		`{"source":"form","name":"room"},{"source":"mcp"},{"source":"prompt"}],`
+	const want = `{` + sources + `"pin":{"store":"redis","url":"rediss://a","tls_ca":"ca.pem","tls_client":["a.pem","a.key"],` +
+		`"hold":0,"linger":3600000000000,"strict":true,"place":"fewest"},"secret":"{env.PATH}"}`
+	if got, err := adapt(t, text); got != want {
+		t.Errorf("got %s, %v", got, err)
+	}
+	provision(t, selection.Case{Upstreams: 3, Options: sources + `"pin": {"store": "memory", "hold": "off", "linger": "1h"}`})
+}
+
 func TestAStoreURLIsNeverRepeated(t *testing.T) {
 	for _, store := range []string{
 		"redis://:s3cret@a", "redis http://:s3cret@a", "redis redis://:s3cret/@a", "redis redis://u:1/s3cret@a", "redis redis://:s3cret%@a", "redis redis://:s3cret@a more",
@@ -114,6 +127,15 @@ func TestBadCaddyfileOptions(t *testing.T) {
 		"key path\nreplicas 2\npin":        "replicas above 1",
 		"key path\npin 30":                 `as in "pin 30m"`,
 		"key path\npin 10ms":               "use 1s or more",
+		"key browser\nreplicas 2\npin":     "replicas above 1",
+		"key browser\nkey browser b":       "browser is repeated",
+		"key browser a=b":                  "cannot be a cookie name",
+		"key tus":                          `as in "tus /files/"`,
+		"key path_regexp /rooms/":          "has no group",
+		"key path_regexp (":                "Go's syntax",
+		"key form":                         "needs a name",
+		"secret s3cret":                    "which the ring does not have",
+		"hold 10s":                         "go in the block of pin",
 		"backup":                           "backup: needs an upstream",
 		"backup a:80 HTTP://A":             "backup a:80: is repeated",
 		"max_body much":                    "write one like 8MiB",
@@ -132,8 +154,15 @@ func TestBadCaddyfileOptions(t *testing.T) {
 
 func TestBadJSONOptions(t *testing.T) {
 	for options, want := range map[string]string{
-		`"vnode": 1`:              `unknown field "vnode"`,
-		`"headroom": "lots"`:      "headroom",
+		`"vnode": 1`:                  `unknown field "vnode"`,
+		`"headroom": "lots"`:          "headroom",
+		`"pin": {"hold": "soon"}`:     "hold: \"soon\" is not a duration",
+		`"pin": {"hold": "2h"}`:       "use up to 1h",
+		`"pin": {"linger": "-1s"}`:    "linger",
+		`"pin": {"place": "least"}`:   "use ring or fewest",
+		`"pin": {"tls_ca": "ca.pem"}`: "only with store redis",
+		`"pin": {"store": "redis", "url": "rediss://a", "tls_ca": "missing.pem"}`: "tls_ca: open missing.pem",
+		`"key": [{"source": "browser"}], "secret": "{env.RING_TEST_UNSET}"`:       "secret: its placeholder is empty",
 		`"pin": {"max": 0}`:       "pin: max: 0 is out of range",
 		`"pin": {"stor": "file"}`: `unknown field "stor"`,
 		`"pin": {"store": "redis", "url": "{env.RING_NOT_SET}"}`: "env.RING_NOT_SET",

@@ -13,8 +13,8 @@ import (
 
 // session is what a ring with pins reads of a request besides its key.
 type session struct {
-	// asSent is the request without the edits of header_up.
-	asSent *http.Request
+	// sent is the header without the edits of header_up, for which Caddy gives the request a new map.
+	sent   http.Header
 	writer http.ResponseWriter
 	// others has the further keys that the request carries, and rules says where its answer may have an id.
 	others []string
@@ -61,8 +61,7 @@ func (a *attempt) countKey(unread error) {
 
 func (a *attempt) readSession(w http.ResponseWriter) {
 	s, r := a.policy, a.request
-	// Caddy gives the request a new header map for its edits.
-	found := &session{asSent: new(*r), writer: w, rules: s.learning.RulesFor(r)}
+	found := &session{sent: r.Header, writer: w, rules: s.learning.RulesFor(r)}
 	browser := s.revision.Browser()
 	if browser != nil {
 		found.cookie = browser.Read(r.Header, time.Now())
@@ -102,6 +101,6 @@ func (a *attempt) noteKeys(stay *affinity.Stay) {
 	if stay.Issued {
 		a.policy.learning.Returned(a.key.Text)
 	} else if stay.Fresh {
-		a.policy.learning.Unknown(a.session.asSent, a.key.Source)
+		a.policy.learning.Unknown(a.request, a.session.sent, a.key.Source)
 	}
 }

@@ -63,7 +63,8 @@ func (t watchedHTTP) dialer(r *http.Request) affinity.Dialer {
 
 func dialerOf(r *http.Request, dial func(ctx context.Context, network, address string) (net.Conn, error)) affinity.Dialer {
 	info, known := reverseproxy.GetDialInfo(r.Context())
-	if !known {
+	// An address that a request has filled in says nothing about the backend for other requests.
+	if !known || requestPlaceholders([]byte(info.Upstream.Dial)) != nil {
 		return nil
 	}
 	return func(ctx context.Context) (net.Conn, error) { return dial(ctx, info.Network, info.Address) }

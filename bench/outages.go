@@ -55,7 +55,7 @@ var stickyProxies = []stickyProxy{
 			return nil, nil
 		}
 		// A variable cannot name a cookie with a dot.
-		config := `map $upstream_http_set_cookie $issued { ~connect\.sid=([^;]+) $1; }` + "\n" + `map $http_cookie $sent { ~connect\.sid=([^;]+) $1; }` + "\nupstream app {\n"
+		config := `map $upstream_http_set_cookie $issued { "~connect.sid=([^;]+)" $1; }` + "\n" + `map $http_cookie $sent { "~connect.sid=([^;]+)" $1; }` + "\nupstream app {\n"
 		config += linesOf("server %s "+map[bool]string{true: "fail_timeout=2s;", false: "max_fails=0;"}[c.passive], backends)
 		return rig.Nginx.Start(s.dir, config+"sticky learn create=$issued lookup=$sent zone=sessions:1m;\n}")
 	}},

@@ -242,7 +242,7 @@ func TestPostsThatOnlyListenAreStreams(t *testing.T) {
 	t.Parallel()
 	for _, mark := range []string{"Mcp-Method: subscriptions/listen", "X-Watch: 1"} {
 		backends := startPool(t, 2)
-		p := startProxy(t, "@watch header X-Watch 1\nvars @watch ring_stream true\n"+ringOf(backends.addresses, "", ""))
+		p := startProxy(t, strings.Replace(recipe(t, "../docs/how-it-works.md", "The load bound", "caddyfile", backends.addresses), "path /etcdserverpb.Watch/*", "header X-Watch 1", 1))
 		before := p.place(100)
 		for i := range 200 {
 			p.beginBody("/hold", "{}", mark, "X-Key: "+before.keyOf(backends.addresses[i/199]))

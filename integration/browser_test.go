@@ -119,15 +119,18 @@ func TestBrowsersFollowWeightsAndBackups(t *testing.T) {
 	if must(t, backends.backends[1].Start()); v.Get(p.client, p.Site, "/").Body != a[2] {
 		t.Error("the user has not stayed on the backup")
 	}
+	if found := p.lookUp("", v.Cookies["ring_sessions"]); found.Pin != a[2] || found.Upstream != a[2] {
+		t.Errorf("a lookup of the cookie gave %+v", found)
+	}
 }
 
 func TestASwitchFromCaddysCookiePolicyLosesNobody(t *testing.T) {
 	t.Parallel()
-	for _, secret := range []string{"", "s{3}cret"} {
+	for _, secret := range []string{ringSecret, ""} {
 		a := startSessionApps(t, 3).addresses
 		p := startProxy(t, fmt.Sprintf("reverse_proxy %s {\nlb_policy cookie lb %s\n}", strings.Join(a, " "), secret))
-		visitors := p.logIn(30)
-		p.reload(withOptions(strings.Replace(recipe(t, "../README.md", "For your own site", "caddyfile", a), "browser", "browser lb", 1), when(secret != "", "secret "+secret)))
+		visitors, site := p.logIn(30), recipe(t, "../docs/migrating.md", "From Caddy's `cookie` policy", "caddyfile", a)
+		p.reload(strings.Replace(site, "secret ", when(secret == "", "# ")+"secret ", 1))
 		p.wantLoggedIn(visitors)
 		if p.wantLoggedIn(visitors); p.status().Pins.Live != 30 {
 			t.Errorf("%+v", p.status().Pins)

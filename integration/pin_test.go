@@ -257,12 +257,17 @@ func TestAnUpgradeStartsOnTheSameFolderBeforeTheOldCaddyStops(t *testing.T) {
 
 func TestAStaleFileUndoesNoMoveAndRevivesNoDrain(t *testing.T) {
 	t.Parallel()
+	t.Run("another name", func(t *testing.T) { leaveTheFileAndReturn(t, "name shop\npin") })
+	t.Run("another store", func(t *testing.T) { leaveTheFileAndReturn(t, "pin {\nstore redis "+newStore(t).start().url()+"\n}") })
+}
+
+func leaveTheFileAndReturn(t *testing.T, meanwhile string) {
 	backends := startPool(t, 3)
 	a, site := backends.addresses, ringOf(backends.addresses, "pin", "lb_retries 1")
 	p := startProxy(t, site)
 	before := p.place(50)
 	p.ring("drain", a[1])
-	p.reload(ringOf(a, "name shop\npin", "lb_retries 1"))
+	p.reload(ringOf(a, meanwhile, "lb_retries 1"))
 	p.ring("undrain", a[1])
 	backends.backends[0].Kill()
 	moved := p.place(50)

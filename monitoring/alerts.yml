@@ -1,11 +1,11 @@
 groups:
   - name: consistent_ring
     rules:
-      # Requests that a drain or a slow start moves were meant to move, and count on neither side.
+      # Requests that a drain, a slow start or a shorter queue moves were meant to move, and count on neither side.
       - alert: RingStickinessFalling
         expr: |
-          sum by (job, ring) (rate(caddy_consistent_ring_selections_total{outcome!~"owner|replica|pinned|keyless|drained|slow_start"}[5m]))
-            / sum by (job, ring) (rate(caddy_consistent_ring_selections_total{outcome!~"keyless|drained|slow_start"}[5m])) > 0.1
+          sum by (job, ring) (rate(caddy_consistent_ring_selections_total{outcome!~"owner|replica|pinned|cached|fewest|keyless|drained|slow_start|shorter_queue"}[5m]))
+            / sum by (job, ring) (rate(caddy_consistent_ring_selections_total{outcome!~"keyless|drained|slow_start|shorter_queue"}[5m])) > 0.1
         for: 10m
         annotations:
           summary: Over a tenth of the requests of ring {{ $labels.ring }} leave their backend. "caddy ring status" says why.

@@ -14,7 +14,7 @@ import (
 	"time"
 )
 
-// A cookie's value is a stored format, which docs/sessions.md describes. After cookieVersion come five
+// A cookie's value is a stored format, which docs/formats.md describes. After cookieVersion come five
 // fields in unpadded base64url. Each is a multiple of three bytes, so that it has characters of its own.
 const (
 	cookieVersion = "1."

@@ -117,13 +117,19 @@ func (p *Pins) CountFleet(pool *Pool) map[string]int {
 	return pins
 }
 
-// Lookup is Peek, but also asks a shared store about a pin that this process does not know.
-func (p *Pins) Lookup(d pin.Digest) (member pin.Member, left time.Duration) {
-	known, left := p.Peek(d)
-	if store := p.Shared(); store != nil && known.Member == (pin.Member{}) {
+// Lookup finds a key's pin, also in a shared store, and changes nothing. It takes the value of a browser's cookie as well.
+func (p *Pool) Lookup(text string) (key string, member pin.Member, left time.Duration) {
+	if p.Browser != nil {
+		if c, valid := p.Browser.parse(text, time.Now()); valid {
+			return c.ID, p.byCookie[c.member], p.Idle - time.Since(c.set)
+		}
+	}
+	d := pin.DigestOf(p.ID, text)
+	known, left := p.Pins.Peek(d)
+	if store := p.Pins.Shared(); store != nil && known.Member == nobody {
 		known.Member, left, _ = store.Lookup(d)
 	}
-	return known.Member, left
+	return text, known.Member, left
 }
 
 // earliest passes over a zero time.

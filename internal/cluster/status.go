@@ -200,6 +200,11 @@ func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 	if p.Table.Err != nil {
 		return report.Lookup{}, fmt.Errorf("ring %q cannot place keys: %w", r.Name, p.Table.Err)
 	}
+	var pinned pin.Member
+	var left time.Duration
+	if p.pins != nil {
+		text, pinned, left = p.pins.Lookup(text)
+	}
 	key := ring.NewKey(text)
 	lookup := report.Lookup{
 		Ring: r.Name, Pool: p.pool.id, KeyHash: report.FormatHash(key.Hash()),
@@ -210,7 +215,6 @@ func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 	if p.pins == nil {
 		d.Choice = p.Balancer.Pick(request)
 	} else {
-		pinned, left := p.pins.Pins.Lookup(pin.DigestOf(p.pool.id, text))
 		lookup.Pin, lookup.PinLeft = pinned.String(), left.Seconds()
 		if member, listed := p.pins.ByName[pinned]; listed {
 			lookup.Pin = p.Table.Addresses[member]

@@ -124,7 +124,7 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 			c.warn(r, Sign(kind), now.Sub(w.happened[kind]) < signalLife, text)
 		}
 	}
-	c.warn(r, fullStore, full, "the pin store is full, so it takes only learned ids, in place of pins that were not; raise its maxmemory, or shorten the idle time")
+	c.warn(r, fullStore, full, "the pin store is full, so it takes only learned ids, in place of pins that were not learned or never came back; raise its maxmemory, or shorten the idle time")
 
 	churns, clash := false, ""
 	for _, picker := range c.lockedPickers() {

@@ -87,7 +87,14 @@ func (s *Scanner) fail(err error) {
 
 // peek returns the next byte, or 0 after an error.
 func (s *Scanner) peek() byte {
-	if len(s.rest) == 0 && s.err == nil {
+	if len(s.rest) > 0 {
+		return s.rest[0]
+	}
+	return s.readOn()
+}
+
+func (s *Scanner) readOn() byte {
+	if s.err == nil {
 		s.rest, s.err = s.source.At(s.end)
 		s.end += len(s.rest)
 	}
@@ -99,9 +106,7 @@ func (s *Scanner) peek() byte {
 
 func (s *Scanner) take() byte {
 	c := s.peek()
-	if len(s.rest) > 0 {
-		s.rest = s.rest[1:]
-	}
+	s.rest = s.rest[min(len(s.rest), 1):]
 	return c
 }
 

@@ -1,6 +1,8 @@
 package jsonscan
 
 import (
+	"encoding/binary"
+	"math/bits"
 	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
@@ -31,23 +33,25 @@ func (s *Scanner) Word() string {
 	return string(word)
 }
 
-// endsPlainText marks the bytes that do not stand for themselves in a string.
-var endsPlainText = func() (ends [256]bool) {
-	for c := range ends {
-		ends[c] = c < ' ' || c == '"' || c == '\\'
+// plainLength counts the bytes at the start of a text that stand for themselves in a string: all but quotes, backslashes and control characters.
+func plainLength(text []byte) (n int) {
+	// Eight bytes at a time: subtracting from each sets the top bit of the first that is too small.
+	const each = 0x0101010101010101
+	for ; n+8 <= len(text); n += 8 {
+		word := binary.LittleEndian.Uint64(text[n:])
+		if ends := ((word - each*' ') | ((word ^ each*'"') - each) | ((word ^ each*'\\') - each)) &^ word & (each * 0x80); ends != 0 {
+			return n + bits.TrailingZeros64(ends)/8
+		}
 	}
-	return ends
-}()
+	for n < len(text) && text[n] >= ' ' && text[n] != '"' && text[n] != '\\' {
+		n++
+	}
+	return n
+}
 
 func (s *Scanner) readString(emit func([]byte)) {
 	for s.expect('"'); s.err == nil; {
-		plain := len(s.rest)
-		for i, c := range s.rest {
-			if endsPlainText[c] {
-				plain = i
-				break
-			}
-		}
+		plain := plainLength(s.rest)
 		if plain > 0 {
 			emit(s.rest[:plain])
 			s.rest = s.rest[plain:]
@@ -64,6 +68,8 @@ func (s *Scanner) readString(emit func([]byte)) {
 		}
 	}
 }
+
+var unescaped = [256]byte{'"': '"', '\\': '\\', '/': '/', 'b': '\b', 'f': '\f', 'n': '\n', 'r': '\r', 't': '\t'}
 
 // readEscape begins after the backslash. Half a surrogate pair becomes U+FFFD, as does a \u escape
 // that follows it and does not complete it. That decides keys, and so cannot change.
@@ -87,8 +93,8 @@ func (s *Scanner) readEscape(emit func([]byte)) {
 		}
 		text = utf8.AppendRune(text, r)
 	}
-	if i := strings.IndexByte(`"\/bfnrt`, c); i >= 0 {
-		emit(append(text, "\"\\/\b\f\n\r\t"[i]))
+	if unescaped[c] != 0 {
+		emit(append(text, unescaped[c]))
 	} else {
 		s.fail(errSyntax)
 	}

@@ -119,7 +119,7 @@ func (s Source) reader(o Options) reader {
 	case "header":
 		return headerReader(s.Name, o.Verbatim)
 	case "cookie":
-		return func(r *http.Request) string { return Cookie(r, s.Name) }
+		return func(r *http.Request) string { return Cookie(r.Header, s.Name) }
 	case "query":
 		return func(r *http.Request) string { return Query(r, s.Name) }
 	case "uri":
@@ -171,8 +171,8 @@ func headerReader(field string, verbatim bool) reader {
 }
 
 // Cookie spares the allocations of Request.Cookie, which would nearly double the cost of Select.
-func Cookie(r *http.Request, name string) string {
-	for _, line := range r.Header["Cookie"] {
+func Cookie(request http.Header, name string) string {
+	for _, line := range request["Cookie"] {
 		for pair := range strings.SplitSeq(line, ";") {
 			if value, named := CookieValue(pair, name); named {
 				return value

@@ -82,7 +82,7 @@ func (s Source) Clean() (Source, error) {
 	case s.takesName() && s.Source != "browser" && s.Name == "":
 		return s, fmt.Errorf("source %s needs a name, as in \"%[1]s user\"", s.Source)
 	case s.takesName() && s.Source != "query" && s.Source != "form" && s.Name != "" && !httpToken.MatchString(s.Name):
-		return s, fmt.Errorf("%q cannot be a %s name; remove spaces, colons and other separators", s.Name, s.Source)
+		return s, fmt.Errorf("%q cannot be a %s name; remove spaces, colons and other separators", s.Name, strings.Replace(s.Source, "browser", "cookie", 1))
 	case !s.takesName() && s.Name != "", s.Source != "normalized_uri" && s.Ignore != nil, s.Source != "template" && s.Text != "", s.Source != "json" && s.Path != "",
 		s.Source != "path_regexp" && s.Regexp != "", s.Source != "tus" && s.Prefix != "":
 		return s, fmt.Errorf("source %s has a field of another source; name goes with header, cookie, query, form and browser, "+

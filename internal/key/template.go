@@ -48,7 +48,7 @@ func oddTemplateReader(text string, maxBody int) reader {
 		key, _ := repl.ReplaceFunc(text, func(name string, given any) (any, error) {
 			value := caddy.ToString(given)
 			if cookie, is := strings.CutPrefix(name, cookiePrefix); is && value == "" {
-				value = Cookie(r, cookie)
+				value = Cookie(r.Header, cookie)
 			} else if parameter, is := strings.CutPrefix(name, queryPrefix); is && value == "" {
 				value = oddQuery(r.URL.RawQuery, parameter)
 			}

@@ -73,7 +73,7 @@ func requestOf(text, body string) *http.Request {
 func (s *site) exchange(request, header, body string) (learned notes) {
 	r := requestOf(request, "")
 	found := s.chain.Find(r, "")
-	a := &Answer{Ring: s.Ring, Pins: &learned, Request: r, Key: found.Text, Source: found.Source, Status: 200, Header: headerOf(strings.Split(header, "|"))}
+	a := &Answer{Ring: s.Ring, Pins: &learned, Request: r, Sent: r.Header, Key: found.Text, Source: found.Source, Status: 200, Header: headerOf(strings.Split(header, "|"))}
 	rules, reader := s.RulesFor(r), io.NopCloser(iotest.OneByteReader(strings.NewReader(body)))
 	if a.RetireDeleted(); s.rule == nil {
 		a.Unseen()
@@ -141,7 +141,7 @@ func TestIDsThatAreReplacedOrDeletedAreRetired(t *testing.T) {
 func isReadBack(t *testing.T, line string) {
 	values, _ := setCookies(http.Header{"Set-Cookie": {line}}, "sid", time.Now())
 	pair, _, _ := strings.Cut(line, ";")
-	if read := key.Cookie(&http.Request{Header: http.Header{"Cookie": {"a=b; " + pair}}}, "sid"); len(values) > 0 && values[0] != read {
+	if read := key.Cookie(http.Header{"Cookie": {"a=b; " + pair}}, "sid"); len(values) > 0 && values[0] != read {
 		t.Fatalf("%q is learned as %q and read as %q", line, values, read)
 	}
 }
@@ -170,7 +170,9 @@ func TestWarningsTellAWrongConfigFromARightOne(t *testing.T) {
 	issue := func(s *site, client, id string) {
 		s.exchange("GET /|User-Agent: "+client, "Set-Cookie: sid="+id, "id="+id+" ")
 	}
-	unknown := func(s *site, client string) { s.Unknown(requestOf("GET /|User-Agent: "+client, ""), 0) }
+	unknown := func(s *site, client string) {
+		s.Unknown(requestOf("GET /", ""), http.Header{"User-Agent": {client}}, 0)
+	}
 	bare := []string{"", "", ""}
 	for name, c := range map[string]struct {
 		learner []string

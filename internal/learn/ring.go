@@ -14,7 +14,8 @@ type Ring struct {
 	// plain has the sources in their plain spelling, and mirrored the rules that a bare ring_learn stands for.
 	plain              []key.Source
 	mirrored, sessions []*Rule
-	hasSessions        bool
+	// servesAnyway is set if a bare ring_learn is no mistake even with nothing to mirror.
+	servesAnyway bool
 
 	watch
 	report func(Finding)
@@ -25,7 +26,7 @@ func For(sources []key.Source, report func(Finding)) *Ring {
 	r := &Ring{report: report}
 	for i, source := range sources {
 		plain := source.Plain()
-		r.plain, r.hasSessions = append(r.plain, plain), r.hasSessions || source.IsSession()
+		r.plain, r.servesAnyway = append(r.plain, plain), r.servesAnyway || source.IsSession() || source.InBody()
 		if plain.Source == "cookie" || plain.Source == "header" {
 			r.mirrored = append(r.mirrored, &Rule{in: plain.Source, name: plain.Name, source: i, sentAs: []key.Source{plain}})
 		}
@@ -67,6 +68,8 @@ type Answer struct {
 	*Ring
 	Pins    Pins
 	Request *http.Request
+	// Sent is the request's header before the proxy's edits.
+	Sent http.Header
 	// Key is the request's own, and Source the index of the source that gave it.
 	Key    string
 	Source int
@@ -78,7 +81,7 @@ type Answer struct {
 func (a *Answer) ReadHeader(rule *Rule) {
 	switch rule.in {
 	case "":
-		if len(a.mirrored) == 0 && !a.hasSessions {
+		if len(a.mirrored) == 0 && !a.servesAnyway {
 			a.report(NothingToLearn)
 		}
 		for _, mirrored := range a.mirrored {
@@ -95,10 +98,10 @@ func (a *Answer) ReadHeader(rule *Rule) {
 func (a *Answer) Unseen() {
 	for _, rule := range a.mirrored {
 		ids := a.Header.Values(rule.name)
-		carried := a.Request.Header.Get(rule.name)
+		carried := a.Sent.Get(rule.name)
 		if rule.in == "cookie" {
 			ids, _ = setCookies(a.Header, rule.name, time.Now())
-			carried = key.Cookie(a.Request, rule.name)
+			carried = key.Cookie(a.Sent, rule.name)
 		}
 		if len(ids) > 0 && carried == "" {
 			a.report(NoLearner)
@@ -122,7 +125,7 @@ func (a *Answer) readField(rule *Rule) {
 			a.learn(rule, line[match[2]:match[3]], line[max(match[2]-1, 0)])
 		}
 	}
-	if carried := a.Request.Header.Get(rule.name); rule.pattern == nil && carried != "" && len(lines) > 0 && !slices.Contains(lines, carried) {
+	if carried := a.Sent.Get(rule.name); rule.pattern == nil && carried != "" && len(lines) > 0 && !slices.Contains(lines, carried) {
 		a.Pins.Retire(carried)
 	}
 }
@@ -133,7 +136,7 @@ func (a *Answer) readCookies(rule *Rule) {
 	for _, id := range ids {
 		a.learn(rule, id, 0)
 	}
-	if carried := key.Cookie(a.Request, rule.name); mentioned && carried != "" && !slices.Contains(ids, carried) {
+	if carried := key.Cookie(a.Sent, rule.name); mentioned && carried != "" && !slices.Contains(ids, carried) {
 		a.Pins.Retire(carried)
 	}
 }

@@ -51,8 +51,8 @@ type watch struct {
 	anyReturned                           atomic.Bool
 }
 
-func clientOf(r *http.Request) uint64 {
-	return xxhash.Sum64String(key.ClientIP(r) + " " + r.UserAgent())
+func clientOf(r *http.Request, sent http.Header) uint64 {
+	return xxhash.Sum64String(key.ClientIP(r) + " " + sent.Get("User-Agent"))
 }
 
 func (a *Answer) noteIssue(rule *Rule, id string) {
@@ -66,7 +66,7 @@ func (a *Answer) noteIssue(rule *Rule, id string) {
 		a.issued.Add(1)
 		slot, mark := a.newIDs.slot(xxhash.Sum64String(id))
 		slot.Store(mark)
-		slot, mark = a.clients.slot(clientOf(a.Request))
+		slot, mark = a.clients.slot(clientOf(a.Request, a.Sent))
 		slot.Store(mark)
 	}
 }
@@ -88,11 +88,11 @@ func (r *Ring) Returned(id string) {
 }
 
 // Unknown notes a request with a key that no Caddy had a pin for.
-func (r *Ring) Unknown(request *http.Request, source int) {
+func (r *Ring) Unknown(request *http.Request, sent http.Header, source int) {
 	if r.issuing.Load()&(1<<source) == 0 {
 		return
 	}
-	if slot, mark := r.clients.slot(clientOf(request)); slot.Load() != mark {
+	if slot, mark := r.clients.slot(clientOf(request, sent)); slot.Load() != mark {
 		return
 	}
 	if r.strangers.Add(1) >= leastEvidence && r.issued.Load() >= leastEvidence && !r.anyReturned.Load() {

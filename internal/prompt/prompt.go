@@ -39,14 +39,34 @@ func (p *Prompt) Footprint() int { return 8 * cap(p.blocks) }
 // Builder makes a Prompt of a text.
 type Builder struct {
 	prompt Prompt
-	hash   *xxhash.Digest
+	hash   xxhash.Digest
+	// pending has what is added and not hashed yet, since the many short pieces of JSON text are slow to hash one by one.
+	pending []byte
 }
 
 // NewBuilder begins with no text.
-func NewBuilder() *Builder { return &Builder{hash: xxhash.New()} }
+func NewBuilder() *Builder {
+	b := &Builder{pending: make([]byte, 0, 512)}
+	b.hash.Reset()
+	return b
+}
 
 // Add appends text.
 func (b *Builder) Add(text []byte) {
+	if len(b.pending)+len(text) <= cap(b.pending) {
+		b.pending = append(b.pending, text...)
+		return
+	}
+	b.flush()
+	b.digest(text)
+}
+
+func (b *Builder) flush() {
+	b.digest(b.pending)
+	b.pending = b.pending[:0]
+}
+
+func (b *Builder) digest(text []byte) {
 	for p := &b.prompt; len(text) > 0; {
 		end := blockEnd(len(p.blocks) + 1)
 		n, _ := b.hash.Write(text[:min(len(text), end-p.Size)])
@@ -58,6 +78,7 @@ func (b *Builder) Add(text []byte) {
 
 // EndKey makes the text so far the key, unless there is one.
 func (b *Builder) EndKey() {
+	b.flush()
 	if b.prompt.Key == "" {
 		b.prompt.Key = strconv.FormatUint(b.hash.Sum64(), 16)
 	}
@@ -66,7 +87,7 @@ func (b *Builder) EndKey() {
 // Prompt returns the result.
 func (b *Builder) Prompt() *Prompt {
 	b.EndKey()
-	return &b.prompt
+	return new(b.prompt)
 }
 
 // The parts of a request, in the order in which a server reads them.

@@ -91,12 +91,16 @@ const (
 	firmMark    = "="
 	learnedMark = "!"
 	retiredMark = "-"
+	// justLearnedMark is never stored. It tells the script that the id has not come back yet.
+	justLearnedMark = "+"
 )
 
 func markOf(r pin.Record) string {
 	switch {
 	case r.Has(pin.Retired):
 		return retiredMark
+	case r.Has(pin.Learned) && !r.Has(pin.Returning|pin.Moved):
+		return justLearnedMark
 	case r.Has(pin.Learned):
 		return learnedMark
 	case r.Has(pin.Firm):

@@ -201,23 +201,27 @@ func TestNoCountIsTrustedUntilAnEmptyStoreIsRefilled(t *testing.T) {
 }
 
 func TestAFullStoreAnswersAndMakesRoomForLogins(t *testing.T) {
-	s := startServer(t, "maxmemory 3mb")
-	c := s.caddy()
-	c.claim(0, none, a, pin.Learned)
-	for n := range 10_000 {
-		c.Put(1000+n, none, b, 0)
-	}
-	for range 10 {
-		settle(c)
-	}
-	if news, err := c.Round(); err != nil || !news.Full || c.count(b) == 10_000 {
-		t.Fatalf("%+v, %v, with %d made-up keys", news, err, c.count(b))
-	}
-	for n := 1; n <= 300; n++ {
-		c.claim(n, pin.AnyMember, a, pin.Learned)
-	}
-	if other := s.caddy(); other.claim(0, none, b, 0) != a || other.count(a) != 301 {
-		t.Errorf("%d of 301 logins are stored", other.count(a))
+	// Many applications answer a made-up cookie with a new id, which never comes back.
+	for _, junk := range []pin.Flags{0, pin.Learned} {
+		s := startServer(t, "maxmemory 3mb")
+		c := s.caddy()
+		c.claim(0, none, a, pin.Learned)
+		c.claim(0, none, b, 0)
+		for n := range 10_000 {
+			c.Put(1000+n, none, b, junk)
+		}
+		for range 10 {
+			settle(c)
+		}
+		if news, err := c.Round(); err != nil || !news.Full && junk == 0 || c.count(b) == 10_000 {
+			t.Fatalf("%+v, %v, with %d made-up keys", news, err, c.count(b))
+		}
+		for n := 1; n <= 300; n++ {
+			c.claim(n, pin.AnyMember, a, pin.Learned)
+		}
+		if other := s.caddy(); other.claim(0, none, b, 0) != a || other.count(a) != 301 {
+			t.Errorf("%d of 301 logins are stored", other.count(a))
+		}
 	}
 }
 

@@ -1,14 +1,15 @@
 -- Sets, moves, renews or ends pins, each only if the store holds what the caller expects.
 -- After the common arguments come five for each pin: digest, from, to, mark and milliseconds to live.
 -- It returns the count of the caller's calls, and for each pin its fate, its mark and the member that it has now.
-local GUESSED, LEARNED, RETIRED = '?', '!', '-'
+-- JUST_LEARNED is for an id that has not come back yet, and is stored as LEARNED.
+local GUESSED, JUST_LEARNED, LEARNED, RETIRED = '?', '+', '!', '-'
 local ANY, ANY_UNLESS_MOVED, ANY_AS_MOVE = '\0', '\1', '\2'
 local KEPT, CHANGED, REFUSED = '0', '1', '2'
 local MOVE_MEMORY = 600000
 
 demand_intact()
 local full = begin_writing()
-local spare, moved = ring .. ':spare', ring .. ':moved'
+local spare, unused, moved = ring .. ':spare', ring .. ':unused', ring .. ':moved'
 
 -- A retired pin has a negative score, so that counts pass it over and make_room takes it first.
 local function list(key, digest, score, life)
@@ -17,18 +18,24 @@ local function list(key, digest, score, life)
   keep(key, life)
 end
 
--- make_room drops pins that were not learned: two, as each takes less room than a pin and the news of a login.
+-- make_room drops pins that were not learned, or else learned ones that never came back.
+-- It drops two, as each takes less room than a pin and the news of a login.
 local function make_room()
-  local dropped = call('ZPOPMIN', spare, 2)
-  for i = 1, #dropped, 2 do
-    local key = ring .. ':pin:' .. dropped[i]
-    local value = call('GET', key)
-    if value and string.sub(value, 1, 1) ~= LEARNED then
-      call('DEL', key)
-      call('ZREM', ring .. ':member:' .. string.sub(value, 2), dropped[i])
+  for _, from in ipairs({spare, unused}) do
+    local dropped = call('ZPOPMIN', from, 2)
+    for i = 1, #dropped, 2 do
+      local key = ring .. ':pin:' .. dropped[i]
+      local value = call('GET', key)
+      if value and (from == unused or string.sub(value, 1, 1) ~= LEARNED) then
+        call('DEL', key)
+        call('ZREM', ring .. ':member:' .. string.sub(value, 2), dropped[i])
+      end
+    end
+    if #dropped > 0 then
+      return true
     end
   end
-  return #dropped > 0
+  return false
 end
 
 local function announce(digest, member, mark)
@@ -38,8 +45,9 @@ local function announce(digest, member, mark)
 end
 
 local function swap(digest, from, to, mark, life)
-  local key = ring .. ':pin:' .. digest
+  local key, just_learned = ring .. ':pin:' .. digest, mark == JUST_LEARNED
   local value = call('GET', key) or ''
+  mark = just_learned and LEARNED or mark
   local held_mark, held, member = string.sub(value, 1, 1), string.sub(value, 2), to
   if held == '' and to ~= '' and full and not (mark == LEARNED and make_room()) then
     return REFUSED .. mark .. to
@@ -66,6 +74,11 @@ local function swap(digest, from, to, mark, life)
       list(spare, digest, score, life)
     elseif held ~= '' and held_mark ~= LEARNED then
       call('ZREM', spare, digest)
+    end
+    if just_learned and held == '' then
+      list(unused, digest, score, life)
+    elseif held ~= '' and not just_learned then
+      call('ZREM', unused, digest)
     end
   end
 
