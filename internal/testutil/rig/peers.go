@@ -57,6 +57,8 @@ func (p Peer) Start(dir, pool string) (*Process, error) {
 
 const nginxFrame = `daemon off;
 master_process off;
+# Only root heeds this. The default names a group that Debian lacks.
+user root;
 pid nginx.pid;
 error_log stderr crit;
 worker_rlimit_nofile 8192;
