@@ -87,14 +87,13 @@ func isStream(r *http.Request, vars map[string]any) bool {
 	if marked := vars[streamVar]; marked != nil && isWord(caddy.ToString(marked), "true") {
 		return true
 	}
-	if method := r.Header["Mcp-Method"]; len(method) > 0 && method[0] == "subscriptions/listen" {
-		return true
-	}
 	if upgrade := r.Header["Upgrade"]; len(upgrade) > 0 && !strings.EqualFold(upgrade[0], "h2c") {
 		return true
 	}
-	accept := r.Header["Accept"]
-	return r.Method == http.MethodGet && slices.ContainsFunc(accept, func(line string) bool {
+	if r.Method != http.MethodGet {
+		return slices.Contains(r.Header["Mcp-Method"], "subscriptions/listen")
+	}
+	return slices.ContainsFunc(r.Header["Accept"], func(line string) bool {
 		return len(line) >= len("text/event-stream") && strings.Contains(strings.ToLower(line), "text/event-stream")
 	})
 }

@@ -12,6 +12,8 @@ import (
 type View struct {
 	*Picker
 	Upstreams []balance.Upstream
+	// guesses has the member that stood at each place of the last pool that this view was used for.
+	guesses []int
 }
 
 var spareViews = sync.Pool{New: func() any { return new(View) }}
@@ -77,9 +79,16 @@ func arrange[U balance.Upstream](v *View, upstreams []U) (exact bool) {
 	addresses := v.Table.Addresses
 	v.Upstreams = slices.Grow(v.Upstreams[:0], len(addresses))[:len(addresses)]
 	clear(v.Upstreams)
+	v.guesses = slices.Grow(v.guesses[:0], len(upstreams))[:len(upstreams)]
 	placed, allKnown := 0, true
-	for _, u := range upstreams {
-		if member, known := v.Table.MemberAt(u.String()); !known {
+	for i, u := range upstreams {
+		// Caddy keeps a pool's order between refreshes, and checking a guess costs a fraction of a lookup.
+		member, known := v.guesses[i], true
+		if dial := u.String(); member >= len(addresses) || addresses[member] != dial {
+			member, known = v.Table.MemberAt(dial)
+			v.guesses[i] = member
+		}
+		if !known {
 			allKnown = false
 		} else if v.Upstreams[member] == nil {
 			v.Upstreams[member] = u
