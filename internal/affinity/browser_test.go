@@ -70,6 +70,30 @@ func TestACookieMovesOnceAndOnlyWithAnAnswer(t *testing.T) {
 	})
 }
 
+func TestAFreshCookieWaitsForAMemberThatOnlyAnotherCaddyHasYet(t *testing.T) {
+	withSite(t, browsers, func(t *testing.T, s *site) {
+		s.list("d:1")
+		var jar string
+		s.browse(&jar)
+		s.list("a:1")
+		// All sites of a test are one process, so the cookie has to be told that it is another's.
+		cookie := s.pool.Browser.Read(http.Header{"Cookie": {jar}}, time.Now())
+		cookie.foreign = true
+		decide := func() Decision {
+			var stay Stay
+			defer stay.End()
+			return stay.DecideByCookie(s.pool, cookie, &balance.Request{Attempt: balance.Attempt{Upstreams: s.upstreams}})
+		}
+		if time.Sleep(hold - time.Second); time.Until(decide().Wait.Until) != time.Second {
+			t.Errorf("a second before hold is over: %+v", decide())
+		}
+		time.Sleep(time.Second)
+		if d := decide(); d.Waits() || !d.Moves {
+			t.Errorf("once hold is over: %+v", d)
+		}
+	})
+}
+
 // The fixture comes from a separate implementation of the documented format, and must never be written again. A bubble's clock begins when it was set.
 func TestCookieFormat1StillOpens(t *testing.T) {
 	fixture, err := os.ReadFile("testdata/cookies-format1.tsv")

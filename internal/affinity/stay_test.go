@@ -67,6 +67,21 @@ func TestHoldRidesOutAShortOutage(t *testing.T) {
 	}
 }
 
+func TestHoldCountsFromTheStartOfTheOutage(t *testing.T) {
+	withSite(t, Options{Hold: hold}, func(t *testing.T, s *site) {
+		home, keys := s.users(3)
+		_, slowToFail := s.open(keys[0], nil)
+		defer slowToFail.End()
+		home.refuses.Store(true)
+		var first sync.WaitGroup
+		first.Go(func() { s.want(keys[1], home, false, hold) })
+		time.Sleep(6 * time.Second)
+		slowToFail.Failed(true, func() Dialer { return home.dial })
+		s.want(keys[2], home, false, hold-6*time.Second)
+		first.Wait()
+	})
+}
+
 func TestKeysWithoutASessionNeverWait(t *testing.T) {
 	withSite(t, Options{Hold: hold, Strict: true}, func(t *testing.T, s *site) {
 		s.servers["a:1"].refuses.Store(true)

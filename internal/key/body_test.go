@@ -218,6 +218,22 @@ func TestWhateverClientsSendStaysWithinTheMemoryAndLeavesRoomForOthers(t *testin
 	}
 }
 
+func TestStalledUploadsLeaveRoomForSeveralLongChats(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		chain := Compile([]Source{{Source: "json", Path: "user"}}, Options{MaxBody: 8 << 20})
+		long := `{"a": "` + strings.Repeat("x", 8<<20-100)
+		for range 16 {
+			go chain.Read(post(t.Context(), io.MultiReader(strings.NewReader(long), stall{t.Context()})))
+			synctest.Wait()
+		}
+		for i := range 5 {
+			if chain.Read(post(t.Context(), strings.NewReader(long[:1_000_000]+`", "user": "ann"}`))) != "ann" {
+				t.Fatalf("chat %d has lost its key", i)
+			}
+		}
+	})
+}
+
 func TestABodyThatIsTooDeepSaysSo(t *testing.T) {
 	for depth, want := range map[int]error{jsonscan.MaxDepth - 1: nil, jsonscan.MaxDepth: jsonscan.ErrTooDeep} {
 		r := post(t.Context(), strings.NewReader(`{"a":`+strings.Repeat("[", depth)+strings.Repeat("]", depth)+`,"user":"ann"}`))
