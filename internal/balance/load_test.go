@@ -52,11 +52,14 @@ func firstTakes(d time.Duration) func(int) time.Duration {
 
 func TestIdleStreamsMoveNoRequest(t *testing.T) {
 	p := equal(3)
-	for i := range 1000 {
-		p.openStreams(p.keyOf(1+i%2, i/40), 1)
+	// They are put on one member past the bound, as pins would. Spread evenly they would move nobody, however they were counted.
+	for range 1000 {
+		r := p.Request("room")
+		r.Stream = true
+		p.Carry(r, balance.Choice{Member: 1, Outcome: balance.Pinned}, time.Hour)
 	}
-	if moved := p.crowd(3*time.Second, lasting(quick), nil); moved > 0 {
-		t.Errorf("%d requests moved", moved)
+	if moved := p.crowd(3*time.Second, lasting(quick), nil); moved > 0 || p.slow() != nil {
+		t.Errorf("%d requests moved, and %v are held slow", moved, p.slow())
 	}
 }
 

@@ -76,33 +76,36 @@ func TestAReloadAppliesToADynamicPoolBeforeAnyRequest(t *testing.T) {
 	})
 }
 
+// In a bubble, a request's patience with a build cannot run out on a busy machine.
 func TestRequestsAndReadsDoNotWaitForTheLog(t *testing.T) {
-	p, entered, release := newProcess(t), make(chan struct{}), make(chan struct{})
-	var blocking atomic.Bool
-	p.logger = p.logger.WithOptions(zap.Hooks(func(zapcore.Entry) error {
-		if blocking.Swap(false) {
-			close(entered)
-			<-release
+	inBubble(t, func(t *testing.T, p *process) {
+		entered, release := make(chan struct{}), make(chan struct{})
+		var blocking atomic.Bool
+		p.logger = p.logger.WithOptions(zap.Hooks(func(zapcore.Entry) error {
+			if blocking.Swap(false) {
+				close(entered)
+				<-release
+			}
+			return nil
+		}))
+		old := p.load()
+		ViewOf(old, "", fakes("a:1", "b:1"), true)
+		p.edit = func(d *Definition) { d.Placement.VNodes = 65 }
+		next := p.provision()
+		blocking.Store(true)
+		var reloading sync.WaitGroup
+		reloading.Go(func() { p.finish(next) })
+		<-entered
+		// Any wait here is for ever.
+		for _, r := range []*Revision{old, next} {
+			place(ViewOf(r, "", fakes("a:1", "b:1", "c:1"), true))
 		}
-		return nil
-	}))
-	old := p.load()
-	ViewOf(old, "", fakes("a:1", "b:1"), true)
-	p.edit = func(d *Definition) { d.Placement.VNodes = 65 }
-	next := p.provision()
-	blocking.Store(true)
-	var reloading sync.WaitGroup
-	reloading.Go(func() { p.finish(next) })
-	<-entered
-	// Any wait here is for ever.
-	for _, r := range []*Revision{old, next} {
-		place(ViewOf(r, "", fakes("a:1", "b:1", "c:1"), true))
-	}
-	if members := p.status().Members; len(members) != 3 {
-		t.Errorf("%+v", members)
-	}
-	close(release)
-	reloading.Wait()
+		if members := p.status().Members; len(members) != 3 {
+			t.Errorf("%+v", members)
+		}
+		close(release)
+		reloading.Wait()
+	})
 }
 
 // The race detector is this test's other assertion.
