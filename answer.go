@@ -15,7 +15,9 @@ import (
 
 // failed is called for an attempt that got no answer.
 func (a *attempt) failed(err error, dial func() affinity.Dialer) {
-	a.stage = over
+	if a.stage = over; a.pin == affinity.Moved {
+		a.pin = affinity.Kept
+	}
 	if a.request.Context().Err() != nil {
 		// The client has gone, which says nothing about the backend.
 		return

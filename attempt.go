@@ -11,6 +11,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
@@ -38,6 +39,7 @@ type attempt struct {
 	// closeStream is set once a stream has been answered.
 	closeStream func()
 	outcome     balance.Outcome
+	pin         affinity.Fate
 	stage       stage
 	// retries is set if the attempt avoided the upstreams of those before it.
 	retries, stream bool
@@ -135,6 +137,8 @@ func (a *attempt) placeholder(name string) (any, bool) {
 	switch placed := a.key.Text != "" && a.picker != nil && a.picker.Table.Ring != nil; {
 	case name == "reason":
 		return a.outcome.String(), true
+	case name == "pin":
+		return a.pin.String(), true
 	case name == "key_hash" && a.key.Text != "":
 		return report.FormatHash(ring.NewKey(a.key.Text).Hash()), true
 	case name == "owner" && placed:

@@ -11,6 +11,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -55,7 +56,11 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 		s.choose(&n, w)
 	}
 
-	a.picker, a.outcome, a.retries = n.route.Picker, n.route.Outcome, n.request.Tried != nil
+	a.picker, a.outcome, a.pin, a.retries = n.route.Picker, n.route.Outcome, n.route.Pin, n.request.Tried != nil
+	if failed != nil && failed.pin == affinity.Made {
+		// The pin that a retry finds or moves is the request's own.
+		a.pin = affinity.Made
+	}
 	// A fallback that is a ring too has counted the request's load already.
 	delegated := a.publish(n.vars)
 	n.route.Begin(&n.request, !delegated)

@@ -269,7 +269,7 @@ func memberOf(status report.Status, upstream string) (found report.Member) {
 
 // entry is a line of Caddy's log.
 type entry struct {
-	Level, Msg, Ring, Pool, Upstream, Identity, Reason, From, To, Key, Fingerprint, Previous, Event, Error string
+	Level, Msg, Ring, Pool, Upstream, Identity, Reason, From, To, Key, Fingerprint, Previous, Event, Error, Cause string
 
 	KeyHash      string `json:"key_hash"`
 	Share, Moved float64

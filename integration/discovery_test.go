@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -63,31 +65,99 @@ func TestConsulRecipe(t *testing.T) {
 	overUDP.awaitWarning("the pool changes at nearly every refresh", "resolvers tcp/")
 }
 
-func TestKubernetesRecipe(t *testing.T) {
-	t.Parallel()
-	program, files, dns := need(t, "coredns"), newProxy(t), rig.FreeAddress()
-	const service = "cache.default.svc.cluster.local."
-	port, zone := portOf(rig.FreeAddress()), "cluster.local. 5 SOA ns.cluster.local. admin.cluster.local. 1 60 60 60 5\n"
-	var pods []string
-	for i := range 100 {
-		ip, pod := fmt.Sprint("127.0.1.", 1+i), fmt.Sprintf("cache-%d.%s", i, service)
-		zone += fmt.Sprintf("%s 5 A %s\n%s 5 A %[2]s\n_http._tcp.%[1]s 5 SRV 0 1 %[4]s %[3]s\n", service, ip, pod, port)
-		zone += fmt.Sprintf("dual.%s 5 A %s\ndual.%[1]s 5 AAAA ::1\n", service, "127.0.1.1")
-		pods = append(pods, ip+":"+port)
+// clusterDNS is a CoreDNS that answers for one headless Service.
+type clusterDNS struct {
+	files                  *proxy
+	address, service, port string
+	serial                 int
+}
+
+func startClusterDNS(t *testing.T, service, port string, pods []string) *clusterDNS {
+	d := &clusterDNS{files: newProxy(t), address: rig.FreeAddress(), service: service, port: port}
+	d.list(pods)
+	corefile := d.files.file("Corefile", fmt.Sprintf("cluster.local:%s {\nbind 127.0.0.1\nfile zone {\nreload 100ms\n}\nloadbalance\n}\n", portOf(d.address)))
+	cmd := exec.Command(need(t, "coredns"), "-conf", corefile)
+	cmd.Dir = d.files.Dir
+	coredns, err := rig.Run(cmd, d.address)
+	must(t, err)
+	t.Cleanup(coredns.Kill)
+	return d
+}
+
+// list gives the records that Kubernetes has for ready pods. They are numbered by the ends of their addresses.
+func (d *clusterDNS) list(pods []string) {
+	d.serial++
+	zone := fmt.Sprintf("cluster.local. 5 SOA ns.cluster.local. admin.cluster.local. %d 60 60 60 5\n", d.serial)
+	zone += fmt.Sprintf("dual.%s 5 A 127.0.1.1\ndual.%[1]s 5 AAAA ::1\n", d.service)
+	for _, pod := range pods {
+		ip := netip.MustParseAddrPort(pod).Addr()
+		zone += fmt.Sprintf("%s 5 A %s\npod-%d.%[1]s 5 A %[2]s\n_http._tcp.%[1]s 5 SRV 0 1 %[4]s pod-%[3]d.%[1]s\n", d.service, ip, ip.As4()[3], d.port)
 	}
+	must(d.files.t, os.Rename(filepath.Join(d.files.Dir, d.files.file("next", zone)), filepath.Join(d.files.Dir, "zone")))
+}
+
+// resolving adds what a pod has from resolv.conf, whose servers Go does ask again over TCP.
+func (d *clusterDNS) resolving(site string) string {
+	return strings.NewReplacer("refresh 5s", "refresh 5s\nresolvers tcp/"+d.address, "lb_retries", "transport http {\nresolvers "+d.address+"\n}\nlb_retries").Replace(site)
+}
+
+func podAddresses(n int, port string) (pods []string) {
+	for i := range n {
+		pods = append(pods, fmt.Sprintf("127.0.1.%d:%s", 1+i, port))
+	}
+	return pods
+}
+
+func TestKubernetesRecipeForSessions(t *testing.T) {
+	t.Parallel()
+	const service = "app.default.svc.cluster.local"
+	for _, source := range []string{"a", "srv"} {
+		port := portOf(rig.FreeAddress())
+		pods, apps := podAddresses(3, port), []*rig.SessionApp{}
+		dns := startClusterDNS(t, service+".", port, pods)
+		for _, pod := range pods {
+			app := rig.NewSessionApp()
+			if app.Address, apps = pod, append(apps, app); app.Start() != nil {
+				t.Skip("this machine has only one loopback address")
+			}
+			t.Cleanup(app.Kill)
+		}
+		site := dns.resolving(recipe(t, fleetPage, "Pods with sessions", "caddyfile", nil))
+		site = strings.NewReplacer("refresh 5s", "refresh 20ms", " 8080", " "+port, "linger 1h", "linger 1h\nhold 500ms", "transport http {", "transport http {\nkeepalive off").Replace(site)
+		if source == "srv" {
+			site = strings.NewReplacer("a "+service+" "+port, "srv _http._tcp."+service, "versions ipv4", "").Replace(site)
+		}
+		p := startProxy(t, site)
+		its, others := usersOf(pods[0], p.logIn(40))
+
+		// The pod is deleted, and its preStop hook sleeps.
+		dns.list(pods[1:])
+		eventually(t, "the pod has left DNS", func() bool {
+			p.wantLoggedIn(others)
+			return len(p.status().Members) == 2
+		})
+		if source == "a" {
+			if newcomers, _ := usersOf(pods[0], p.logIn(30)); newcomers != nil {
+				t.Errorf("it has got %d new users", len(newcomers))
+			}
+			p.wantLoggedIn(its)
+			apps[0].Kill()
+		}
+		p.entrance().want(http.StatusUnauthorized, its, "/me")
+		p.wantLoggedIn(others)
+	}
+}
+
+func TestKubernetesRecipeForCaches(t *testing.T) {
+	t.Parallel()
+	const service = "cache.default.svc.cluster.local."
+	port := portOf(rig.FreeAddress())
+	pods := podAddresses(100, port)
 	if _, err := startPoolAt(t, pods); err != nil {
 		t.Skipf("this machine has only one loopback address: %v", err)
 	}
-	cmd := exec.Command(program, "-conf", files.file("Corefile", fmt.Sprintf("cluster.local:%s {\nbind 127.0.0.1\nfile %s\nloadbalance\n}\n", portOf(dns), files.file("zone", zone))))
-	cmd.Dir = files.Dir
-	coredns, err := rig.Run(cmd, dns)
-	must(t, err)
-	t.Cleanup(coredns.Kill)
-
-	// In a pod these come from resolv.conf, whose servers Go does ask again over TCP.
-	site := strings.NewReplacer("refresh 5s", "refresh 5s\nresolvers tcp/"+dns, "lb_retries", "transport http {\nresolvers "+dns+"\n}\nlb_retries").
-		Replace(recipe(t, fleetPage, "Kubernetes", "caddyfile", nil))
-	if m := wantWholePool(t, site, 100).status().Members[0]; m.Identity != "cache-0."+service+":"+port {
+	site := startClusterDNS(t, service, port, pods).resolving(recipe(t, fleetPage, "Pods with caches", "caddyfile", nil))
+	if m := wantWholePool(t, site, 100).status().Members[0]; m.Identity != "pod-1."+service+":"+port {
 		t.Errorf("%+v", m)
 	}
 	byAddress := func(name, options string) string {

@@ -76,6 +76,8 @@ func TestHoldRidesOutARestartACutAndAFailedCheck(t *testing.T) {
 		s.wantAllServed(s.whileWaiting(func() {
 			s.entrance.logIn(20)
 			wantIn(t, s.ring("status"), "hold 1m0s", fmt.Sprint(len(s.its), " requests wait for it"))
+			labels := fmt.Sprintf(`{ring="sessions",upstream=%q} `, s.app.Address)
+			wantIn(t, s.metrics(), "member_waited_for"+labels+"1", fmt.Sprint("member_waiting", labels, len(s.its)))
 			must(t, s.app.Start())
 		}))
 
@@ -243,6 +245,7 @@ func TestAMemberOnItsWayOutKeepsItsUsers(t *testing.T) {
 				}
 				p.wantLoggedIn(visitors)
 				wantIn(t, p.ring("status"), "Lingering", leaver+" until")
+				wantIn(t, p.metrics(), fmt.Sprintf(`member_lingering{ring="sessions",upstream=%q} 1`, leaver))
 				p.ring("drain", leaver, "--now")
 				p.entrance().want(http.StatusUnauthorized, its, "/me")
 			})

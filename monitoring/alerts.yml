@@ -27,3 +27,16 @@ groups:
         expr: sum by (job, ring) (increase(caddy_consistent_ring_pins_total{event="dropped"}[10m])) > 0
         annotations:
           summary: Ring {{ $labels.ring }} drops live pins. Raise max, or shorten the idle time.
+
+      - alert: RingSessionsMoved
+        expr: sum by (job, ring) (increase(caddy_consistent_ring_pins_total{event="moved"}[10m])) > 0
+        annotations:
+          summary: Ring {{ $labels.ring }} has moved sessions to other backends. Log entries with pin_moved give the cause.
+
+      # Passive checks let a dead backend back for a moment after each fail_duration, so this asks for most of the time and not all of it.
+      - alert: RingMemberUnhealthy
+        expr: |
+          max by (job, ring, upstream) (avg_over_time(caddy_consistent_ring_member_state{state="unhealthy"}[5m]) and caddy_consistent_ring_member_state) > 0.5
+        for: 5m
+        annotations:
+          summary: Backend {{ $labels.upstream }} of ring {{ $labels.ring }} stays unhealthy. Repair it, or remove it.

@@ -93,3 +93,39 @@ tests:
           - exp_labels: {job: shop, ring: r}
             exp_annotations:
               summary: Ring r drops live pins. Raise max, or shorten the idle time.
+
+  - name: pins that are made, and later some that move
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_pins_total{job="shop", ring="r", event="made"}
+        values: 0+9x20
+      - series: caddy_consistent_ring_pins_total{job="shop", ring="r", event="moved"}
+        values: 0 0 0 0 2x16
+    alert_rule_test:
+      - {eval_time: 3m, alertname: RingSessionsMoved, exp_alerts: []}
+      - eval_time: 5m
+        alertname: RingSessionsMoved
+        exp_alerts:
+          - exp_labels: {job: shop, ring: r}
+            exp_annotations:
+              summary: Ring r has moved sessions to other backends. Log entries with pin_moved give the cause.
+      - {eval_time: 20m, alertname: RingSessionsMoved, exp_alerts: []}
+
+  - name: a backend that restarts, one that is drained, and a dead one that passive checks let back until it is removed
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_member_state{job="shop", ring="r", upstream="a:1", state="unhealthy"}
+        values: 0 0 0 0 0 0 0 0 0 1 1 0x9
+      - series: caddy_consistent_ring_member_state{job="shop", ring="r", upstream="b:1", state="drained"}
+        values: 1x20
+      - series: caddy_consistent_ring_member_state{job="shop", ring="r", upstream="c:1", state="unhealthy"}
+        values: 0 0 1 1 1 1 0 1 1 1 1 0 1 stale
+    alert_rule_test:
+      - {eval_time: 6m, alertname: RingMemberUnhealthy, exp_alerts: []}
+      - eval_time: 12m
+        alertname: RingMemberUnhealthy
+        exp_alerts:
+          - exp_labels: {job: shop, ring: r, upstream: "c:1"}
+            exp_annotations:
+              summary: Backend c:1 of ring r stays unhealthy. Repair it, or remove it.
+      - {eval_time: 14m, alertname: RingMemberUnhealthy, exp_alerts: []}

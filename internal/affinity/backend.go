@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
 const (
@@ -182,9 +183,29 @@ func (b *Backend) failed(f Failure, hold time.Duration) {
 
 // verdict is what becomes of a request that is pinned to a member.
 type verdict struct {
-	// lost is the reason why the member has lost the session, or NoObstacle.
-	lost balance.Outcome
+	// lost is why the member has lost the session, or "".
+	lost pin.Cause
 	wait Wait
+}
+
+// away returns the start of the outage that hold counts from, or the zero time. The caller holds mu.
+func (b *Backend) away(p *Pool, now time.Time) (since time.Time, cause pin.Cause) {
+	since, cause = b.refusingSince, Refused
+	if !b.unhealthySince.IsZero() && !b.passive && now.Sub(b.unhealthySince) >= p.Linger {
+		if since.IsZero() {
+			cause = ActiveChecks
+		}
+		since = earliest(since, b.unhealthySince)
+	}
+	return since, cause
+}
+
+// WaitedFor reports whether the member's users would wait for it now.
+func (b *Backend) WaitedFor(p *Pool, now time.Time) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	since, _ := b.away(p, now)
+	return !since.IsZero() && now.Sub(since) < p.Hold
 }
 
 // judge applies hold and linger. failedAt is when the request's own attempt on the member failed, if it did.
@@ -193,20 +214,18 @@ func (b *Backend) judge(p *Pool, h Health, failedAt time.Time) verdict {
 	defer b.unlock()
 	now := time.Now()
 	b.noteHealth(h, now)
-	unhealthy, awaySince := !b.unhealthySince.IsZero(), b.refusingSince
-	if unhealthy && !b.passive && now.Sub(b.unhealthySince) >= p.Linger {
-		awaySince = earliest(awaySince, b.unhealthySince)
-	}
-	switch {
+	switch awaySince, cause := b.away(p, now); {
 	case !awaySince.IsZero() && now.Sub(awaySince) < p.Hold:
 		return verdict{wait: b.waitUntil(awaySince.Add(p.Hold))}
-	case !awaySince.IsZero(),
-		unhealthy && b.passive && (p.Hold == 0 || now.Sub(b.unhealthySince) >= p.FailDuration+p.Hold),
-		p.Hold > 0 && b.failures >= leastFailures && b.lastFailure.Sub(b.failingSince) >= p.Hold && now.Sub(b.lastFailure) < verdictLife:
-		return verdict{lost: balance.Unhealthy}
+	case !awaySince.IsZero():
+		return verdict{lost: cause}
+	case !b.unhealthySince.IsZero() && b.passive && (p.Hold == 0 || now.Sub(b.unhealthySince) >= p.FailDuration+p.Hold):
+		return verdict{lost: PassiveChecks}
+	case p.Hold > 0 && b.failures >= leastFailures && b.lastFailure.Sub(b.failingSince) >= p.Hold && now.Sub(b.lastFailure) < verdictLife:
+		return verdict{lost: Failing}
 	case failedAt.IsZero():
 	case p.Hold == 0 && !p.Strict:
-		return verdict{lost: balance.Retry}
+		return verdict{lost: FailedAttempt}
 	case b.probing && b.probedAt.Before(failedAt) && now.Sub(failedAt) < p.Hold:
 		// The retry may be the request's last, and is not spent on a port that is just closing.
 		return verdict{wait: b.waitUntil(failedAt.Add(p.Hold))}

@@ -40,7 +40,7 @@ func (s *Stay) DecideByCookie(p *Pool, c Cookie, r *balance.Request) Decision {
 	}
 	var d Decision
 	if member, listed := p.ByName[home]; listed && p.Balancer.Members[member].Has(balance.Cleared) {
-		d = p.leave(member, balance.Drained, r)
+		d = p.leave(member, pin.Cleared, r)
 	} else {
 		d = p.decide(session{home: home, failedAt: s.FailedAt}, r)
 	}

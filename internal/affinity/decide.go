@@ -16,6 +16,7 @@ type Decision struct {
 	Departed *Departed
 	// Moves is set if the key's pin will follow the request once that is answered.
 	Moves bool
+	cause pin.Cause
 	Wait  Wait
 }
 
@@ -49,29 +50,38 @@ func (p *Pool) decide(s session, r *balance.Request) Decision {
 	if !listed {
 		return p.decideDeparted(s, r)
 	}
-	backend, obstacle := p.Backends[member], p.Balancer.PinObstacle(member, &r.Attempt)
-	u := r.Upstreams[member]
-	if _, absent := u.(balance.Absent); p.watchesOutages() && !s.unanswered && !absent && (obstacle != balance.NoObstacle || backend.troubled.Load()) {
+	backend, obstacle, u := p.Backends[member], p.Balancer.PinObstacle(member, &r.Attempt), r.Upstreams[member]
+	switch _, absent := u.(balance.Absent); {
+	case absent:
+		return p.leave(member, LeftPool, r)
+	case p.watchesOutages() && !s.unanswered && (obstacle != balance.NoObstacle || backend.troubled.Load()):
 		switch v := backend.judge(p, p.health(member, u), s.failureOn(u, r)); {
 		case !v.wait.Until.IsZero():
 			return waiting(v.wait)
-		case v.lost != balance.NoObstacle && p.Strict:
+		case v.lost != "" && !p.Strict:
+			r.Leaving = backend.Member
+			return p.leave(member, v.lost, r)
+		case v.lost != "", u.Full():
 			return unavailable
-		case v.lost != balance.NoObstacle:
-			obstacle, r.Leaving = v.lost, backend.Member
-		case u.Full():
-			obstacle = balance.Full
-		default:
-			obstacle = balance.NoObstacle
 		}
-	}
-	switch obstacle {
-	case balance.NoObstacle:
-		return staying(member)
-	case balance.Full:
+	case obstacle == balance.Full:
 		return unavailable
+	case obstacle == balance.Retry:
+		return p.leave(member, FailedAttempt, r)
+	case obstacle == balance.Unhealthy:
+		return p.leave(member, p.illness(member, u), r)
 	}
-	return p.leave(member, obstacle, r)
+	return staying(member)
+}
+
+func (p *Pool) illness(member int, u balance.Upstream) pin.Cause {
+	switch {
+	case p.Balancer.Members[member].Has(balance.Refusing):
+		return Refused
+	case p.health(member, u) == FailsPassiveChecks:
+		return PassiveChecks
+	}
+	return ActiveChecks
 }
 
 func (s session) failureOn(u balance.Upstream, r *balance.Request) time.Time {
@@ -84,13 +94,13 @@ func (s session) failureOn(u balance.Upstream, r *balance.Request) time.Time {
 func (p *Pool) decideDeparted(s session, r *balance.Request) Decision {
 	d := p.departed[s.home]
 	if d == nil || !p.lingers(d, time.Now()) || d.Member.Has(balance.Cleared) {
-		return p.leave(ring.None, balance.Unhealthy, r)
+		return p.leave(ring.None, LeftPool, r)
 	}
 	// No check covers it any more.
 	switch v := d.judge(p, Healthy, s.failureOn(d.Upstream, r)); {
 	case !v.wait.Until.IsZero():
 		return waiting(v.wait)
-	case v.lost != balance.NoObstacle:
+	case v.lost != "":
 		return p.leave(ring.None, v.lost, r)
 	case d.Upstream.Full():
 		return unavailable
@@ -99,7 +109,7 @@ func (p *Pool) decideDeparted(s session, r *balance.Request) Decision {
 }
 
 // leave chooses another member than home, which is ring.None if it is not in the pool.
-func (p *Pool) leave(home int, reason balance.Outcome, r *balance.Request) Decision {
+func (p *Pool) leave(home int, cause pin.Cause, r *balance.Request) Decision {
 	r.MovesPin = true
 	switch choice := p.Place(r); {
 	case choice.Member == ring.None:
@@ -108,11 +118,21 @@ func (p *Pool) leave(home int, reason balance.Outcome, r *balance.Request) Decis
 		// It is in doubt, and there is no better.
 		return staying(home)
 	case choice.Outcome == balance.Backup:
-		return Decision{Choice: choice, Moves: true}
+		return Decision{Choice: choice, Moves: true, cause: cause}
 	default:
-		choice.Outcome = reason
-		return Decision{Choice: choice, Moves: true}
+		choice.Outcome = reasonFor(cause)
+		return Decision{Choice: choice, Moves: true, cause: cause}
 	}
+}
+
+func reasonFor(cause pin.Cause) balance.Outcome {
+	switch cause {
+	case FailedAttempt:
+		return balance.Retry
+	case pin.Cleared:
+		return balance.Drained
+	}
+	return balance.Unhealthy
 }
 
 // Preview says where a key with a pin, or with none, would go now.

@@ -208,7 +208,9 @@ func (p *Pins) exchange(store pin.Store, c *Config, inherited bool) (news pin.Ne
 	}
 	cleared, peers := p.ring.Hear(news, lastEdit, err == nil)
 	if len(cleared) > 0 {
-		p.EndAll(cleared)
+		if ended := p.EndAll(cleared); ended > 0 {
+			c.Log.Info("pins ended by a drain", zap.Strings("upstreams", cleared), zap.Int("pins", ended))
+		}
 	}
 	refilling := !p.checkComplete() && err == nil
 	state = report.Store{Kind: c.Store, Latency: news.Latency.Seconds(), Peers: peers, Full: news.Full, Refilling: refilling}

@@ -1,6 +1,7 @@
 package affinity
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -21,6 +22,9 @@ type Stay struct {
 	// to is where the attempt goes, and home where the key was.
 	to, home pin.Member
 	moves    bool
+	cause    pin.Cause
+	// cleared is the member that the key had until "drain --now" ended its pin, if this attempt has made the next one.
+	cleared pin.Member
 	// byCookie is set if a browser's cookie decides, and the table only counts.
 	byCookie, fetched bool
 	digest            pin.Digest
@@ -86,6 +90,9 @@ func (s *Stay) claim(p *Pool, r *balance.Request) (d Decision, decided bool) {
 		}
 		if s.home = s.use.Member; s.Fresh {
 			p.Pins.Made.Add(1)
+			if earlier := p.Pins.Earlier(s.digest); earlier.Cause == pin.Cleared && earlier.From != s.home {
+				s.cleared = earlier.From
+			}
 		}
 		return d, s.Fresh
 	}
@@ -112,7 +119,7 @@ func (s *Stay) followHeir(p *Pool, d Decision, r *balance.Request) Decision {
 func (s *Stay) Go(p *Pool, choice balance.Choice) { s.take(p, Decision{Choice: choice}) }
 
 func (s *Stay) take(p *Pool, d Decision) Decision {
-	s.pool, s.moves, s.backend, s.to = p, d.Moves, nil, nobody
+	s.pool, s.moves, s.cause, s.backend, s.to = p, d.Moves, d.cause, nil, nobody
 	switch {
 	case d.Departed != nil:
 		s.backend, s.to = d.Departed.Backend, s.home
@@ -138,8 +145,8 @@ func (s *Stay) Failed(refused bool, dial func() Dialer) {
 	}
 }
 
-// Answered moves the pin if the attempt has left its member. It returns the member that it was moved from.
-func (s *Stay) Answered() (left pin.Member, moved bool) {
+// Answered moves the pin if the attempt has left its member.
+func (s *Stay) Answered() (_ Move, moved bool) {
 	p := s.pool
 	if s.backend.answered() {
 		p.Pins.Hasty.Add(1)
@@ -148,7 +155,7 @@ func (s *Stay) Answered() (left pin.Member, moved bool) {
 		if s.isOn(s.use.Member) {
 			s.use.Answered()
 		}
-		return nobody, false
+		return Move{s.cleared, pin.Cleared}, s.cleared != nobody
 	}
 	earlier, move := s.use, pin.Record{Digest: s.digest, Member: s.to, From: s.home, Flags: pin.Firm | pin.Moved | s.use.Flags&pin.Learned}
 	defer earlier.Release()
@@ -161,13 +168,16 @@ func (s *Stay) Answered() (left pin.Member, moved bool) {
 		s.use, moved = p.Pins.swapEverywhere(move, p.Hold)
 	}
 	if s.moves = false; !moved {
-		return nobody, false
+		return Move{}, false
 	}
 	p.Pins.Moved.Add(1)
+	// A cookie cannot name a member that has gone, but the table may have counted its user there.
+	from := cmp.Or(s.home, earlier.Member)
+	p.Pins.ExplainMove(s.digest, from, s.cause)
 	if home, listed := p.ByName[s.home]; listed && p.Hold == 0 && !earlier.Has(pin.Unanswered) && !p.Backends[home].Member.Has(balance.Cleared) {
 		p.Backends[home].lostPin()
 	}
-	return s.home, true
+	return Move{from, s.cause}, true
 }
 
 // Stream has an open stream closed when its key's pin leaves the attempt's member.

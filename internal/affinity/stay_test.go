@@ -123,8 +123,8 @@ func TestAMemberThatFailsEveryAttemptIsLeftAfterHold(t *testing.T) {
 		for s.send(keys[0]) == "" && time.Since(start) < 2*hold {
 			time.Sleep(time.Second)
 		}
-		if took := time.Since(start); took < hold || took > hold+2*time.Second {
-			t.Errorf("the user was moved after %v", took)
+		if took, cause := time.Since(start), s.pins.Earlier(pin.DigestOf("", keys[0])).Cause; took < hold || took > hold+2*time.Second || cause != Failing {
+			t.Errorf("the user was moved after %v, for %q", took, cause)
 		}
 		home.cuts.Store(false)
 		time.Sleep(verdictLife)

@@ -33,6 +33,9 @@ func lookupCommand(c *common) *cobra.Command {
 		if found.Pin != "" {
 			rows = append(rows, []string{"pin", found.Pin + ", " + report.Seconds(found.PinLeft) + " left"})
 		}
+		if e := found.Earlier; e != nil {
+			rows = append(rows, []string{"earlier", e.Upstream + ", until " + report.Clock(e.Time) + ", cause " + e.Cause})
+		}
 		if len(found.Replicas) > 1 {
 			rows = append(rows, []string{"replicas", strings.Join(found.Replicas, ", ")})
 		}

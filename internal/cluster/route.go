@@ -40,8 +40,7 @@ type Route struct {
 	Picker *Picker
 	// Upstream is nil if there is none. For a member that lingers it is set without the choice's member.
 	Upstream balance.Upstream
-	// movesPin is set if the key's pin will follow the request.
-	movesPin bool
+	Pin      affinity.Fate
 }
 
 // Route chooses a member.
@@ -90,7 +89,7 @@ func (p *Picker) routePinned(r *Request) Route {
 			limit = time.Now().Add(2*p.pins.Hold + time.Second)
 		}
 		if !d.Waits() || p.revision.Exiting() || time.Now().After(limit) {
-			route := Route{Choice: d.Choice, Picker: p, movesPin: d.Moves}.to(r)
+			route := Route{Choice: d.Choice, Picker: p, Pin: stay.Fate()}.to(r)
 			if d.Departed != nil {
 				route.Upstream = d.Departed.Upstream
 			}

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -121,7 +122,7 @@ func (p *Picker) countFleetPins(members []report.Member) {
 func (p *Picker) describePins(status *report.Pool, byName map[string]int, now time.Time) {
 	for i, pins := range p.pins.PinsOf(byName) {
 		m := &status.Members[i]
-		m.Pins, m.Waiting = pins, p.pins.Backends[i].Waiting()
+		m.Pins, m.Waiting, m.WaitedFor = pins, p.pins.Backends[i].Waiting(), p.pins.Backends[i].WaitedFor(p.pins, now)
 		if until := p.pins.LingersUntil(i, now); !until.IsZero() {
 			status.Lingering = append(status.Lingering, report.Lingering{Upstream: m.Upstream, Until: until, Pins: pins, InFlight: m.InFlight})
 		}
@@ -187,6 +188,14 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	return status
 }
 
+// addressOf gives the name itself for a member that is not in the pool.
+func (p *Picker) addressOf(name pin.Member) string {
+	if member, listed := p.pins.ByName[name]; listed {
+		return p.Table.Addresses[member]
+	}
+	return name.String()
+}
+
 const nextMembers = 5
 
 // Lookup routes a key without counting it, and without making or moving a pin.
@@ -215,9 +224,11 @@ func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 	if p.pins == nil {
 		d.Choice = p.Balancer.Pick(request)
 	} else {
-		lookup.Pin, lookup.PinLeft = pinned.String(), left.Seconds()
-		if member, listed := p.pins.ByName[pinned]; listed {
-			lookup.Pin = p.Table.Addresses[member]
+		lookup.Pin, lookup.PinLeft = p.addressOf(pinned), left.Seconds()
+		// A pin that has lapsed here may live on in a shared store, or have been made again on the same member.
+		last := p.pins.Pins.Earlier(pin.DigestOf(p.pins.ID, text))
+		if harmless := last.From == pinned && (last.Cause == pin.Lapsed || last.Cause == pin.Dropped); last.Cause != "" && !harmless {
+			lookup.Earlier = &report.Departure{Upstream: cmp.Or(p.addressOf(last.From), "unknown"), Time: time.UnixMilli(last.At), Cause: string(last.Cause)}
 		}
 		d = p.pins.Preview(pinned, request)
 	}

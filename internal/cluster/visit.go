@@ -22,7 +22,7 @@ type Visit struct {
 	server *prompt.Server
 	queued prompt.Queued
 	// logMove is nil unless an answer will move the pin.
-	logMove func(left string)
+	logMove func(affinity.Move)
 }
 
 // Begin notes that a request goes by a route. Without withLoad, another ring has counted its load already.
@@ -53,9 +53,9 @@ func (route *Route) Begin(r *Request, withLoad bool) {
 		v.server = p.servers[route.Member]
 		v.queued = v.server.Enqueue(r.Prompt)
 	}
-	if route.movesPin {
-		entry, outcome := p.describeMove(&r.Request, route), route.Outcome
-		v.logMove = func(left string) { p.offerMovedPin(entry, outcome, left) }
+	if route.Pin == affinity.Moved {
+		entry := p.describeMove(&r.Request, route)
+		v.logMove = func(move affinity.Move) { p.offerMovedPin(entry, move) }
 	}
 }
 
@@ -79,8 +79,8 @@ func (v *Visit) WithPins(do func(*affinity.Stay)) {
 // Answered notes that the member has sent an answer's header. It reports whether the request is still in a queue of prompts.
 func (v *Visit) Answered(successful bool) (queued bool) {
 	v.WithPins(func(stay *affinity.Stay) {
-		if left, moved := stay.Answered(); moved {
-			v.logMove(left.String())
+		if move, moved := stay.Answered(); moved {
+			v.logMove(move)
 		}
 	})
 	v.locked(func() {

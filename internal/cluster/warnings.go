@@ -44,6 +44,8 @@ const (
 	fullStore
 	churning
 	displaced
+	pinsOnBackup
+	unevenPins
 	// KeysIssued shows that requests without a key are newcomers, and no sign of a mistake.
 	KeysIssued
 	signKinds
@@ -85,7 +87,8 @@ type warnings struct {
 	logged, happened [signKinds]time.Time
 	counts           [signKinds]uint64
 	complained       time.Time
-	// These are the counters's totals at the start of the window.
+	spreadChecked    time.Time
+	// These are the counters' totals at the start of the window.
 	selections, keyless, repeats uint64
 }
 
@@ -136,6 +139,7 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 		`write the resolver as in "resolvers tcp/127.0.0.1:8600"`)
 	c.warn(r, displaced, clash != "", clash)
 	c.checkKeys(r)
+	c.checkSpread(r, now)
 }
 
 func (c *Cluster) checkKeys(r *Revision) {

@@ -24,6 +24,8 @@ var (
 	slow         = describe("member_slow", "1 while the member is held slow, else 0.", "upstream")
 	memberPins   = describe("member_pins", "The pins to the member that this process holds.", "upstream")
 	waiting      = describe("member_waiting", "The requests that wait for the member under hold.", "upstream")
+	waitedFor    = describe("member_waited_for", "1 while the member is away and hold has not run out, else 0.", "upstream")
+	lingering    = describe("member_lingering", "1 for a member that keeps its pins under linger. Others have no series.", "upstream")
 	queued       = describe("member_queued_bytes", "The prompt bytes that the member has yet to read.", "upstream")
 	promptBytes  = describe("member_prompt_bytes_total", "The prompt bytes that were sent to the member.", "upstream")
 	cachedBytes  = describe("member_cached_bytes_total", "The prompt bytes that the member was expected to have cached.", "upstream")
@@ -113,8 +115,14 @@ func (s series) send(desc *prometheus.Desc, kind prometheus.ValueType, value flo
 // sendPools has no label for the pool, since clients choose those names. What
 // holds for one pool alone is left out when there can be several.
 func (s series) sendPools(pools []report.Pool, pinned bool) {
-	sent := map[string]bool{}
+	sent, lingers := map[string]bool{}, map[string]bool{}
 	for _, pool := range pools {
+		for _, l := range pool.Lingering {
+			if !lingers[l.Upstream] {
+				lingers[l.Upstream] = true
+				s.send(lingering, prometheus.GaugeValue, 1, l.Upstream)
+			}
+		}
 		only := pool.ID == ""
 		if only && pool.Fingerprint != "" {
 			s.send(fingerprint, prometheus.GaugeValue, 1, pool.Fingerprint)
@@ -136,6 +144,7 @@ func (s series) sendPools(pools []report.Pool, pinned bool) {
 			if pinned {
 				s.send(memberPins, prometheus.GaugeValue, float64(m.Pins), m.Upstream)
 				s.send(waiting, prometheus.GaugeValue, float64(m.Waiting), m.Upstream)
+				s.send(waitedFor, prometheus.GaugeValue, oneIf(m.WaitedFor), m.Upstream)
 			}
 			if p := m.Prompts; p != nil {
 				s.send(queued, prometheus.GaugeValue, float64(p.Queued), m.Upstream)

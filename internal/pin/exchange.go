@@ -83,11 +83,13 @@ func (t *Table) Adopt(r Record) {
 		e.Flags |= Firm
 	case r.Member == Member{}:
 		delete(s.unsaved, r.Digest)
+		s.noteMove(e, Cleared, t.Now())
 		s.end(i)
 	case r.Member == e.member:
 		s.set(i, r.Member, e.Flags&^Retired|r.Flags|Firm)
 	default:
 		delete(s.unsaved, r.Digest)
+		s.noteMove(e, Overruled, t.Now())
 		s.set(i, r.Member, e.Flags&(Returning|Learned)|r.Flags|Firm)
 	}
 }

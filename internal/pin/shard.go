@@ -79,6 +79,8 @@ type shard struct {
 	traffic  map[int32]*traffic
 	// unsaved has the pins that the store has yet to hear of, each with the member that the store holds.
 	unsaved map[Digest]Member
+	// Pins end all the time, and must not push out the memory of the few that move.
+	moves, ends history
 }
 
 func (s *shard) init(sizes *[classes]atomic.Int64) {

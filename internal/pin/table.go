@@ -107,8 +107,10 @@ func (t *Table) put(r Record, stored bool) (u Use, changed bool) {
 		t.noteChange(s, r.Digest, AnyMember)
 		fallthrough
 	default:
-		if changed = was != r.Member; changed && was != (Member{}) && !stored {
-			flags |= Moved | Firm
+		if changed = was != r.Member; changed && was != (Member{}) {
+			if s.noteMove(e, Overruled, now); !stored {
+				flags |= Moved | Firm
+			}
 		}
 		s.set(i, r.Member, flags)
 	}
@@ -137,17 +139,23 @@ func (t *Table) Retire(d Digest) {
 	}
 }
 
-// EndAll ends the pins of a member that goes by any of the names, and closes their streams.
-func (t *Table) EndAll(names []string) {
+// EndAll ends the pins of a member that goes by any of the names, and closes their streams. It counts those that were live.
+func (t *Table) EndAll(names []string) (ended int) {
+	now := t.Now()
 	for i := range t.shards {
 		s := &t.shards[i]
 		s.each(func(i int32) {
 			if e := &s.entries[i]; slices.Contains(names, e.member.String()) {
+				if e.live() {
+					s.noteMove(e, Cleared, now)
+					ended++
+				}
 				t.noteChange(s, e.digest, e.member)
 				s.end(i)
 			}
 		})
 	}
+	return ended
 }
 
 // Peek returns a key's pin and the time that it has left, and changes nothing.

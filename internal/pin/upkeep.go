@@ -27,7 +27,7 @@ func (t *Table) sweepBatch(s *shard) (more bool) {
 	now, expired := t.Now(), 0
 	for list := range classes {
 		for front := s.entries[list].next; front != list && s.entries[front].used+t.idle.Load() <= now; front = s.entries[list].next {
-			s.forget(front)
+			s.forget(front, Lapsed, now)
 			t.Expired.Add(1)
 			if expired++; expired == batch {
 				return true
@@ -43,7 +43,8 @@ func (t *Table) sweepBatch(s *shard) (more bool) {
 }
 
 // forget removes a pin without telling the store, where it lapses by itself.
-func (s *shard) forget(i int32) {
+func (s *shard) forget(i int32, cause Cause, now int64) {
+	s.noteEnd(&s.entries[i], cause, now)
 	delete(s.unsaved, s.entries[i].digest)
 	s.remove(i)
 }
@@ -91,7 +92,7 @@ func (t *Table) dropFront(s *shard, list int32) bool {
 	if front == list {
 		return false
 	}
-	s.forget(front)
+	s.forget(front, Dropped, t.Now())
 	if list == retired {
 		t.Expired.Add(1)
 	} else {

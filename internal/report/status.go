@@ -69,8 +69,9 @@ type Member struct {
 	FleetPins *int `json:"fleet_pins,omitempty"`
 	// Awaits names the Caddys of the fleet that cannot use the member, and so keep new keys from it.
 	Awaits []string `json:"awaits,omitempty"`
-	// Waiting counts the requests that wait for it under hold.
-	Waiting int `json:"waiting,omitempty"`
+	// WaitedFor is set while it is away and hold has not run out. Waiting counts the requests that wait for it.
+	WaitedFor bool `json:"waited_for,omitempty"`
+	Waiting   int  `json:"waiting,omitempty"`
 	// Prompts is nil for a ring without the prompt source.
 	Prompts *Prompts `json:"prompts,omitempty"`
 }
@@ -206,6 +207,15 @@ type Lookup struct {
 	// Pin is the member that the key is pinned to, and PinLeft how long that lasts without a request.
 	Pin     string  `json:"pin,omitempty"`
 	PinLeft float64 `json:"pin_seconds_left,omitempty"`
+	// Earlier is nil unless this Caddy remembers that the key's pin has left a member.
+	Earlier *Departure `json:"earlier,omitempty"`
+}
+
+// Departure is a pin leaving a member.
+type Departure struct {
+	Upstream string    `json:"upstream"`
+	Time     time.Time `json:"time"`
+	Cause    string    `json:"cause"`
 }
 
 // Drain says how far a drain has come. With a shared store its counts are the fleet's.

@@ -160,7 +160,7 @@ func Remarks(m Member) string {
 	if len(m.Awaits) > 0 {
 		remarks = append(remarks, "awaits "+strings.Join(m.Awaits, ", "))
 	}
-	if m.Waiting > 0 {
+	if m.WaitedFor || m.Waiting > 0 {
 		remarks = append(remarks, fmt.Sprintf("%d requests wait for it", m.Waiting))
 	}
 	if p := m.Prompts; p != nil {
