@@ -54,11 +54,11 @@ const (
 // Scanner reads no further than it is asked to. After an error it finds nothing more.
 type Scanner struct {
 	source Source
-	// rest is what is unread of the piece in hand, and end is the offset at which that piece ends.
-	rest  []byte
-	end   int
-	depth int
-	name  []byte
+	// piece is the part of the text in hand. It begins at the offset start, and its first read bytes have been read.
+	piece       []byte
+	start, read int
+	depth       int
+	name        []byte
 	// escaped has room for the characters of one escape.
 	escaped [8]byte
 	err     error
@@ -74,40 +74,46 @@ func (s *Scanner) Err() error { return s.err }
 type Mark struct{ offset, depth int }
 
 // Mark returns the present place.
-func (s *Scanner) Mark() Mark { return Mark{s.end - len(s.rest), s.depth} }
+func (s *Scanner) Mark() Mark { return Mark{s.start + s.read, s.depth} }
 
 // Seek goes to a place that has been passed.
-func (s *Scanner) Seek(m Mark) { s.rest, s.end, s.depth = nil, m.offset, m.depth }
+func (s *Scanner) Seek(m Mark) { s.piece, s.start, s.read, s.depth = nil, m.offset, 0, m.depth }
 
 func (s *Scanner) fail(err error) {
-	if s.rest = nil; s.err == nil {
+	if s.piece = s.piece[:s.read]; s.err == nil {
 		s.err = err
 	}
 }
 
 // peek returns the next byte, or 0 after an error.
 func (s *Scanner) peek() byte {
-	if len(s.rest) > 0 {
-		return s.rest[0]
+	if s.read < len(s.piece) {
+		return s.piece[s.read]
 	}
 	return s.readOn()
 }
 
 func (s *Scanner) readOn() byte {
 	if s.err == nil {
-		s.rest, s.err = s.source.At(s.end)
-		s.end += len(s.rest)
+		s.start, s.read = s.start+s.read, 0
+		s.piece, s.err = s.source.At(s.start)
 	}
-	if len(s.rest) == 0 {
+	if s.read == len(s.piece) {
 		return 0
 	}
-	return s.rest[0]
+	return s.piece[0]
 }
 
 func (s *Scanner) take() byte {
 	c := s.peek()
-	s.rest = s.rest[min(len(s.rest), 1):]
+	s.read = min(s.read+1, len(s.piece))
 	return c
+}
+
+// give reads so many bytes of the piece in hand, and emits them.
+func (s *Scanner) give(n int, emit func([]byte)) {
+	emit(s.piece[s.read : s.read+n])
+	s.read += n
 }
 
 func (s *Scanner) expect(c byte) {
@@ -120,7 +126,7 @@ func isSpace(c byte) bool { return c == ' ' || c == '\n' || c == '\t' || c == '\
 
 func (s *Scanner) peekPastSpace() byte {
 	for isSpace(s.peek()) {
-		s.rest = s.rest[1:]
+		s.read++
 	}
 	return s.peek()
 }

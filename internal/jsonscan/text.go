@@ -51,17 +51,15 @@ func plainLength(text []byte) (n int) {
 
 func (s *Scanner) readString(emit func([]byte)) {
 	for s.expect('"'); s.err == nil; {
-		plain := plainLength(s.rest)
-		if plain > 0 {
-			emit(s.rest[:plain])
-			s.rest = s.rest[plain:]
+		if plain := plainLength(s.piece[s.read:]); plain > 0 {
+			s.give(plain, emit)
 		}
 		switch c := s.peek(); {
 		case c == '"':
-			s.take()
+			s.read++
 			return
 		case c == '\\':
-			s.take()
+			s.read++
 			s.readEscape(emit)
 		case c < ' ':
 			s.fail(errSyntax)
@@ -121,8 +119,7 @@ func (s *Scanner) accept(some string, emit func([]byte)) bool {
 	if strings.IndexByte(some, s.peek()) < 0 {
 		return false
 	}
-	emit(s.rest[:1])
-	s.take()
+	s.give(1, emit)
 	return true
 }
 
@@ -132,11 +129,10 @@ func (s *Scanner) readDigits(emit func([]byte)) {
 	}
 	for isDigit(s.peek()) {
 		n := 1
-		for n < len(s.rest) && isDigit(s.rest[n]) {
+		for s.read+n < len(s.piece) && isDigit(s.piece[s.read+n]) {
 			n++
 		}
-		emit(s.rest[:n])
-		s.rest = s.rest[n:]
+		s.give(n, emit)
 	}
 }
 
