@@ -85,6 +85,7 @@ func (b *Backend) wakeWaiters() {
 }
 
 func (b *Backend) waitUntil(until time.Time) Wait {
+	b.needUntil(until)
 	if b.changed == nil {
 		b.changed = make(chan struct{})
 	}

@@ -118,14 +118,14 @@ func (p *Pool) Observe(upstreams []balance.Upstream, now time.Time) {
 			continue
 		}
 		b.mu.Lock()
-		if b.listedAt = now; b.noteHealth(h, now) && b.isBack(now) {
+		if b.needUntil(now); b.noteHealth(h, now) && b.isBack(now) {
 			p.Pins.Hasty.Add(1)
 		}
 		b.unlock()
 	}
 	for _, d := range p.Lingering(now) {
 		d.mu.Lock()
-		d.listedAt = now
+		d.needUntil(now)
 		d.mu.Unlock()
 	}
 }

@@ -15,8 +15,8 @@ const (
 	probeTimeout                     = time.Second
 	// A port proxy, as Docker's, accepts a connection for a backend that is down, and then closes it within closeTime.
 	closeTime = 50 * time.Millisecond
-	// Probes end once no pool has listed the member for this long, and no request waits for it.
-	unlistedLimit = 5 * time.Second
+	// Probes end once no pool has listed the member, and no request has waited for it, for this long.
+	unneededLimit = 5 * time.Second
 )
 
 // Dialer connects to one backend.
@@ -39,12 +39,19 @@ func (dial Dialer) accepts() bool {
 type prober struct {
 	probing bool
 	dial    Dialer
-	// probedAt is when the last finished probe began, and listedAt when a pool last had the member.
-	probedAt, listedAt time.Time
+	// probedAt is when the last finished probe began. neededUntil is when a pool last had the member, or the latest wait for it ends.
+	probedAt, neededUntil time.Time
+}
+
+func (p *prober) needUntil(t time.Time) {
+	if t.After(p.neededUntil) {
+		p.neededUntil = t
+	}
 }
 
 func (b *Backend) startProbing(dial Dialer, hold time.Duration, now time.Time) {
-	if b.dial, b.listedAt = dial, now; !b.probing {
+	b.needUntil(now)
+	if b.dial = dial; !b.probing {
 		b.probing = true
 		go func() {
 			for pause, again := time.Duration(0), true; again; pause, again = b.probe(hold) {
@@ -62,7 +69,7 @@ func (b *Backend) probe(hold time.Duration) (pause time.Duration, again bool) {
 
 	b.mu.Lock()
 	defer b.unlock()
-	refusing, forgotten := !b.refusingSince.IsZero(), time.Since(b.listedAt) > unlistedLimit && b.waiting.Load() == 0
+	refusing, forgotten := !b.refusingSince.IsZero(), time.Since(b.neededUntil) > unneededLimit
 	switch b.probedAt = start; {
 	case accepts || forgotten:
 		if refusing {

@@ -196,6 +196,19 @@ func TestLingeringEndsForGoodOnceTheAddressHasRefusedForHold(t *testing.T) {
 	})
 }
 
+func TestAnOutageIsRememberedByARequestThatWakesLate(t *testing.T) {
+	withSite(t, Options{Hold: hold}, func(t *testing.T, s *site) {
+		home, _ := s.users(1)
+		home.refuses.Store(true)
+		home.backend.failed(Failure{Refused: true, Dial: home.dial}, hold)
+		home.backend.judge(s.pool, Healthy, time.Time{}).wait.Block(t.Context(), nil)
+		time.Sleep(2 * slowProbeInterval)
+		if v := home.backend.judge(s.pool, Healthy, time.Time{}); v.lost != Refused {
+			t.Errorf("the verdict is %+v", v)
+		}
+	})
+}
+
 func TestRequestsThatMoveAtOnceGoToOneMemberAndTheOldStreamsClose(t *testing.T) {
 	withSite(t, Options{}, func(t *testing.T, s *site) {
 		home, keys := s.users(1)
