@@ -45,6 +45,8 @@ func TestQuestionsOnADocumentGoWhereItIsCached(t *testing.T) {
 	wantIn(t, p.metrics(), `member_queued_bytes{ring="sessions",upstream="`+a[0]+`"} 0`, "member_cached_bytes_total", `outcome="cached"`)
 
 	backends.backends[0].Kill()
+	// Caddy does not retry a POST that it has begun on a kept-alive connection to the dead backend. A reload drops those.
+	p.reload(site)
 	moved := ask()
 	wantOnlyMoved(t, before, moved, a[0])
 	must(t, backends.backends[0].Start())
