@@ -147,16 +147,14 @@ func (p *Pins) keep() {
 		}
 		c = next
 		news, state, err := p.exchange(store, c, inherited)
-		// Requests may be waiting, so this comes before the log.
 		overdue.Stop()
-		p.markLoaded()
+		p.report(c, state, err)
 		if news.Damage != nil {
 			c.Log.Warn("pin file was damaged", zap.Error(news.Damage))
 		}
 		if news.Lost {
 			c.Log.Warn("pin store has lost data; refilling it", zap.String("store", c.Store))
 		}
-		p.report(c, state, err)
 		p.Sweep()
 		if c.Fewest {
 			p.countForPlacement()
@@ -217,11 +215,14 @@ func (p *Pins) exchange(store pin.Store, c *Config, inherited bool) (news pin.Ne
 	return news, state, err
 }
 
+// report lets go of those who wait for the store's first answer: after status has it, and before the log, which may be slow.
 func (p *Pins) report(c *Config, state report.Store, err error) {
 	if err != nil {
 		state.Error = err.Error()
 	}
-	switch wasAway := p.state.Swap(&state).Error != ""; {
+	wasAway := p.state.Swap(&state).Error != ""
+	p.markLoaded()
+	switch {
 	case err != nil && !wasAway:
 		c.Log.Error("pin store is away; keeping pins in memory meanwhile", zap.String("store", state.Kind), zap.Error(err))
 	case err == nil && wasAway:

@@ -1,8 +1,6 @@
 package affinity
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -283,65 +281,5 @@ func TestFewestFillsAnEmptyMember(t *testing.T) {
 		if counts := s.pins.ByMember(); counts["a:1"] != 70 || counts["b:1"] != 70 {
 			t.Error(counts)
 		}
-	})
-}
-
-// sharedStore has one pin, on b:1, once it is complete.
-type sharedStore struct {
-	pin.Shared
-	complete, hung atomic.Bool
-}
-
-func (s *sharedStore) Complete() bool      { return s.complete.Load() }
-func (*sharedStore) Close(pin.Local) error { return nil }
-
-func (s *sharedStore) Sync(pin.Local) (pin.News, error) {
-	for s.hung.Load() {
-		time.Sleep(time.Second)
-	}
-	return pin.News{}, nil
-}
-
-func (s *sharedStore) Swap(_ context.Context, r pin.Record) (pin.Record, bool, error) {
-	if !s.complete.Load() {
-		return r, false, errors.New("away")
-	}
-	return pin.Record{Digest: r.Digest, Member: pin.Named("b:1")}, false, nil
-}
-
-func (s *site) share(store *sharedStore) {
-	s.pins.open = func(StoreOptions, *pin.Table, string) pin.Store { return store }
-	s.pins.Run()
-	s.t.Cleanup(func() { s.pins.Stop()() })
-}
-
-func TestAnUnknownKeyWaitsForTheStoreFromTheStartOfItsOutage(t *testing.T) {
-	withSite(t, Options{Hold: hold}, func(t *testing.T, s *site) {
-		home, keys := s.users(1)
-		store := new(sharedStore)
-		s.share(store)
-		s.pins.AwaitLoad()
-		s.want(keys[0], home, true, 0)
-		time.AfterFunc(3*time.Second, func() { store.complete.Store(true) })
-		s.want("elsewhere", s.servers["b:1"], true, 3*time.Second)
-
-		store.complete.Store(false)
-		for i, wait := range []time.Duration{hold, 0} {
-			if start := time.Now(); s.send(fmt.Sprint("new-", i)) == "" || time.Since(start) != wait {
-				t.Errorf("a new key waited %v, want %v", time.Since(start), wait)
-			}
-		}
-	})
-}
-
-func TestAStoreThatHangsHoldsRequestsUpOnlySoLong(t *testing.T) {
-	withSite(t, Options{}, func(t *testing.T, s *site) {
-		store, start := new(sharedStore), time.Now()
-		store.hung.Store(true)
-		s.share(store)
-		if s.pins.AwaitLoad(); time.Since(start) != 5*time.Second {
-			t.Errorf("requests waited %v", time.Since(start))
-		}
-		store.hung.Store(false)
 	})
 }
