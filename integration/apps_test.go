@@ -219,8 +219,10 @@ func liveThroughChanges(t *testing.T, app, way string, recipe func(upstreams []s
 	if joined := u.join("the time after it", 30); joined.uses(a[0]) {
 		t.Errorf("the drain is forgotten: %v", joined.counts())
 	}
+	// The newcomer is due most of the pins by its weight, and nobody was moved to it, so that warning is true.
+	ofCrowding := func(warning string) bool { return strings.HasPrefix(warning, crowded) }
 	for _, p := range caddys {
-		if warnings := p.status().Warnings; warnings != nil {
+		if warnings := slices.DeleteFunc(p.status().Warnings, ofCrowding); len(warnings) > 0 {
 			t.Errorf("warnings %q", warnings)
 		}
 	}

@@ -131,6 +131,8 @@ func TestAPinIsUnconfirmedUntilTheStoreHasAnswered(t *testing.T) {
 	p.wantPin("made", "X-Key", "bob")
 }
 
+const crowded = "an upstream has over twice its share of pins: "
+
 func TestPinsOnABackupOrCrowdedOnOneMemberAreWarnedOf(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 4)
@@ -148,7 +150,7 @@ func TestPinsOnABackupOrCrowdedOnOneMemberAreWarnedOf(t *testing.T) {
 	})
 
 	p.reload(ringOf(a, "pin", ""))
-	p.awaitWarning("one upstream has over twice its share of pins: "+a[0], "place fewest")
+	p.awaitWarning(crowded+a[0], "place fewest")
 	p.reload(ringOf(a, "pin {\nplace fewest\n}", ""))
 	p.place(130)
 	fleet{p}.await("the remedy has worked", func(status report.Status) bool { return !strings.Contains(fmt.Sprint(status.Warnings), "twice") })

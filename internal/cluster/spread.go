@@ -38,7 +38,7 @@ func (c *Cluster) checkSpread(r *Revision, now time.Time) {
 	if r.pins != nil && r.Pin.Fewest {
 		remedy = "new users go to the others"
 	}
-	c.warn(r, unevenPins, crowded != nil, fmt.Sprintf("one upstream has over twice its share of pins: %s; %s. "+
+	c.warn(r, unevenPins, crowded != nil, fmt.Sprintf("an upstream has over twice its share of pins: %s; %s. "+
 		`To move its users at the cost of their sessions, run "caddy ring drain ADDR --now" and then undrain it`, placement.Summary(crowded), remedy))
 }
 
