@@ -14,9 +14,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"github.com/dustin/go-humanize"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 // usages has the arguments of the options that take a fixed number of them.
@@ -136,7 +136,8 @@ func (s *Selection) setOption(option string, args []string) (err error) {
 			s.Headroom, err = parseInt(args[0])
 		}
 	case "backup":
-		if s.Backup = append(s.Backup, args...); len(args) == 0 {
+		s.Backup = append(s.Backup, args...)
+		if len(args) == 0 {
 			err = errors.New(`needs an upstream, as in "backup standby:8080"`)
 		}
 	case "max_body":
@@ -160,7 +161,8 @@ func (s *Selection) setOption(option string, args []string) (err error) {
 	case "layout":
 		s.Layout = strings.ToLower(strings.TrimSpace(args[0]))
 	case "secret":
-		if s.Secret = args[0]; s.Secret == "" {
+		s.Secret = args[0]
+		if s.Secret == "" {
 			err = errors.New("is empty; give a long random text, or remove the line")
 		}
 	case "log_keys":
@@ -173,7 +175,7 @@ func (s *Selection) addKey(args []string) error {
 	if len(args) == 0 {
 		return errors.New(`needs a source, as in "key header X-User"`)
 	}
-	source, err := key.Parse(args[0], args[1:])
+	source, err := source.Parse(args[0], args[1:])
 	s.Key = append(s.Key, KeySource(source))
 	return err
 }

@@ -6,6 +6,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 )
 
 // Caddy fills in these defaults only after the policy is provisioned.
@@ -24,17 +26,15 @@ func activeChecks(parent *reverseproxy.Handler) *reverseproxy.ActiveHealthChecks
 	return nil
 }
 
-// judgingTimes returns how long a new config's active checks may need to judge
-// a backend, and how long its passive checks remember a failure.
-func judgingTimes(parent *reverseproxy.Handler) (active, passive time.Duration) {
+func checksOf(parent *reverseproxy.Handler) (c backend.Checks) {
 	if checks := activeChecks(parent); checks != nil && parent.DynamicUpstreamsRaw == nil {
 		// A new config takes every backend for healthy. After this many probes it has seen either health_fails bad ones or health_passes good ones.
 		probes := max(checks.Fails, 1) + max(checks.Passes, 1) - 1
 		lastProbe := caddy.Duration(probes-1) * cmp.Or(checks.Interval, defaultProbeInterval)
-		active = time.Duration(lastProbe+cmp.Or(checks.Timeout, defaultProbeTimeout)) + verdictMargin
+		c.Window = time.Duration(lastProbe+cmp.Or(checks.Timeout, defaultProbeTimeout)) + verdictMargin
 	}
-	if checks := parent.HealthChecks; checks != nil && checks.Passive != nil {
-		passive = time.Duration(checks.Passive.FailDuration)
+	if checks := parent.HealthChecks; checks != nil && checks.Passive != nil && checks.Passive.FailDuration > 0 {
+		c.FailDuration, c.MaxFails = time.Duration(checks.Passive.FailDuration), max(checks.Passive.MaxFails, 1)
 	}
-	return active, passive
+	return c
 }

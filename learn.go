@@ -14,8 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/learn"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 // learner pins an id that a backend issues to that backend, before the client can see it.
@@ -30,7 +29,7 @@ type learner struct {
 	// A regular expression whose first group is the id. `body` needs one, and `header` may have one.
 	Regexp string `json:"regexp,omitempty"`
 
-	rule       *learn.Rule
+	rule       *source.Rule
 	generation *generation
 }
 
@@ -50,12 +49,12 @@ func parseLearner(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
 		fields = slices.Delete(fields, 1, 2)
 	}
 	if len(args) > len(fields) || h.NextBlock(0) {
-		return nil, h.Errf("ring_learn: too many arguments; %s, and quote a regexp with spaces", learn.Usage)
+		return nil, h.Errf("ring_learn: too many arguments; %s, and quote a regexp with spaces", source.RuleUsage)
 	}
 	for i, arg := range args {
 		*fields[i] = arg
 	}
-	if _, err := learn.Parse(l.Source, l.Name, l.Regexp); err != nil {
+	if _, err := source.ParseRule(l.Source, l.Name, l.Regexp); err != nil {
 		return nil, h.Errf("ring_learn: %w", err)
 	}
 	l.Source = strings.ToLower(strings.TrimSpace(l.Source))
@@ -64,7 +63,7 @@ func parseLearner(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
 
 // Provision refuses a config in which the handler would have nothing to do.
 func (l *learner) Provision(ctx caddy.Context) (err error) {
-	if l.rule, err = learn.Parse(l.Source, l.Name, l.Regexp); err != nil {
+	if l.rule, err = source.ParseRule(l.Source, l.Name, l.Regexp); err != nil {
 		return err
 	}
 	if l.generation, err = generationOf(ctx); err != nil {
@@ -72,7 +71,8 @@ func (l *learner) Provision(ctx caddy.Context) (err error) {
 	}
 	g, scopes := l.generation, scopesOf(ctx)
 	g.learnedIn[scopes[len(scopes)-1]] = true
-	if g.servesLearners = g.servesLearners || awaitsRing(ctx); !g.servesLearners {
+	g.servesLearners = g.servesLearners || awaitsRing(ctx)
+	if !g.servesLearners {
 		return errors.New(`there is no ring with pins to learn for, nor one that reads bodies; add "pin" to the block of lb_policy consistent_ring, or remove ring_learn`)
 	}
 	return nil
@@ -81,7 +81,7 @@ func (l *learner) Provision(ctx caddy.Context) (err error) {
 func (s *Selection) servesLearners() bool {
 	// Options that are wrong get their own error.
 	sources, err := s.sources()
-	return err != nil || s.Pin != nil || slices.ContainsFunc(sources, func(source key.Source) bool { return source.IsSession() || source.InBody() })
+	return err != nil || s.Pin != nil || slices.ContainsFunc(sources, func(source source.Source) bool { return source.IsSession() || source.InBody() })
 }
 
 // hasRingForLearners looks through handlers in JSON.
@@ -134,32 +134,32 @@ func (l *learner) Cleanup() error {
 	return l.generation.leave()
 }
 
-// frontVar is the request variable that holds a front.
-const frontVar = "consistent_ring.front"
+// learnersVar is the request variable that holds the learners.
+const learnersVar = "consistent_ring.learners"
 
-// front has the ring_learn handlers that a request has passed.
-type front struct {
+// learners has the ring_learn handlers that a request has passed.
+type learners struct {
 	// request is the one that handle_errors will get.
-	request  *http.Request
-	learners []*headerReader
+	request *http.Request
+	readers []*headerReader
 }
 
 // String keeps the request out of anything that prints its variables.
-func (*front) String() string { return "ring_learn" }
+func (*learners) String() string { return "ring_learn" }
 
-func frontOf(ctx context.Context) *front {
-	f, _ := caddyhttp.GetVar(ctx, frontVar).(*front)
+func learnersOf(ctx context.Context) *learners {
+	f, _ := caddyhttp.GetVar(ctx, learnersVar).(*learners)
 	return f
 }
 
 func (l *learner) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	f := frontOf(r.Context())
+	f := learnersOf(r.Context())
 	if f == nil {
-		f = &front{request: r}
-		caddyhttp.SetVar(r.Context(), frontVar, f)
+		f = &learners{request: r}
+		caddyhttp.SetVar(r.Context(), learnersVar, f)
 	}
 	reader := &headerReader{ResponseWriterWrapper: caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, rule: l.rule, request: r}
-	f.learners = append(f.learners, reader)
+	f.readers = append(f.readers, reader)
 	err := next.ServeHTTP(reader, r)
 	reader.returned = true
 	return err
@@ -168,7 +168,7 @@ func (l *learner) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 // headerReader learns from an answer's header as the client will get it, and changes nothing.
 type headerReader struct {
 	caddyhttp.ResponseWriterWrapper
-	rule           *learn.Rule
+	rule           *source.Rule
 	request        *http.Request
 	read, returned bool
 }
@@ -190,9 +190,9 @@ func (h *headerReader) readHeader(status int) {
 		return
 	}
 	h.read = true
-	for a := range latestAttempts(h.request.Context(), answered) {
-		if a.policy.learning != nil {
-			a.lesson(status, h.Header()).ReadHeader(h.rule)
+	for e := range latestExchange(h.request.Context()).rings {
+		if e.responded && e.Learns() {
+			e.idsIn(status, h.Header()).ReadHeader(h.rule)
 		}
 	}
 }

@@ -5,7 +5,6 @@ package consistentring
 import (
 	"encoding/json"
 	"fmt"
-	"slices"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
@@ -16,10 +15,9 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cli"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/learn"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 func init() {
@@ -91,17 +89,17 @@ type Selection struct {
 	// Signs the cookie of the `browser` source. It may be an `{env.*}` placeholder.
 	Secret string `json:"secret,omitempty"`
 
-	keys key.Chain
-	// learning is nil for a ring without pins.
-	learning *learn.Ring
+	keys source.Chain
+	// learner is nil for a ring without pins.
+	learner *source.Learner
 	// These describe the proxy that the policy is in.
 	buffersBodies, holdsWithoutRetries bool
 	// fallback is nil unless one is configured.
 	fallback   reverseproxy.Selector
 	generation *generation
 	revision   *cluster.Revision
-	// nested is set for a ring that is another ring's fallback.
-	nested bool
+	// proxy is nil for a policy that is provisioned outside one.
+	proxy *proxy
 
 	// listed is the handler's own list of upstreams.
 	listed reverseproxy.UpstreamPool
@@ -145,7 +143,8 @@ func (s *Selection) UnmarshalJSON(text []byte) error {
 	if err := caddy.StrictUnmarshalJSON(text, &fields); err != nil || fields.Headroom == nil {
 		return err
 	}
-	if s.Headroom = nil; !isWord(string(fields.Headroom), "auto") && json.Unmarshal(fields.Headroom, &s.Headroom) != nil {
+	s.Headroom = nil
+	if !isWord(string(fields.Headroom), "auto") && json.Unmarshal(fields.Headroom, &s.Headroom) != nil {
 		return fmt.Errorf(`headroom: %s is not a whole number; use one, or "auto"`, fields.Headroom)
 	}
 	return nil
@@ -187,7 +186,7 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 		if err := expandPin(definition.Pin); err != nil {
 			return err
 		}
-		s.learning = learn.For(s.keys.Sources, func(finding learn.Finding) { s.revision.Note(signs[finding]) })
+		s.learner = source.NewLearner(s.keys.Sources, func(finding source.Finding) { s.revision.Note(warningsOfLearning[finding]) })
 	}
 	if s.generation, err = generationOf(ctx); err != nil {
 		return err
@@ -201,10 +200,6 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 		s.describeServer(server, &definition)
 		s.cautionOfCutBodies(ctx, server, &definition)
 	}
-	s.nested = slices.ContainsFunc(ctx.Modules(), func(m caddy.Module) bool {
-		outer, isRing := m.(*Selection)
-		return isRing && outer != s
-	})
 	if s.FallbackRaw != nil {
 		module, err := ctx.LoadModule(s, "FallbackRaw")
 		if err != nil {
@@ -219,10 +214,10 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *cluster.Definition) error {
 	retries := parent.LoadBalancing.Retries > 0 || parent.LoadBalancing.TryDuration > 0
 	s.buffersBodies, s.holdsWithoutRetries = parent.RequestBuffers != 0, d.Pin != nil && d.Pin.Hold > 0 && !retries
-	if d.Pin == nil && !d.Prompts {
-		return nil
-	}
-	return watchTransport(ctx, parent)
+	var err error
+	s.proxy, err = wrapTransport(ctx, parent)
+	d.Dialer = s.proxy.dialer
+	return err
 }
 
 // define checks the options against the parent's pool. The parent may be nil.
@@ -231,9 +226,9 @@ func (s *Selection) define(parent *reverseproxy.Handler) (cluster.Definition, er
 	if err != nil {
 		return definition, err
 	}
-	s.keys = key.Compile(sources, key.Options{Verbatim: definition.Placement.Layout != "native", MaxBody: s.maxBody()})
+	s.keys = source.Compile(sources, source.Options{Verbatim: definition.Placement.Layout != "native", MaxBody: s.maxBody()})
 	definition.NoKeyCause, definition.OneKeyCause = s.keys.NoKeyCause(), s.keys.OneKeyCause()
-	definition.CookiesOnly, definition.Prompts = len(sources) == 1 && s.keys.Browser == 0, s.keys.Prompt != key.NoSource
+	definition.CookiesOnly, definition.Prompts = len(sources) == 1 && s.keys.Browser == 0, s.keys.Prompt != source.NoSource
 	err = s.describePool(parent, &definition)
 	return definition, err
 }

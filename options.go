@@ -14,9 +14,10 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -28,7 +29,7 @@ const (
 )
 
 // compile checks every option as far as that takes no pool, and fills in the defaults.
-func (s *Selection) compile() (d cluster.Definition, sources []key.Source, err error) {
+func (s *Selection) compile() (d cluster.Definition, sources []source.Source, err error) {
 	d.Name, d.LogKeys, d.Rule = strings.TrimSpace(s.Name), s.LogKeys, balance.DefaultRule()
 	d.Rule.AutoHeadroom = s.Headroom == nil
 	d.Placement.Layout = cmp.Or(strings.ToLower(strings.TrimSpace(s.Layout)), "native")
@@ -47,7 +48,7 @@ func (s *Selection) compile() (d cluster.Definition, sources []key.Source, err e
 	d.Placement.Weight, failures[7] = byUpstream("weight", s.Weight, cleanWeight)
 	d.Placement.Identity, failures[8] = byUpstream("identity", s.Identity, cleanText)
 	d.Placement.Backup, failures[9] = backups(s.Backup)
-	_, failures[10] = inRange("max_body", s.MaxBody, 0, 1, key.BodyMemory/2)
+	_, failures[10] = inRange("max_body", s.MaxBody, 0, 1, body.Memory/2)
 	d.Pin, failures[11] = s.pinOptions(sources, d.Rule.Replicas)
 	if err := cmp.Or(failures[:]...); err != nil {
 		return d, nil, err
@@ -59,19 +60,19 @@ func (s *Selection) compile() (d cluster.Definition, sources []key.Source, err e
 	return d, sources, d.Placement.Check()
 }
 
-func (s *Selection) sources() (sources []key.Source, err error) {
+func (s *Selection) sources() (sources []source.Source, err error) {
 	if len(s.Key) == 0 {
-		return []key.Source{{Source: "uri"}}, nil
+		return []source.Source{{Source: "uri"}}, nil
 	}
 	for _, configured := range s.Key {
-		source, err := key.Source(configured).Clean()
+		clean, err := source.Source(configured).Clean()
 		if err != nil {
 			return nil, &placement.OptionError{Option: "key", Err: err}
 		}
-		if slices.ContainsFunc(sources, func(earlier key.Source) bool { return earlier.String() == source.String() }) {
-			return nil, placement.Refuse("key", "%q is repeated; keep one", source)
+		if slices.ContainsFunc(sources, func(earlier source.Source) bool { return earlier.String() == clean.String() }) {
+			return nil, placement.Refuse("key", "%q is repeated; keep one", clean)
 		}
-		sources = append(sources, source)
+		sources = append(sources, clean)
 	}
 	return sources, nil
 }

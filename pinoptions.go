@@ -13,10 +13,10 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 const (
@@ -78,7 +78,8 @@ func (p *Pin) UnmarshalJSON(text []byte) error {
 	}
 	hold, badHold := durationOrOff("hold", fields.Hold)
 	linger, badLinger := durationOrOff("linger", fields.Linger)
-	if p.Linger = caddy.Duration(linger); fields.Hold != nil && string(fields.Hold) != "null" {
+	p.Linger = caddy.Duration(linger)
+	if fields.Hold != nil && string(fields.Hold) != "null" {
 		p.Hold = new(caddy.Duration(hold))
 	}
 	return cmp.Or(badHold, badLinger)
@@ -87,8 +88,8 @@ func (p *Pin) UnmarshalJSON(text []byte) error {
 var notInCookieName = regexp.MustCompile(`[^\w.-]`)
 
 // pinOptions returns nil for a ring without pins.
-func (s *Selection) pinOptions(sources []key.Source, replicas int) (*affinity.Options, error) {
-	o, p := &affinity.Options{Idle: defaultIdle, Secret: s.Secret}, cmp.Or(s.Pin, new(Pin))
+func (s *Selection) pinOptions(sources []source.Source, replicas int) (*keeper.Options, error) {
+	o, p := &keeper.Options{Idle: defaultIdle, Secret: s.Secret}, cmp.Or(s.Pin, new(Pin))
 	for _, source := range sources {
 		if source.IsSession() {
 			o.Hold = sessionHold
@@ -104,7 +105,7 @@ func (s *Selection) pinOptions(sources []key.Source, replicas int) (*affinity.Op
 	if s.Secret != "" && o.Cookie == "" {
 		return nil, placement.Refuse("secret", "signs the cookie of the browser source, which the ring does not have; add that, or remove secret")
 	}
-	if s.Pin == nil && !slices.ContainsFunc(sources, key.Source.IsSession) {
+	if s.Pin == nil && !slices.ContainsFunc(sources, source.Source.IsSession) {
 		return nil, nil
 	}
 	var err error
@@ -122,7 +123,7 @@ func (s *Selection) pinOptions(sources []key.Source, replicas int) (*affinity.Op
 	return o, nil
 }
 
-func (p *Pin) applyRules(o *affinity.Options) (err error) {
+func (p *Pin) applyRules(o *keeper.Options) (err error) {
 	place := strings.ToLower(strings.TrimSpace(p.Place))
 	o.Idle, o.Linger, o.Strict, o.Fewest = cmp.Or(time.Duration(p.Idle), o.Idle), time.Duration(p.Linger), p.Strict, place == "fewest"
 	if p.Hold != nil {
@@ -142,7 +143,7 @@ func (p *Pin) applyRules(o *affinity.Options) (err error) {
 	return err
 }
 
-func (p *Pin) applyStore(o *affinity.StoreOptions) error {
+func (p *Pin) applyStore(o *keeper.StoreOptions) error {
 	o.Store, o.Folder, o.URL = cmp.Or(strings.ToLower(strings.TrimSpace(p.Store)), "file"), strings.TrimSpace(p.Folder), strings.TrimSpace(p.URL)
 	o.CA, o.Certificate, o.Key = p.TLSCA, p.TLSClient[0], p.TLSClient[1]
 	switch {
@@ -158,7 +159,7 @@ func (p *Pin) applyStore(o *affinity.StoreOptions) error {
 }
 
 // expandPin fills in what depends on the process that will use the pins.
-func expandPin(o *affinity.Options) error {
+func expandPin(o *keeper.Options) error {
 	for _, text := range [...]*string{&o.Folder, &o.URL, &o.CA, &o.Certificate, &o.Key} {
 		expanded, err := caddy.NewReplacer().ReplaceOrErr(*text, true, false)
 		if err != nil {

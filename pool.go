@@ -39,15 +39,13 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Defini
 	}
 	// The signature covers what decides where a ring sends requests, and nothing else of the handler.
 	d.Signature = digest(d.Placement, d.Rule, d.LogKeys, d.Pin, s.MaxBody, s.FallbackRaw, parent.Upstreams, parent.DynamicUpstreamsRaw, parent.HealthChecks, parent.CBRaw)
-	d.ActiveVerdict, d.FailDuration = judgingTimes(parent)
-	if d.FailDuration > 0 {
-		d.MaxFails = max(parent.HealthChecks.Passive.MaxFails, 1)
-	}
+	d.Checks = checksOf(parent)
 	s.listed = parent.Upstreams
 	if parent.DynamicUpstreamsRaw != nil {
 		s.scope = requestPlaceholders(parent.DynamicUpstreamsRaw)
 		d.Scope, d.Source = strings.Join(s.scope, " "), digest(parent.DynamicUpstreamsRaw)
-		if d.Refresh, d.Grace = sourceTimes(parent.DynamicUpstreamsRaw); activeChecks(parent) != nil {
+		d.Refresh, d.Grace = sourceTimes(parent.DynamicUpstreamsRaw)
+		if activeChecks(parent) != nil {
 			d.Cautions = append(d.Cautions, "active health checks do not cover dynamic upstreams; use fail_duration and lb_retries for them")
 		}
 		return d.Placement.CheckDynamic()
@@ -80,7 +78,8 @@ func sourceTimes(raw json.RawMessage) (refresh, grace time.Duration) {
 		Sources []json.RawMessage `json:"sources"`
 	}
 	// Caddy refuses a source that this cannot read.
-	if _ = json.Unmarshal(raw, &source); source.Sources == nil {
+	_ = json.Unmarshal(raw, &source)
+	if source.Sources == nil {
 		return cmp.Or(time.Duration(source.Refresh), time.Minute), time.Duration(source.Grace)
 	}
 	for _, inner := range source.Sources {
@@ -134,19 +133,19 @@ func (s *Selection) poolID(pool reverseproxy.UpstreamPool, r *http.Request) stri
 	}
 }
 
-// view returns the members behind a pool, or nil if none is known, and the pool to choose from.
-func (s *Selection) view(pool reverseproxy.UpstreamPool, r *http.Request) (*cluster.View, reverseproxy.UpstreamPool) {
-	if s.revision.Static != nil && s.isListed(pool) {
-		return s.revision.Listed(), pool
+// view returns the backends behind a pool, or nil if none is known. It may fill an empty pool with the last known ones.
+func (s *Selection) view(pool *reverseproxy.UpstreamPool, r *http.Request) *cluster.View {
+	if s.revision.Static != nil && s.isListed(*pool) {
+		return s.revision.Listed()
 	}
 	// A client that hangs up cuts the lookup short, and Caddy hands over what is left of the pool.
-	id, trusted := s.poolID(pool, r), r.Context().Err() == nil
-	if len(pool) == 0 && trusted {
+	id, trusted := s.poolID(*pool, r), r.Context().Err() == nil
+	if len(*pool) == 0 && trusted {
 		for _, known := range s.revision.LastKnown(id) {
 			if upstream, ok := known.(*reverseproxy.Upstream); ok {
-				pool, trusted = append(pool, upstream), false
+				*pool, trusted = append(*pool, upstream), false
 			}
 		}
 	}
-	return cluster.ViewOf(s.revision, id, pool, trusted), pool
+	return cluster.ViewOf(s.revision, id, *pool, trusted)
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 // describeServer adds what the server that is being provisioned says about a ring.
@@ -53,7 +53,7 @@ func scopesOf(ctx caddy.Context) []scope {
 // cautionOfCutBodies is for a body that the ring has begun to read, and that a proxy for errors would then get only the rest of.
 func (s *Selection) cautionOfCutBodies(ctx caddy.Context, server *caddyhttp.Server, d *cluster.Definition) {
 	inErrorRoutes := !d.InNamedRoute && !slices.ContainsFunc(server.Routes, isUnprovisioned)
-	if inErrorRoutes || !slices.ContainsFunc(s.keys.Sources, key.Source.InBody) {
+	if inErrorRoutes || !slices.ContainsFunc(s.keys.Sources, source.Source.InBody) {
 		return
 	}
 	exposed, covered := false, d.InNamedRoute && len(s.generation.learnedIn) > 0

@@ -1,106 +1,76 @@
 package consistentring
 
 import (
-	"errors"
 	"net/http"
-	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/learn"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
-// session is what a ring with pins reads of a request besides its key.
-type session struct {
-	// sent is the header without the edits of header_up, for which Caddy gives the request a new map.
-	sent   http.Header
-	writer http.ResponseWriter
-	// others has the further keys that the request carries, and rules says where its answer may have an id.
-	others []string
-	rules  []*learn.Rule
-
-	// cookie has no id unless the ring has the browser source.
-	cookie              affinity.Cookie
-	lacksCookie, secure bool
+// noteKeys counts the key's source, renews the request's other keys, and tells the learner what became of its own.
+func (e *exchange) noteKeys() {
+	s := e.policy
+	if e.key.Source == source.NoSource {
+		return
+	}
+	s.revision.CountSource(e.key.Source)
+	if !e.Learns() {
+		return
+	}
+	for _, other := range s.keys.Others(e.request, e.key) {
+		e.Renew(other)
+	}
+	if e.Fresh {
+		s.learner.Unknown(e.request, e.header, e.key.Source)
+	} else if e.Issued() {
+		s.learner.Returned(e.key.Text)
+	}
 }
 
-// read finds the key of a request's first attempt. unread is the limit that kept its body from being searched.
-func (a *attempt) read(w http.ResponseWriter) (unread error) {
-	s, r := a.policy, a.request
-	if s.learning == nil {
-		a.key = s.keys.Find(r, "")
-	} else {
-		a.readSession(w)
-	}
-	body, unread := key.ReadAhead(r)
-	// Caddy gives a proxy in handle_errors the request that ring_learn has, whose body would now lack its start.
-	if body != nil && !s.buffersBodies {
-		if f := frontOf(r.Context()); f != nil {
-			f.request.Body = body
+// learnFrom is called with a response that the client has yet to get any of.
+func (e *exchange) learnFrom(response *http.Response) {
+	ids := e.idsIn(response.StatusCode, response.Header)
+	read := func(rule *source.Rule) {
+		ids.ReadHeader(rule)
+		if rule.InBody() && response.StatusCode != http.StatusSwitchingProtocols {
+			response.Body = ids.ReadBody(rule, response.Body, response.ContentLength)
 		}
 	}
-	return unread
-}
-
-// countKey comes after the routing, which ties the config to its ring.
-func (a *attempt) countKey(unread error) {
-	revision := a.policy.revision
-	if errors.Is(unread, key.ErrNoMemory) {
-		revision.Note(cluster.NoMemory)
-	} else if unread != nil {
-		revision.Note(cluster.TooDeep)
-	}
-	if a.key.Source != key.NoSource {
-		revision.CountSource(a.key.Source)
-	}
-	if a.visit != nil && a.session != nil {
-		a.visit.WithPins(a.noteKeys)
-	}
-}
-
-func (a *attempt) readSession(w http.ResponseWriter) {
-	s, r := a.policy, a.request
-	found := &session{sent: r.Header, writer: w, rules: s.learning.RulesFor(r)}
-	browser := s.revision.Browser()
-	if browser != nil {
-		found.cookie = browser.Read(r.Header, time.Now())
-		// Caddy has set X-Forwarded-Proto by now, and has kept the client's only if that is a trusted proxy.
-		found.secure = r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https"
-	}
-	a.session, a.key = found, s.keys.Find(r, found.cookie.ID)
-	if found.lacksCookie = browser != nil && found.cookie.ID == ""; found.lacksCookie {
-		found.cookie = affinity.Newcomer()
-		if a.key.Source == key.NoSource {
-			a.key.Text, a.key.Source = found.cookie.ID, s.keys.Browser
-			return
+	if response.StatusCode < http.StatusBadRequest {
+		ids.RetireDeleted()
+		for _, rule := range e.rules {
+			read(rule)
 		}
 	}
-	if a.key.Source != key.NoSource {
-		found.others = s.keys.Others(r, a.key)
+	learners := learnersOf(e.Context)
+	if learners == nil {
+		ids.Unseen()
+		return
+	}
+	for _, l := range learners.readers {
+		// A body is read here, before encode can compress it. A header is read as the client gets it, unless ring_learn has returned, as for handle_errors.
+		if l.rule.InBody() || l.returned {
+			read(l.rule)
+		}
 	}
 }
 
-func (a *attempt) basis() cluster.Basis {
-	switch a.key.Source {
-	case key.NoSource:
-		return cluster.ByChance
-	case a.policy.keys.Browser:
-		return cluster.ByCookie
-	case a.policy.keys.Prompt:
-		return cluster.ByPrompt
+func (e *exchange) idsIn(status int, header http.Header) *source.Response {
+	return &source.Response{
+		Learner: e.policy.learner, Pins: exchangePins{e}, Request: e.request, Sent: e.header,
+		Key: e.key.Text, Source: e.key.Source, Status: status, Header: header,
 	}
-	return cluster.ByKey
 }
 
-// noteKeys renews the other keys of a request that has been routed, and tells learning what became of its own.
-func (a *attempt) noteKeys(stay *affinity.Stay) {
-	for _, other := range a.session.others {
-		stay.Renew(other)
-	}
-	if stay.Issued {
-		a.policy.learning.Returned(a.key.Text)
-	} else if stay.Fresh {
-		a.policy.learning.Unknown(a.request, a.session.sent, a.key.Source)
-	}
+// exchangePins pins ids to an exchange's backend.
+type exchangePins struct{ *exchange }
+
+func (e exchangePins) Learn(id string, overrule bool) (isNew bool) {
+	return e.Attempt.Learn(id, overrule, e.streamCloser())
+}
+
+// warningsOfLearning turns what learning finds into what the ring warns of.
+var warningsOfLearning = map[source.Finding]cluster.Sign{
+	source.Working: cluster.KeysIssued, source.CompressedBody: cluster.Unreadable, source.NothingToLearn: cluster.NothingToLearn,
+	source.NoLearner: cluster.NoLearner, source.NeverLearned: cluster.NeverLearned, source.NeverReturned: cluster.NeverReturned,
 }

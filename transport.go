@@ -12,74 +12,95 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 )
 
-// watchTransport lets the policy see how each attempt ends, of which Caddy tells it nothing. A client trace
+// proxy is a reverse proxy whose transport is wrapped. All rings of one proxy share it.
+type proxy struct {
+	*reverseproxy.Handler
+	// inner is the transport that the config asks for.
+	inner http.RoundTripper
+}
+
+// wrapTransport lets the policy see how each attempt ends, of which Caddy tells it nothing. A client trace
 // would not do: FastCGI has none, and its hooks run on another goroutine, where no cookie can be set safely.
-func watchTransport(ctx caddy.Context, parent *reverseproxy.Handler) error {
-	switch transport := parent.Transport.(type) {
-	case watchedHTTP, watchedOther:
+func wrapTransport(ctx caddy.Context, parent *reverseproxy.Handler) (*proxy, error) {
+	switch wrapped := parent.Transport.(type) {
+	case watchedHTTP:
+		return wrapped.proxy, nil
+	case watchedOther:
+		return wrapped.proxy, nil
 	case nil:
 		// Caddy would make this once the policy is provisioned.
 		standard := new(reverseproxy.HTTPTransport)
 		if err := standard.Provision(ctx); err != nil {
-			return fmt.Errorf("provisioning default transport: %w", err)
+			return nil, fmt.Errorf("provisioning default transport: %w", err)
 		}
-		parent.Transport = watchedHTTP{standard}
-	case *reverseproxy.HTTPTransport:
-		parent.Transport = watchedHTTP{transport}
-	default:
-		parent.Transport = watchedOther{transport}
+		parent.Transport = standard
 	}
-	return nil
+	p := &proxy{Handler: parent, inner: parent.Transport}
+	if transport, isHTTP := p.inner.(*reverseproxy.HTTPTransport); isHTTP {
+		parent.Transport = watchedHTTP{transport, p}
+	} else {
+		parent.Transport = watchedOther{p.inner, p}
+	}
+	return p, nil
+}
+
+// dialer returns nil if a plain connection to an upstream would say nothing about the backend.
+func (p *proxy) dialer(upstream string) backend.Dialer {
+	address, err := caddy.ParseNetworkAddress(caddy.NewReplacer().ReplaceAll(upstream, ""))
+	if err != nil || requestPlaceholders([]byte(upstream)) != nil {
+		return nil
+	}
+	dial := new(net.Dialer).DialContext
+	transport, isHTTP := p.inner.(*reverseproxy.HTTPTransport)
+	switch {
+	case !isHTTP && caddy.GetModuleID(p.inner) == "http.reverse_proxy.transport.fastcgi":
+	case !isHTTP, slices.Contains(transport.Versions, "3"), isForwarded(transport, address):
+		return nil
+	case transport.ProxyProtocol == "":
+		dial = transport.Transport.DialContext
+	case transport.Resolver != nil:
+		// Only the transport's own dialer knows the resolvers, and with proxy_protocol that needs a client to speak of.
+		return nil
+	}
+	return func(ctx context.Context) (net.Conn, error) {
+		return dial(ctx, address.Network, address.JoinHostPort(0))
+	}
+}
+
+// isForwarded reports whether requests reach an address through a forward proxy.
+func isForwarded(transport *reverseproxy.HTTPTransport, address caddy.NetworkAddress) bool {
+	if transport.Transport.Proxy == nil || address.IsUnixNetwork() {
+		return false
+	}
+	sample := &http.Request{URL: &url.URL{Host: address.JoinHostPort(0)}, Header: http.Header{}}
+	ctx := context.WithValue(context.Background(), caddy.ReplacerCtxKey, caddy.NewReplacer())
+	sample = sample.WithContext(ctx)
+	transport.SetScheme(sample)
+	via, err := transport.Transport.Proxy(sample)
+	return via != nil || err != nil
 }
 
 // watchedHTTP has every method of Caddy's transport, also those that a later Caddy may ask for.
-type watchedHTTP struct{ *reverseproxy.HTTPTransport }
+type watchedHTTP struct {
+	*reverseproxy.HTTPTransport
+	proxy *proxy
+}
 
 func (t watchedHTTP) RoundTrip(r *http.Request) (*http.Response, error) {
-	return roundTrip(t.HTTPTransport, r, func() affinity.Dialer { return t.dialer(r) })
-}
-
-// dialer returns nil if a plain connection would say nothing about the backend.
-func (t watchedHTTP) dialer(r *http.Request) affinity.Dialer {
-	if proxy := t.Transport.Proxy; proxy != nil {
-		if via, err := proxy(r); via != nil || err != nil {
-			return nil
-		}
-	}
-	switch {
-	case slices.Contains(t.Versions, "3"):
-		return nil
-	case t.ProxyProtocol == "":
-		return dialerOf(r, t.Transport.DialContext)
-	case t.Resolver == nil:
-		// The transport's own dialer needs a client to speak of.
-		return dialerOf(r, new(net.Dialer).DialContext)
-	}
-	return nil
-}
-
-func dialerOf(r *http.Request, dial func(ctx context.Context, network, address string) (net.Conn, error)) affinity.Dialer {
-	info, known := reverseproxy.GetDialInfo(r.Context())
-	// An address that a request has filled in says nothing about the backend for other requests.
-	if !known || requestPlaceholders([]byte(info.Upstream.Dial)) != nil {
-		return nil
-	}
-	return func(ctx context.Context) (net.Conn, error) { return dial(ctx, info.Network, info.Address) }
+	return t.proxy.roundTrip(r)
 }
 
 // watchedOther passes on the questions that Caddy asks a transport once the policy is provisioned.
-type watchedOther struct{ inner http.RoundTripper }
+type watchedOther struct {
+	inner http.RoundTripper
+	proxy *proxy
+}
 
 func (t watchedOther) RoundTrip(r *http.Request) (*http.Response, error) {
-	return roundTrip(t.inner, r, func() affinity.Dialer {
-		if caddy.GetModuleID(t.inner) != "http.reverse_proxy.transport.fastcgi" {
-			return nil
-		}
-		return dialerOf(r, new(net.Dialer).DialContext)
-	})
+	return t.proxy.roundTrip(r)
 }
 
 func (t watchedOther) RequiresContentLength() bool {
@@ -103,17 +124,4 @@ func (t watchedOther) OverrideHealthCheckScheme(base *url.URL, port string) {
 	if inner, asks := t.inner.(reverseproxy.HealthCheckSchemeOverriderTransport); asks {
 		inner.OverrideHealthCheckScheme(base, port)
 	}
-}
-
-// roundTrip also carries health checks, and attempts that another policy has routed.
-func roundTrip(transport http.RoundTripper, r *http.Request, dial func() affinity.Dialer) (*http.Response, error) {
-	response, err := transport.RoundTrip(r)
-	for a := range latestAttempts(r.Context(), selected) {
-		if err == nil {
-			a.answered(response)
-		} else {
-			a.failed(err, dial)
-		}
-	}
-	return response, err
 }

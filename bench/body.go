@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
 
@@ -26,11 +26,11 @@ func bodyCost(settings) error {
 	chat := func(size int) string {
 		return `{"messages": [` + strings.Repeat(turn+",", size/len(turn)) + turn + `], "model": "m", "user": "ann"}`
 	}
-	user := key.Source{Source: "json", Path: "user"}
+	user := source.Source{Source: "json", Path: "user"}
 	rows := [][]string{{"", "100 kB", "1 MB", "8 MB"}}
 	for _, c := range []struct {
 		name   string
-		source key.Source
+		source source.Source
 		body   func(size int) string
 	}{
 		{"json user, at the end of a chat", user, chat},
@@ -38,8 +38,8 @@ func bodyCost(settings) error {
 		{"json user, after arrays nested 250 deep", user, func(size int) string {
 			return `{"a": [` + strings.Repeat(strings.Repeat("[", 250)+strings.Repeat("]", 250)+",", size/501) + `0], "user": "ann"}`
 		}},
-		{"conversation", key.Source{Source: "conversation"}, chat},
-		{"prompt, with the choice among 16 members", key.Source{Source: "prompt"}, chat},
+		{"conversation", source.Source{Source: "conversation"}, chat},
+		{"prompt, with the choice among 16 members", source.Source{Source: "prompt"}, chat},
 	} {
 		row := []string{c.name}
 		for _, size := range []int{1e5, 1e6, 8e6} {
@@ -55,8 +55,8 @@ func bodyCost(settings) error {
 	return nil
 }
 
-func timeBody(source key.Source, body string) (string, error) {
-	chain := key.Compile([]key.Source{source}, key.Options{MaxBody: 8 << 20})
+func timeBody(parsed source.Source, body string) (string, error) {
+	chain := source.Compile([]source.Source{parsed}, source.Options{MaxBody: 8 << 20})
 	pool, servers := workload.NewSimulation(balance.DefaultRule(), 1, slices.Repeat([]float64{1}, 16)...), newPromptServers(16)
 	// Members that know nothing of a prompt are searched longest.
 	for i := range 16 * 100 {

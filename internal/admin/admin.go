@@ -12,10 +12,10 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 // Prefix begins every route.
@@ -164,7 +164,7 @@ func lookup(r *http.Request) (report.Lookup, error) {
 	if err != nil {
 		return report.Lookup{}, err
 	}
-	text := key.Normalizer(ring.Sources())(request.Key)
+	text := source.Normalizer(ring.Sources())(request.Key)
 	if text == "" {
 		return report.Lookup{}, refuse(http.StatusBadRequest, errors.New("the key is empty; such a request is placed at random, or by the fallback policy"))
 	}

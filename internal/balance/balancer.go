@@ -6,6 +6,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -38,17 +39,24 @@ type Balancer struct {
 	Ring, Backups *ring.Ring
 	Weights       []float64
 	Backup        []bool
-	Members       []*Member
+	Members       []*backend.Backend
 	Hot           *HotKeys
 	Clock         func() time.Time
 }
 
 // Request is one attempt to place a key.
 type Request struct {
-	Attempt
-	Key ring.Key
+	// Upstreams is in the ring's order.
+	Upstreams []backend.Upstream
+	// Tried holds the dial addresses that have failed this request, and Excluded those that a ring rules out for its fallback.
+	Tried, Excluded []string
+	// Leaving is a backend that the key's pin has given up on, although Caddy may hold it healthy.
+	Leaving *backend.Backend
+	Key     ring.Key
 	// Stream is set for a request that stays open and does no work, such as a WebSocket.
 	Stream bool
+	// MovesPin is set if the key's pin will follow the request.
+	MovesPin bool
 	// Dice is a random number, for sampling and for ties between replicas.
 	Dice uint64
 	// DryRun leaves no trace, so that a lookup does not count as traffic.
@@ -73,8 +81,8 @@ func (b *Balancer) Pick(r *Request) Choice {
 		return NoChoice
 	}
 	owner := b.Ring.Owner(r.Key)
-	if m, u := b.Members[owner], r.Upstreams[owner]; b.Replicas == 1 && m.flags.Load() == 0 {
-		if _, rank := b.Obstacle(owner, &r.Attempt); rank == Usable && (b.Factor == 0 || m.load(u, r.Stream) < b.Headroom) {
+	if m, u := b.Members[owner], r.Upstreams[owner]; b.Replicas == 1 && m.Plain() {
+		if _, rank := b.Obstacle(owner, r); rank == Usable && (b.Factor == 0 || m.Load(u, r.Stream) < b.Headroom) {
 			return Choice{Member: owner, Owner: owner, Outcome: Owner}
 		}
 	}
@@ -85,9 +93,9 @@ func (b *Balancer) Pick(r *Request) Choice {
 }
 
 // Caps returns for each member the load at which it turns every key away, or 0 if there is none.
-func (b *Balancer) Caps(upstreams []Upstream) []int {
+func (b *Balancer) Caps(upstreams []backend.Upstream) []int {
 	caps := make([]int, len(b.Members))
-	s := newSearch(b, &Request{Attempt: Attempt{Upstreams: upstreams}})
+	s := newSearch(b, &Request{Upstreams: upstreams})
 	defer s.release()
 	s.rank = s.bestRank()
 	for i := range caps {
@@ -100,7 +108,7 @@ func (b *Balancer) Caps(upstreams []Upstream) []int {
 
 // limit is the load below which a member takes a key.
 func (b *Balancer) limit(member, fairLoad int, hot bool) int {
-	switch bound, slow := max(fairLoad, b.Headroom), b.Members[member].Has(Slow); {
+	switch bound, slow := max(fairLoad, b.Headroom), b.Members[member].Has(backend.Slow); {
 	case slow && b.AutoHeadroom:
 		// A slow member is always at its limit, and the place that rounding up adds would show in the p99.
 		return max(fairLoad-1, 1)
@@ -123,7 +131,7 @@ func (b *Balancer) Progress(member int, now time.Time) float64 {
 	if b.SlowStart == 0 {
 		return 1
 	}
-	if b.Members[member].Has(Cold) {
+	if b.Members[member].Has(backend.Cold) {
 		return 0
 	}
 	start, running := b.Members[member].Ramp()

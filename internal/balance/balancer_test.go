@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -78,7 +79,7 @@ func TestEveryPickFollowsTheWrittenRule(t *testing.T) {
 				bound := max(int(math.Ceil(1.25*total*weights[m]/usableWeight)), headroom)
 				return !p.Backends[m].Sick && p.Backends[m].Load < bound+extra
 			})]
-			if got := p.Pick(&balance.Request{Key: ring.NewKey(key), Attempt: balance.Attempt{Upstreams: p.Upstreams}, DryRun: true}); got.Member != want {
+			if got := p.Pick(&balance.Request{Key: ring.NewKey(key), Upstreams: p.Upstreams, DryRun: true}); got.Member != want {
 				t.Fatalf("headroom %d, key %s: got %+v, want member %d", headroom, key, got, want)
 			}
 		}
@@ -108,11 +109,11 @@ func TestNoBoundNeverSpills(t *testing.T) {
 func TestEachObstacleHasItsReason(t *testing.T) {
 	for want, block := range map[balance.Outcome]func(*pool) (tried []string){
 		balance.Unhealthy:  func(p *pool) []string { p.Backends[0].Sick = true; return nil },
-		balance.Drained:    func(p *pool) []string { p.Members[0].Set(balance.Draining, true); return nil },
+		balance.Drained:    func(p *pool) []string { p.Members[0].Set(backend.Draining, true); return nil },
 		balance.Full:       func(p *pool) []string { p.Backends[0].AtLimit = true; return nil },
 		balance.Overloaded: func(p *pool) []string { p.Backends[0].Load = 16; return nil },
 		balance.HotKey:     func(p *pool) []string { p.heat(p.keyOf(0, 0)); p.Backends[0].Load = 8; return nil },
-		balance.SlowStart:  func(p *pool) []string { p.Members[0].Set(balance.Cold, true); return nil },
+		balance.SlowStart:  func(p *pool) []string { p.Members[0].Set(backend.Cold, true); return nil },
 		balance.Retry:      func(*pool) []string { return []string{"backend-0"} },
 	} {
 		p := newPool(balance.Rule{Factor: 1.25, Headroom: 8, Replicas: 1, SlowStart: time.Hour}, 1, 1, 1, 1, 1)
@@ -130,8 +131,8 @@ func TestOnlyUnavailabilityCausesAnError(t *testing.T) {
 			var available []int
 			for m, b := range p.Backends {
 				b.Load, b.Sick, b.AtLimit = p.random.IntN(50), p.random.IntN(3) == 0, p.random.IntN(4) == 0
-				p.Members[m].Set(balance.Cold, p.random.IntN(2) == 0)
-				p.Members[m].Set(balance.Suspect, p.random.IntN(2) == 0)
+				p.Members[m].Set(backend.Cold, p.random.IntN(2) == 0)
+				p.Members[m].Set(backend.Suspect, p.random.IntN(2) == 0)
 				if !b.Sick && !b.AtLimit && m != 1 {
 					available = append(available, m)
 				}
@@ -246,9 +247,9 @@ func TestRanksAreTriedInOrder(t *testing.T) {
 	}
 	p.Backups, _ = ring.New(ring.Native(2048), members)
 	p.Ring = p.Ring.Without(2, 3)
-	p.Members[1].Set(balance.HeldBack, true)
-	p.Members[4].Set(balance.Suspect, true)
-	p.Members[5].Set(balance.Draining, true)
+	p.Members[1].Set(backend.HeldBack, true)
+	p.Members[4].Set(backend.Suspect, true)
+	p.Members[5].Set(backend.Draining, true)
 	for _, want := range [][]int{{0}, {1}, {2, 3}, {4}, {5}, {ring.None}} {
 		served := map[int]bool{}
 		for i := range 200 {

@@ -16,7 +16,8 @@ func (b *Balancer) PickCheapest(r *Request, byCost Outcome, cost func(member int
 	// Requests of one key may go anywhere, so none has to overflow first.
 	s.hot, s.rank = false, s.bestRank()
 	owner, order := b.Ring.Owner(r.Key), s.ringOfRank()
-	if s.found = order.Preferred(s.found[:0], r.Key, 1, s.ready); len(s.found) == 0 {
+	s.found = order.Preferred(s.found[:0], r.Key, 1, s.ready)
+	if len(s.found) == 0 {
 		return NoChoice
 	}
 	favoured, least := s.found[0], math.Inf(1)
@@ -52,6 +53,6 @@ func (b *Balancer) PickCheapest(r *Request, byCost Outcome, cost func(member int
 }
 
 // Work counts a member's requests in flight that are not streams.
-func (b *Balancer) Work(member int, a *Attempt) int {
-	return b.Members[member].load(a.Upstreams[member], false)
+func (b *Balancer) Work(member int, r *Request) int {
+	return b.Members[member].Load(r.Upstreams[member], false)
 }

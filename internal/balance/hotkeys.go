@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -34,7 +35,8 @@ const (
 // rows tells which are busy: they carry over a tenth of one member's fair share of recent
 // requests. The busiest are listed, and are hot if they also keep several requests in flight.
 type HotKeys struct {
-	counters []atomic.Uint32
+	// counters makes the sketch when the first request is counted.
+	counters func() []atomic.Uint32
 	members  uint32
 	keepText bool
 	listed   [64]atomic.Pointer[busyKey]
@@ -71,7 +73,8 @@ func (h *HotKeys) judge() {
 			heat = min(k.heat.Load()+1, fullHeat)
 		}
 		k.heat.Store(heat)
-		if k.hot.Store(heat == fullHeat || heat > 0 && k.isHot()); !h.isBusy(h.estimate(k.hash)) {
+		k.hot.Store(heat == fullHeat || heat > 0 && k.isHot())
+		if !h.isBusy(h.estimate(k.hash)) {
 			h.listed[i].CompareAndSwap(k, nil)
 		}
 	}
@@ -91,7 +94,8 @@ type Busy struct {
 // NewHotKeys sizes a sketch for a number of members.
 func NewHotKeys(members int, keepText bool) *HotKeys {
 	width := 1 << bits.Len(uint(max(members*countersPerMember, 256)-1))
-	return &HotKeys{counters: make([]atomic.Uint32, 2*width), members: uint32(members), keepText: keepText}
+	counters := sync.OnceValue(func() []atomic.Uint32 { return make([]atomic.Uint32, 2*width) })
+	return &HotKeys{counters: counters, members: uint32(members), keepText: keepText}
 }
 
 // Resized returns a sketch for another pool that already knows this one's busy keys.
@@ -117,8 +121,9 @@ func (h *HotKeys) Resized(members int, keepText bool) *HotKeys {
 }
 
 func (h *HotKeys) cells(hash uint64) (first, second *atomic.Uint32) {
-	width := uint64(len(h.counters) / 2)
-	return &h.counters[hash&(width-1)], &h.counters[width+hash>>20&(width-1)]
+	counters := h.counters()
+	width := uint64(len(counters) / 2)
+	return &counters[hash&(width-1)], &counters[width+hash>>20&(width-1)]
 }
 
 func (h *HotKeys) estimate(hash uint64) uint32 {
@@ -159,9 +164,10 @@ func (h *HotKeys) sample(key ring.Key, dice uint64) {
 		return
 	}
 	if total := h.total.Add(totalStride); total >= h.members*samplesPerMember && h.total.CompareAndSwap(total, total/2) {
-		for i := range h.counters {
-			if count := h.counters[i].Load(); count > 0 {
-				h.counters[i].Store(count / 2)
+		counters := h.counters()
+		for i := range counters {
+			if count := counters[i].Load(); count > 0 {
+				counters[i].Store(count / 2)
 			}
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )
@@ -39,7 +40,7 @@ func (p *pool) crowd(length time.Duration, work func(int) time.Duration, each fu
 
 func (p *pool) slow() (members []int) {
 	for i, m := range p.Members {
-		if m.Has(balance.Slow) {
+		if m.Has(backend.Slow) {
 			members = append(members, i)
 		}
 	}
@@ -248,9 +249,9 @@ func TestFailedAttemptsAreNotTimed(t *testing.T) {
 }
 
 func TestAPinLeavesASuspectButNotADrainedOrSlowMember(t *testing.T) {
-	for flag, want := range map[balance.Flag]balance.Outcome{balance.Suspect: balance.Unhealthy, balance.Draining | balance.Slow: balance.Owner} {
+	for flag, want := range map[backend.Flag]balance.Outcome{backend.Suspect: balance.Unhealthy, backend.Draining | backend.Slow: balance.Owner} {
 		p := equal(2)
-		if p.Members[0].Set(flag, true); p.PinObstacle(0, &p.Request("k").Attempt) != want {
+		if p.Members[0].Set(flag, true); p.PinObstacle(0, p.Request("k")) != want {
 			t.Errorf("with flags %b the obstacle is not %s", flag, want)
 		}
 	}
@@ -275,7 +276,7 @@ func TestASlowMembersCap(t *testing.T) {
 	}{{defaults, 4, 5}, {defaults, 0, 1}, {balance.Rule{Factor: 1.25, Headroom: 8, Replicas: 1}, 4, 6}} {
 		p := newPool(c.rule, 1, 1)
 		p.Backends[0].Load, p.Backends[1].Load = c.load, c.load
-		if p.Members[0].Set(balance.Slow, true); p.Caps(p.Upstreams)[0] != c.want {
+		if p.Members[0].Set(backend.Slow, true); p.Caps(p.Upstreams)[0] != c.want {
 			t.Errorf("%+v: got %d", c, p.Caps(p.Upstreams)[0])
 		}
 	}

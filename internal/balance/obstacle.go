@@ -1,6 +1,10 @@
 package balance
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+)
 
 // Rank orders the members that could take a request. One of a higher rank
 // gets requests only while none of a lower rank is available.
@@ -17,38 +21,28 @@ const (
 	Barred
 )
 
-// Attempt is what an obstacle depends on, apart from the member itself.
-type Attempt struct {
-	// Upstreams is in the ring's order.
-	Upstreams []Upstream
-	// Tried holds the dial addresses that have failed this request.
-	Tried []string
-	// MovesPin is set if the key's pin will follow the request.
-	MovesPin bool
-	// Leaving is a member that the pin has given up on, although Caddy may hold it healthy.
-	Leaving *Member
-}
-
 // Obstacle says why a member is not a first choice for an attempt, and how far
 // back that puts it. It returns NoObstacle and Usable if nothing is in the way.
-func (b *Balancer) Obstacle(member int, a *Attempt) (reason Outcome, rank Rank) {
-	m, u := b.Members[member], a.Upstreams[member]
+func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) {
+	m, u := b.Members[member], r.Upstreams[member]
 	switch {
-	case m.Has(Draining):
+	case m.Has(backend.Draining):
 		reason, rank = Drained, LastResort
-	case m.Has(Suspect | Refusing), m == a.Leaving:
+	case m.Has(backend.Suspect | backend.Refusing), m == r.Leaving:
 		reason, rank = Unhealthy, Suspected
 	case b.Backup[member]:
 		reason, rank = Backup, Standby
-	case m.Has(HeldBack), a.MovesPin && m.Has(NotInFleet):
+	case m.Has(backend.HeldBack), r.MovesPin && m.Has(backend.NotInFleet):
 		reason, rank = SlowStart, Unshared
 	}
 	var barrier Outcome
 	switch {
 	case !u.Healthy():
 		barrier = Unhealthy
-	case len(a.Tried) > 0 && slices.Contains(a.Tried, u.String()):
+	case len(r.Tried) > 0 && slices.Contains(r.Tried, u.String()):
 		barrier = Retry
+	case len(r.Excluded) > 0 && slices.Contains(r.Excluded, u.String()):
+		barrier = Unhealthy
 	case u.Full():
 		barrier = Full
 	default:
@@ -61,8 +55,8 @@ func (b *Balancer) Obstacle(member int, a *Attempt) (reason Outcome, rank Rank) 
 }
 
 // Standing is Drained or Unhealthy for a member that is off the ring, else NoObstacle.
-func (b *Balancer) Standing(member int, upstreams []Upstream) Outcome {
-	if reason, _ := b.Obstacle(member, &Attempt{Upstreams: upstreams}); reason == Drained || reason == Unhealthy {
+func (b *Balancer) Standing(member int, upstreams []backend.Upstream) Outcome {
+	if reason, _ := b.Obstacle(member, &Request{Upstreams: upstreams}); reason == Drained || reason == Unhealthy {
 		return reason
 	}
 	return NoObstacle
@@ -70,11 +64,11 @@ func (b *Balancer) Standing(member int, upstreams []Upstream) Outcome {
 
 // PinObstacle says why a member cannot serve a key that is pinned to it, or
 // returns NoObstacle. Of all obstacles only these outrank a pin.
-func (b *Balancer) PinObstacle(member int, a *Attempt) Outcome {
-	switch u := a.Upstreams[member]; {
-	case slices.Contains(a.Tried, u.String()):
+func (b *Balancer) PinObstacle(member int, r *Request) Outcome {
+	switch u := r.Upstreams[member]; {
+	case slices.Contains(r.Tried, u.String()):
 		return Retry
-	case b.Members[member].Has(Suspect | Refusing), !u.Healthy():
+	case b.Members[member].Has(backend.Suspect | backend.Refusing), !u.Healthy():
 		return Unhealthy
 	case u.Full():
 		return Full

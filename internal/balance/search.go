@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -42,7 +43,8 @@ var searches = sync.Pool{New: func() any {
 
 func newSearch(b *Balancer, r *Request) *search {
 	s := searches.Get().(*search)
-	if s.Balancer, s.Request = b, *r; !r.Stream {
+	s.Balancer, s.Request = b, *r
+	if !r.Stream {
 		s.busy = b.Hot.find(r.Key.Hash())
 		s.hot = s.busy != nil && s.busy.isHot()
 	}
@@ -57,7 +59,8 @@ func (s *search) release() {
 func (s *search) choose(owner int) Choice {
 	member := s.find(s.Ring, owner)
 	if member == ring.None {
-		if s.rank, s.leadingRamp, s.loadPerWeight = s.bestRank(), 0, 0; s.rank != Barred {
+		s.rank, s.leadingRamp, s.loadPerWeight = s.bestRank(), 0, 0
+		if s.rank != Barred {
 			member = s.find(s.ringOfRank(), ring.None)
 		}
 	}
@@ -70,13 +73,13 @@ func (s *search) crowded(member int) bool {
 		return false
 	}
 	fair := s.fairLoad(member)
-	return s.load(member) >= max(fair, s.limit(member, fair, false)-delayWindow)
+	return s.load(member) >= max(fair, s.limit(member, fair, false)-backend.DelayWindow)
 }
 
 func (s *search) bestRank() Rank {
 	best := Barred
 	for member, weight := range s.Weights {
-		if _, rank := s.Obstacle(member, &s.Attempt); weight > 0 {
+		if _, rank := s.Obstacle(member, &s.Request); weight > 0 {
 			best = min(best, rank)
 		}
 	}
@@ -97,18 +100,22 @@ func (s *search) ringOfRank() *ring.Ring {
 func (s *search) find(r *ring.Ring, owner int) int {
 	if s.Replicas == 1 && owner != ring.None && s.isHome(owner) {
 		s.found = append(s.found[:0], owner)
-	} else if s.found = r.Preferred(s.found[:0], s.Key, s.Replicas, s.isHome); len(s.found) == 0 {
+	} else {
+		s.found = r.Preferred(s.found[:0], s.Key, s.Replicas, s.isHome)
+	}
+	if len(s.found) == 0 {
 		return ring.None
 	}
 	if home := s.leastLoaded(s.found); home != ring.None {
 		if s.underLimit(home) {
 			return home
 		}
-		if s.busy != nil && !s.hot && !s.DryRun && !s.Members[home].Has(Slow) {
+		if s.busy != nil && !s.hot && !s.DryRun && !s.Members[home].Has(backend.Slow) {
 			s.busy.metTheCap()
 		}
 	}
-	if s.found = r.Preferred(s.found[:0], s.Key, 1, s.hasRoom); len(s.found) > 0 {
+	s.found = r.Preferred(s.found[:0], s.Key, 1, s.hasRoom)
+	if len(s.found) > 0 {
 		return s.found[0]
 	}
 	// The bound never causes an error.
@@ -125,9 +132,7 @@ func (s *search) leastLoaded(members []int) int {
 	next := int(s.Dice >> 32 * uint64(len(members)) >> 32)
 	for range members {
 		member := members[next]
-		if next++; next == len(members) {
-			next = 0
-		}
+		next = (next + 1) % len(members)
 		if !s.ready(member) {
 			continue
 		}
@@ -157,7 +162,7 @@ func (s *search) explain(member, owner int) Outcome {
 		return Replica
 	}
 	for _, passedOver := range s.found {
-		if reason, rank := s.Obstacle(passedOver, &s.Attempt); rank > s.rank {
+		if reason, rank := s.Obstacle(passedOver, &s.Request); rank > s.rank {
 			return reason
 		} else if !s.warmedUp(passedOver) {
 			return SlowStart
@@ -171,12 +176,12 @@ func (s *search) explain(member, owner int) Outcome {
 
 // onRing also holds for a member that is only full or was tried, which keeps its place among a key's replicas.
 func (s *search) onRing(member int) bool {
-	reason, rank := s.Obstacle(member, &s.Attempt)
+	reason, rank := s.Obstacle(member, &s.Request)
 	return rank <= s.rank || reason == Full || reason == Retry
 }
 
 func (s *search) available(member int) bool {
-	_, rank := s.Obstacle(member, &s.Attempt)
+	_, rank := s.Obstacle(member, &s.Request)
 	return rank <= s.rank && rank != Barred && s.Weights[member] > 0
 }
 
@@ -203,7 +208,7 @@ func (s *search) warmedUp(member int) bool {
 }
 
 func (s *search) progress(member int) float64 {
-	if !s.Members[member].Has(Cold | warming) {
+	if !s.Members[member].Ramping() {
 		return 1
 	}
 	if s.now.IsZero() {
@@ -213,7 +218,7 @@ func (s *search) progress(member int) float64 {
 	return max(s.Progress(member, s.now), 1e-9)
 }
 
-func (s *search) load(member int) int { return s.Members[member].load(s.Upstreams[member], s.Stream) }
+func (s *search) load(member int) int { return s.Members[member].Load(s.Upstreams[member], s.Stream) }
 
 func (s *search) underLimit(member int) bool {
 	load := s.load(member)

@@ -11,9 +11,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 // Definer checks a policy's JSON, less its "policy" field, as provisioning it under parent would.
@@ -85,7 +85,7 @@ func (f *ringFinder) visitProxy(node json.RawMessage, path []string) error {
 }
 
 // stockSources gives the key source that stands for each of Caddy's own hash policies.
-var stockSources = map[string]key.Source{
+var stockSources = map[string]source.Source{
 	"header":         {Source: "header"},
 	"query":          {Source: "query"},
 	"uri_hash":       {Source: "uri"},

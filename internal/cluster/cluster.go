@@ -11,11 +11,12 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 // Definition is what a config says about one ring.
@@ -29,16 +30,14 @@ type Definition struct {
 	InNamedRoute bool
 
 	Placement placement.Spec
-	Rule      balance.Rule
-	LogKeys   bool
-	// Pin is nil for a ring without pins.
-	Pin *affinity.Options
-	// CookiesOnly is set if browser is the ring's only source, and Prompts if prompt is among them.
-	CookiesOnly, Prompts bool
+	// The ring's Pins, Browser and Counters are set when it joins a config.
+	route.Ring
+	// CookiesOnly is set if browser is the ring's only source.
+	CookiesOnly bool
 
 	// Static and Upstreams are nil unless the pool is listed in the config.
 	Static    *placement.Table
-	Upstreams []balance.Upstream
+	Upstreams []backend.Upstream
 	// Ordered is set if pools that are not static still come in a meaningful order.
 	Ordered bool
 	// Scope is the placeholders that tell one dynamic pool from another, or "" if there is only one.
@@ -46,12 +45,6 @@ type Definition struct {
 	// Refresh is how long Caddy keeps a dynamic source's answer, and Grace the source's grace_period.
 	Refresh, Grace time.Duration
 
-	// ActiveVerdict is how long active checks may need to judge a backend, and FailDuration how long passive ones remember a failure.
-	ActiveVerdict, FailDuration time.Duration
-	// MaxFails is 0 without passive checks.
-	MaxFails int
-	// Exiting reports whether the process is stopping.
-	Exiting func() bool
 	// Retired reports whether the config has been cancelled, which wipes Caddy's passive failures.
 	Retired func() bool
 
@@ -73,8 +66,6 @@ type Revision struct {
 	stage *Stage
 	// These are set when the stage is bound, and never change.
 	cluster *Cluster
-	pins    *affinity.Pins
-	browser *affinity.Browser
 	// bySource counts the requests that each key source has decided.
 	bySource []*atomic.Uint64
 	static   *View
@@ -84,7 +75,10 @@ type Revision struct {
 // Cluster is the state of one ring.
 type Cluster struct {
 	registry *Registry
-	counters
+	counters route.Counters
+	signs    [signKinds]atomic.Uint64
+	// moveLog is guarded by the registry's turn.
+	moveLog moveLog
 
 	// current is the running config's revision, or the only one that there has been.
 	current atomic.Pointer[Revision]
@@ -97,7 +91,7 @@ type Cluster struct {
 	mu sync.Mutex
 	// staged is a revision that may serve requests already and is not committed yet.
 	staged *Revision
-	pins   *affinity.Pins
+	pins   *keeper.Keeper
 	drains *fleet.Drains
 	peers  fleet.Peers
 	// bySource lets counts run on through reloads.
@@ -118,7 +112,7 @@ func (c *Cluster) Sources() []string { return c.current.Load().Placement.Key }
 
 // stage lets a revision serve requests beside the current one. It builds nothing and logs nothing.
 func (c *Cluster) stage(r *Revision, withStore bool) {
-	r.cluster, r.log = c, r.Logger.With(zap.String("ring", r.Name))
+	r.cluster, r.Counters, r.log = c, &c.counters, r.Logger.With(zap.String("ring", r.Name))
 	if !c.current.CompareAndSwap(nil, r) {
 		c.mu.Lock()
 		c.staged = r
@@ -129,12 +123,12 @@ func (c *Cluster) stage(r *Revision, withStore bool) {
 	defer c.mu.Unlock()
 	if r.Pin != nil {
 		if c.pins == nil {
-			c.pins = affinity.NewPins(storeSide{c}, r.pinConfig(false))
+			c.pins = keeper.New(storeSide{c}, r.pinConfig(false))
 			if withStore {
 				c.pins.Run()
 			}
 		}
-		r.pins = c.pins
+		r.Pins = c.pins
 	}
 	counts := map[string]*atomic.Uint64{}
 	for _, source := range r.Placement.Key {
@@ -179,9 +173,9 @@ func (c *Cluster) commit(r *Revision) {
 	// Until a request brings a fresh answer, a dynamic pool has the members that it had.
 	for _, earlier := range outdated {
 		table := r.build(earlier.Table.Dials)
-		v := &View{Picker: &Picker{Table: table}}
+		v := new(View)
 		c.mu.Lock()
-		if arrange(v, *earlier.upstreams.Load()) && earlier.pool.picker.Load() == earlier {
+		if arrange(v, table, earlier.Upstreams()) && earlier.pool.picker.Load() == earlier {
 			c.publish(r, earlier.pool, table, v.Upstreams)
 		}
 		c.mu.Unlock()
@@ -205,7 +199,8 @@ func (c *Cluster) drop(r *Revision) {
 		c.staged = nil
 	}
 	for _, p := range c.allPools() {
-		if p.guest.Store(nil); p.picker.Load() == nil {
+		p.guest.Store(nil)
+		if p.picker.Load() == nil {
 			c.pools.Delete(p.id)
 		}
 	}
@@ -219,8 +214,8 @@ func (c *Cluster) close() {
 	c.keepFor(&Revision{})
 }
 
-func (r *Revision) pinConfig(running bool) affinity.Config {
-	return affinity.Config{Ring: r.Name, Options: *r.Pin, Log: r.log, Running: running}
+func (r *Revision) pinConfig(running bool) keeper.Config {
+	return keeper.Config{Ring: r.Name, Options: *r.Pin, Log: r.log, Running: running}
 }
 
 // keepFor gives the pins a running revision, or stops them if that has none. The caller has the registry's turn.
@@ -238,8 +233,8 @@ func (c *Cluster) keepFor(r *Revision) {
 	}
 }
 
-// Browser returns nil unless the ring has that source.
-func (r *Revision) Browser() *affinity.Browser { return r.browser }
+// CountSource notes which key source has decided a request.
+func (r *Revision) CountSource(source int) { r.bySource[source].Add(1) }
 
 func (r *Revision) build(dials []string) *placement.Table {
 	if r.Ordered {

@@ -7,11 +7,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 // ErrLastMember refuses a drain that would leave requests nowhere to go.
@@ -34,22 +34,15 @@ func (c *Cluster) applyDrains() {
 }
 
 func (c *Cluster) markDrained(p *Picker) {
-	for i, m := range p.members {
+	for i, m := range p.Backends {
 		drain, drained := c.drains.Of(p.Table.Canonicals[i])
-		m.Set(balance.Draining, drained)
-		m.Set(balance.Cleared, drain.Cleared != 0)
+		m.Set(backend.Draining, drained)
+		m.Set(backend.Cleared, drain.Cleared != 0)
 	}
-	for _, d := range p.lingering() {
+	for _, d := range p.Lingering(time.Now()) {
 		drain, _ := c.drains.Of(placement.Canonical(d.Upstream.String()))
-		d.Member.Set(balance.Cleared, drain.Cleared != 0)
+		d.Set(backend.Cleared, drain.Cleared != 0)
 	}
-}
-
-func (p *Picker) lingering() []*affinity.Departed {
-	if p.pins == nil {
-		return nil
-	}
-	return p.pins.Lingering(time.Now())
 }
 
 // subject is the member that an operator means.
@@ -66,12 +59,12 @@ func (c *Cluster) find(text string) (subject, error) {
 	pickers, known := c.pickers(), map[string]bool{}
 	for _, p := range pickers {
 		if i, found := p.Table.Find(text); found {
-			return subject{p.Table.Addresses[i], p.Table.Canonicals[i], p.Table.PinNames(i), (*p.upstreams.Load())[i], true}, nil
+			return subject{p.Table.Addresses[i], p.Table.Canonicals[i], p.Table.PinNames(i), p.Upstreams()[i], true}, nil
 		}
 		for _, address := range p.Table.Addresses {
 			known[address] = true
 		}
-		for _, d := range p.lingering() {
+		for _, d := range p.Lingering(time.Now()) {
 			if address := placement.Canonical(d.Upstream.String()); placement.Means(placement.Canonical(text), address) || slices.Contains(d.Names, text) {
 				return subject{d.Upstream.String(), address, d.Names, d.Upstream, true}, nil
 			}
@@ -94,7 +87,7 @@ func (c *Cluster) Drain(upstream string, now bool) (report.Drain, error) {
 	usable := map[*Picker][]bool{}
 	for _, p := range c.lockedPickers() {
 		for i, f := range p.poll() {
-			usable[p] = append(usable[p], f.healthy && p.Table.Members[i].Weight > 0)
+			usable[p] = append(usable[p], f == backend.Healthy && p.Table.Members[i].Weight > 0)
 		}
 	}
 	return c.steer(upstream, now, func(s subject) error {
@@ -136,11 +129,11 @@ func (c *Cluster) steer(upstream string, dropPins bool, change func(subject) err
 	}
 	c.applyDrains()
 	c.mu.Unlock()
-	if r.pins != nil {
+	if r.Pins != nil {
 		if dropPins {
-			r.pins.EndAll(s.pinNames)
+			r.Pins.EndAll(s.pinNames)
 		}
-		r.pins.Wake()
+		r.Pins.Wake()
 	}
 	c.registry.turn.Lock()
 	c.observe()
@@ -150,8 +143,8 @@ func (c *Cluster) steer(upstream string, dropPins bool, change func(subject) err
 
 // dependsOn reports whether the pool has this member and no usable other.
 func (p *Picker) dependsOn(address string, healthy []bool) bool {
-	for i, m := range p.members {
-		if healthy[i] && !m.Has(balance.Draining|balance.Suspect|balance.Refusing) && p.Table.Canonicals[i] != address {
+	for i, m := range p.Backends {
+		if healthy[i] && !m.Has(backend.Draining|backend.Suspect|backend.Refusing) && p.Table.Canonicals[i] != address {
 			return false
 		}
 	}
@@ -176,7 +169,7 @@ func (c *Cluster) progress(r *Revision, s subject) report.Drain {
 	active := c.isDrained(s.address)
 	inFlight, unaware := c.peers.Draining(s.address)
 	// A pin to a member that nobody lists moves with its next request.
-	countPins := r.pins != nil && (s.listed || c.peers.List(s.pinNames))
+	countPins := r.Pins != nil && (s.listed || c.peers.List(s.pinNames))
 	state := report.Drain{Ring: r.Name, Upstream: s.dial, Drained: active || !s.listed && c.drains.Knows(s.address), InFlight: inFlight}
 	c.mu.Unlock()
 	if s.load != nil {
@@ -188,10 +181,11 @@ func (c *Cluster) progress(r *Revision, s subject) report.Drain {
 	if !countPins {
 		return state
 	}
-	state.Pins = sum(r.pins.ByMember(), s.pinNames)
-	if store := r.pins.Shared(); store != nil {
+	state.Pins = sum(r.Pins.ByMember(), s.pinNames)
+	if store := r.Pins.Shared(); store != nil {
 		stored, partial, err := store.Count(s.pinNames)
-		switch state.Pins = max(state.Pins, sum(stored, s.pinNames)); {
+		state.Pins = max(state.Pins, sum(stored, s.pinNames))
+		switch {
 		case err != nil:
 			state.Unconfirmed = "the store is away, so the rest of the fleet is not counted and may not know"
 		case partial:
@@ -214,19 +208,19 @@ func (c *Cluster) expireDrains(r *Revision, now time.Time) {
 	defer c.mu.Unlock()
 	pickers := c.pickers()
 	// A Caddy that has a stored drain and has had no request yet does not know its pool.
-	if c.staged != nil || len(pickers) == 0 && r.pins != nil {
+	if c.staged != nil || len(pickers) == 0 && r.Pins != nil {
 		return
 	}
 	c.drains.Expire(func(address string) fleet.Load {
 		for _, p := range pickers {
 			if i := slices.Index(p.Table.Canonicals, address); i >= 0 {
-				return (*p.upstreams.Load())[i]
+				return p.Upstreams()[i]
 			}
 		}
 		return nil
 	}, func(drain fleet.Drain) bool {
 		return c.peers.List(drain.Names) || slices.ContainsFunc(pickers, func(p *Picker) bool {
-			return slices.ContainsFunc(p.lingering(), func(d *affinity.Departed) bool { return slices.Contains(drain.Names, d.Names[0]) })
+			return slices.ContainsFunc(p.Lingering(time.Now()), func(d *route.Departed) bool { return slices.Contains(drain.Names, d.Names[0]) })
 		})
 	}, r.Static != nil, now)
 }

@@ -1,9 +1,9 @@
 package cluster
 
 import (
-	"cmp"
 	"context"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -14,9 +14,11 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -66,8 +68,12 @@ func inBubble(t *testing.T, test func(*testing.T, *process)) {
 // provision adds a ring, which is dynamic if it has no upstreams.
 func (p *process) provision(upstreams ...*fakeUpstream) *Revision {
 	d := Definition{
-		Placement: placement.Spec{Layout: "native", VNodes: 64, Replicas: 1}, Rule: balance.DefaultRule(),
-		NoKeyCause: "check the key", OneKeyCause: "check the key", ActiveVerdict: verdict, Retired: func() bool { return false }, Exiting: func() bool { return false }, Logger: p.logger, Emit: func(string, report.Transition) {},
+		Placement: placement.Spec{Layout: "native", VNodes: 64, Replicas: 1},
+		Ring: route.Ring{
+			Rule: balance.DefaultRule(), Checks: backend.Checks{Window: verdict},
+			Exiting: func() bool { return false }, Dialer: func(string) backend.Dialer { return nil },
+		},
+		NoKeyCause: "check the key", OneKeyCause: "check the key", Retired: func() bool { return false }, Logger: p.logger, Emit: func(string, report.Transition) {},
 	}
 	p.edit(&d)
 	var dials []string
@@ -86,7 +92,8 @@ func (p *process) provision(upstreams ...*fakeUpstream) *Revision {
 
 // finish starts a config and cleans up the one before.
 func (p *process) finish(r *Revision) *Revision {
-	if r.stage.Start(); p.running != nil {
+	r.stage.Start()
+	if p.running != nil {
 		p.running.stage.Close()
 	}
 	p.running = r
@@ -130,23 +137,28 @@ func (p *process) status() report.Status {
 	return status
 }
 
-// open routes a request, has it answered and leaves it open. It returns the member's address, or "".
-func open(v *View, key string, tried ...string) (string, Route, *Visit) {
-	request := &Request{Context: context.Background(), Request: balance.Request{Key: ring.NewKey(key), Attempt: balance.Attempt{Upstreams: v.Upstreams, Tried: tried}}}
-	route := v.Route(request)
-	route.Begin(request, true)
-	v.revision.Count(&request.Request, &route)
-	visit := cmp.Or(request.Visit, new(Visit))
-	if route.Upstream == nil {
-		return "", route, visit
+func attemptOf(ctx context.Context, key string, tried ...string) *route.Attempt {
+	a := new(route.Attempt)
+	a.Context, a.Key, a.Tried = ctx, ring.NewKey(key), tried
+	return a
+}
+
+// open routes a request, has it answered and leaves it open. It returns the backend's address, or "".
+func open(v *View, key string, tried ...string) (string, *route.Attempt) {
+	a := attemptOf(context.Background(), key, tried...)
+	a.Route(v.Pool, v.Upstreams)
+	v.Counters.Count(a)
+	if a.Upstream == nil {
+		return "", a
 	}
-	visit.Answered(true)
-	return route.Upstream.String(), route, visit
+	a.Begin(true)
+	a.Finish(backend.Answered, http.StatusOK)
+	return a.Upstream.String(), a
 }
 
 func send(v *View, key string, tried ...string) string {
-	address, _, visit := open(v, key, tried...)
-	visit.End(false)
+	address, a := open(v, key, tried...)
+	a.End()
 	return address
 }
 

@@ -3,9 +3,9 @@ package cluster
 import (
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
@@ -16,7 +16,8 @@ func (c storeSide) Local(withPeer bool) (own pin.Local, lastEdit int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	own.Drains = c.drains.Active()
-	if own.Edited, lastEdit = c.drains.Edits(); withPeer {
+	own.Edited, lastEdit = c.drains.Edits()
+	if withPeer {
 		own.Peer = c.presence(time.Now())
 	}
 	return own, lastEdit
@@ -27,7 +28,8 @@ func (c storeSide) Hear(news pin.News, lastEdit int, answered bool) (cleared, pe
 	defer c.mu.Unlock()
 	if news.Drains != nil {
 		var changed bool
-		if cleared, changed = c.drains.Mirror(news.Drains, lastEdit); changed {
+		cleared, changed = c.drains.Mirror(news.Drains, lastEdit)
+		if changed {
 			c.applyDrains()
 		}
 	}
@@ -37,13 +39,17 @@ func (c storeSide) Hear(news pin.News, lastEdit int, answered bool) (cleared, pe
 	return cleared, c.peers.Names()
 }
 
-func (c storeSide) Pools() (pools []*affinity.Pool) {
+func (c storeSide) CountPins(pins *keeper.Keeper) {
+	byName := pins.ByMember()
 	for _, p := range c.lockedPickers() {
-		if p.pins != nil {
-			pools = append(pools, p.pins)
+		counts := p.PinsOf(byName)
+		for member, inFleet := range p.FleetPins() {
+			counts[member] = max(counts[member], inFleet)
+		}
+		for member, b := range p.Backends {
+			b.Pins.Store(int64(counts[member]))
 		}
 	}
-	return pools
 }
 
 // judgeFleet, and all that follows, needs mu.
@@ -55,23 +61,23 @@ func (c *Cluster) judgeFleet(now time.Time) {
 
 // holdBack marks the members that a pin could not be followed to on every Caddy.
 func (c *Cluster) holdBack(p *Picker, now time.Time) {
-	for i, m := range p.members {
-		lacking := p.pins != nil && (!c.peers.AllCanUse(p.pool.id, p.pins.Names[i].String(), m.justJoined(now)) || p.awaitsOthersDNS(i, now))
+	for i, m := range p.Backends {
+		lacking := p.Pin != nil && (!c.peers.AllCanUse(p.ID, p.Names[i].String(), justJoined(m, now)) || p.awaitsOthersDNS(i, now))
 		if !lacking {
-			m.lackingSince = time.Time{}
-		} else if m.lackingSince.IsZero() {
-			m.lackingSince = now
+			m.LackingSince = time.Time{}
+		} else if m.LackingSince.IsZero() {
+			m.LackingSince = now
 		}
-		m.Set(balance.NotInFleet, lacking)
-		m.Set(balance.HeldBack, lacking && now.Sub(m.lackingSince) < fleet.HoldBackLimit)
+		m.Set(backend.NotInFleet, lacking)
+		m.Set(backend.HeldBack, lacking && now.Sub(m.LackingSince) < fleet.HoldBackLimit)
 	}
 }
 
-func (m *member) justJoined(now time.Time) bool { return now.Sub(m.joined) < fleet.ReportTime }
+func justJoined(b *backend.Backend, now time.Time) bool { return now.Sub(b.Joined) < fleet.ReportTime }
 
 // awaitsOthersDNS is for Caddys that share only browsers' cookies. The others have a new member once their own DNS answer has lapsed.
 func (p *Picker) awaitsOthersDNS(member int, now time.Time) bool {
-	return p.pins.Pins.Shared() == nil && now.Sub(p.members[member].joined) < p.revision.Refresh && p.pins.OtherCaddysSetCookies(now)
+	return p.Pins.Shared() == nil && now.Sub(p.Backends[member].Joined) < p.revision.Refresh && p.OtherCaddysSetCookies(now)
 }
 
 // awaited names the Caddys that a member is held back for.
@@ -79,7 +85,7 @@ func (c *Cluster) awaited(p *Picker, member int, now time.Time) []string {
 	if p.awaitsOthersDNS(member, now) {
 		return []string{"the other Caddys' next DNS answer"}
 	}
-	return c.peers.Lacking(p.pool.id, p.pins.Names[member].String(), p.members[member].justJoined(now))
+	return c.peers.Lacking(p.ID, p.Names[member].String(), justJoined(p.Backends[member], now))
 }
 
 // presence is what this Caddy tells its fleet.
@@ -91,17 +97,18 @@ func (c *Cluster) presence(now time.Time) fleet.Peer {
 			continue
 		}
 		var listing fleet.Listing
-		for i, m := range p.members {
-			if m.sick {
+		for i, m := range p.Backends {
+			if m.Sick {
 				listing.Unhealthy = append(listing.Unhealthy, p.Table.PinNames(i)...)
 			} else {
 				listing.Usable = append(listing.Usable, p.Table.PinNames(i)...)
 			}
 		}
-		own.Pools[p.pool.id] = listing
+		own.Pools[p.ID] = listing
 	}
 	for address, d := range c.drains.All() {
-		if own.Draining[address] = 0; d.Load != nil {
+		own.Draining[address] = 0
+		if d.Load != nil {
 			own.Draining[address] = d.Load.NumRequests()
 		}
 	}

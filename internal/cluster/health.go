@@ -5,56 +5,24 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 )
 
-// Reloads in quick succession give no config the time for a verdict. They
-// prolong a suspicion by this much at most, so that a recovered backend returns.
-const maxRenewal = time.Minute
-
-// suspicion is the memory of an illness that Caddy forgets at a reload.
-type suspicion struct {
-	// confirmed is when Caddy itself last held the member unhealthy.
-	confirmed, until time.Time
-	passive          bool
-}
-
-// finding is what Caddy's checks say about a member.
-type finding struct{ healthy, hasFails bool }
-
 // poll is done without the mutex, since a circuit breaker is another module's code.
-func (p *Picker) poll() []finding {
-	findings := make([]finding, len(p.members))
-	for i, u := range *p.upstreams.Load() {
-		// Fails first: the last config's failures may be on their way out.
-		findings[i].hasFails = u.Fails() > 0
-		findings[i].healthy = u.Healthy()
+func (p *Picker) poll() []backend.Finding {
+	findings := make([]backend.Finding, len(p.Backends))
+	for i, u := range p.Upstreams() {
+		findings[i] = p.Checks.Poll(u)
 	}
 	return findings
 }
 
-// rememberHealth keeps the members that are unhealthy now off the ring until the next revision's checks can have judged them.
+// rememberHealth keeps the backends that are unhealthy now off the ring until the next revision's checks can have judged them.
 func (c *Cluster) rememberHealth(next *Revision) {
 	for _, picker := range c.lockedPickers() {
-		findings, now := picker.poll(), time.Now()
-		c.mu.Lock()
-		for i, m := range picker.members {
-			if !findings[i].healthy {
-				m.suspicion = suspicion{confirmed: now, passive: findings[i].hasFails || m.Has(balance.Suspect) && m.suspicion.passive}
-			} else if !m.Has(balance.Suspect) {
-				continue
-			}
-			var left time.Duration
-			if next.ActiveVerdict > 0 {
-				left = next.ActiveVerdict + min(0, maxRenewal-now.Sub(m.suspicion.confirmed))
-			}
-			if m.suspicion.passive {
-				left = max(left, next.FailDuration-now.Sub(m.suspicion.confirmed))
-			}
-			m.suspicion.until = now.Add(left)
-			m.Set(balance.Suspect, left > 0)
+		for i, finding := range picker.poll() {
+			picker.Backends[i].Reload(finding, &next.Checks, time.Now())
 		}
-		c.mu.Unlock()
 	}
 }
 
@@ -63,9 +31,9 @@ func (c *Cluster) round() {
 	r, now := c.current.Load(), time.Now()
 	for _, picker := range c.lockedPickers() {
 		p := picker.pool
-		p.usualDelay = picker.Balancer.Judge(*picker.upstreams.Load(), p.usualDelay)
+		p.usualDelay = picker.Balancer.Judge(picker.Upstreams(), p.usualDelay)
 		if r.Exiting() {
-			picker.wakeWaiters()
+			picker.ReplaceWith(nil)
 		}
 		touched := p.touched.Swap(false)
 		c.mu.Lock()
@@ -95,25 +63,25 @@ func (c *Cluster) observe() {
 		var slowed []int
 		// While configs change over, the outgoing one's findings say nothing about the next.
 		settled := c.staged == nil && !retired
-		for i, m := range picker.members {
+		for i, m := range picker.Backends {
 			if settled {
-				m.judge(findings[i], now)
+				picker.judge(i, findings[i], now)
 			}
-			m.update(r.Rule.SlowStart, now)
-			if slow := m.Has(balance.Slow); slow != m.heldSlow {
-				m.heldSlow, slowed = slow, append(slowed, i)
+			m.Update(r.Rule.SlowStart, now)
+			if slow := m.Has(backend.Slow); slow != m.LoggedSlow {
+				m.LoggedSlow, slowed = slow, append(slowed, i)
 			}
 		}
 		last, next := p.reported, picker.standings()
-		flickers, refused := p.switches > 1, picker.Table.Err != nil && len(picker.members) > 0
-		if p.switches = 0; !flickers && !refused {
+		flickers, refused := p.switches > 1, picker.Table.Err != nil && len(picker.Backends) > 0
+		p.switches = 0
+		if !flickers && !refused {
 			p.reported = next
 		}
 		c.mu.Unlock()
 
-		if settled && picker.pins != nil {
-			picker.pins.Observe(*picker.upstreams.Load(), now)
-		}
+		// This also keeps their probes going.
+		picker.Lingering(now)
 		switch {
 		case refused:
 			c.complain(r, picker, now)
@@ -127,44 +95,25 @@ func (c *Cluster) observe() {
 	c.expireDrains(r, now)
 }
 
-func (m *member) judge(f finding, now time.Time) {
-	if activeVerdict := !f.healthy && !f.hasFails; activeVerdict || now.After(m.suspicion.until) {
-		m.Set(balance.Suspect, false)
+func (p *Picker) judge(member int, finding backend.Finding, now time.Time) {
+	b := p.Backends[member]
+	if b.Observe(finding, now) && b.IsBack() && p.Pin != nil {
+		p.Pins.Hasty.Add(1)
 	}
-	wasSick := m.sick
-	if m.sick = !f.healthy || m.Has(balance.Suspect|balance.Refusing); m.sick && !wasSick {
-		m.prompts.Forget()
-	}
-}
-
-func (m *member) update(slowStart time.Duration, now time.Time) {
-	standing := balance.NoObstacle
-	if m.Has(balance.Draining) {
-		standing = balance.Drained
-	} else if m.sick {
-		standing = balance.Unhealthy
-	}
-	switch start, running := m.Ramp(); {
-	case standing != balance.NoObstacle:
-		// Requests see a recovery before the watcher does, and must not flood the member meanwhile.
-		m.Set(balance.Cold, slowStart > 0)
-	case m.Has(balance.Cold):
-		m.StartRamp(now)
-	case running && now.Sub(start) >= slowStart:
-		m.EndRamp()
-	}
-	if standing != m.standing {
-		m.standing, m.since = standing, now
+	wasSick := b.Sick
+	b.Sick = finding != backend.Healthy || b.Has(backend.Suspect|backend.Refusing)
+	if b.Sick && !wasSick && p.Servers != nil {
+		p.Servers[member].Forget()
 	}
 }
 
 func reportSpeed(r *Revision, p *Picker, member int) {
-	m := p.members[member]
+	m := p.Backends[member]
 	fields := []zap.Field{
-		optional("pool", p.pool.id), optional("upstream", p.Table.Addresses[member]), optional("identity", p.Table.Alias(member)),
+		optional("pool", p.ID), optional("upstream", p.Table.Addresses[member]), optional("identity", p.Table.Alias(member)),
 		zap.Duration("delay", m.Delay()), zap.Duration("usual_delay", p.pool.usualDelay),
 	}
-	if m.Has(balance.Slow) {
+	if m.Has(backend.Slow) {
 		r.log.Warn("upstream is slow", fields...)
 	} else {
 		r.log.Info("upstream is no longer slow", fields...)

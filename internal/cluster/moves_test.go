@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"testing"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 func TestEveryMovedPinIsLoggedOrCounted(t *testing.T) {
-	for _, users := range []int{326, maxMovedPins + 500} {
+	for _, users := range []int{326, route.MaxMovedPins + 500} {
 		inBubble(t, func(t *testing.T, p *process) {
 			p.edit = func(d *Definition) { pinned(d); d.Pin.Max = users }
 			for _, dial := range []string{"a:1", "b:1"} {
@@ -27,7 +29,7 @@ func TestEveryMovedPinIsLoggedOrCounted(t *testing.T) {
 				t.Errorf("%d of %d moves are logged in a second", logged, users)
 			}
 			p.running.stage.Close()
-			if logged, suppressed := count(); logged != min(users, maxMovedPins) || logged+suppressed != users {
+			if logged, suppressed := count(); logged != min(users, route.MaxMovedPins) || logged+suppressed != users {
 				t.Errorf("of %d moves, %d are logged and %d counted", users, logged, suppressed)
 			}
 		})

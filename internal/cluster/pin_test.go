@@ -8,15 +8,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
 func pinned(d *Definition) {
-	d.Pin = &affinity.Options{Idle: time.Hour, Max: 1000, StoreOptions: affinity.StoreOptions{Store: "memory"}}
+	d.Pin = &keeper.Options{Idle: time.Hour, Max: 1000, StoreOptions: keeper.StoreOptions{Store: "memory"}}
 }
 
 func find(upstreams []*fakeUpstream, dial string) *fakeUpstream {
@@ -56,8 +55,8 @@ func TestAFullMemberKeepsItsPins(t *testing.T) {
 		v := p.load(upstreams...).Listed()
 		home := find(upstreams, send(v, "k"))
 		home.full.Store(true)
-		if address, route, _ := open(v, "k"); address != "" || route.Outcome != balance.Unavailable {
-			t.Errorf("went to %q with %+v", address, route.Choice)
+		if address, a := open(v, "k"); address != "" || a.Outcome != balance.Unavailable {
+			t.Errorf("went to %q with %+v", address, a.Choice)
 		}
 		if home.full.Store(false); send(v, "k") != home.dial {
 			t.Error("the pin has moved")
@@ -69,11 +68,11 @@ func TestAFailedAttemptMovesAPinUnlessOtherRequestsAreOpen(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		p.edit = pinned
 		v := p.load(fakes("a:1", "b:1", "c:1")...).Listed()
-		home, _, socket := open(v, "room")
+		home, socket := open(v, "room")
 		if next := send(v, "room", home); next == home || send(v, "room") != home {
 			t.Errorf("with an open socket on %s, the retry went to %s and then the key to %s", home, next, send(v, "room"))
 		}
-		socket.End(false)
+		socket.End()
 		if next := send(v, "room", home); next == home || send(v, "room") != next {
 			t.Errorf("the retry went from %s to %s, and then the key to %s", home, next, send(v, "room"))
 		}
@@ -104,7 +103,7 @@ func TestOtherCaddysHoldANewMemberBackForTenMinutes(t *testing.T) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		for i := range 100 {
-			v.pins.Pins.Swap(pin.Record{Digest: pin.DigestOf("", fmt.Sprint("moved", i)), Member: pin.Named("gone:1")})
+			v.Pins.Swap(pin.Record{Digest: pin.DigestOf("", fmt.Sprint("moved", i)), Member: pin.Named("gone:1")})
 		}
 		c.peers.Hear([]fleet.Peer{{Name: "behind", Pools: map[string]fleet.Listing{"": {Usable: []string{"a:1", "b:1"}}}}, {Name: "stale"}}, true, start)
 		for round, passed := range []time.Duration{0, fleet.HoldBackLimit} {
@@ -151,7 +150,7 @@ func TestANewMemberWaitsForACaddyThatMayJustHaveWoken(t *testing.T) {
 				r.cluster.mu.Lock()
 				r.cluster.judgeFleet(time.Now().Add(fleet.ReportTime))
 				r.cluster.mu.Unlock()
-				if r.pins.EndAll([]string{"a:1"}); !slices.Contains(place(v), "b:1") {
+				if r.Pins.EndAll([]string{"a:1"}); !slices.Contains(place(v), "b:1") {
 					t.Error("an idle Caddy goes on holding the newcomer back")
 				}
 			})
@@ -167,10 +166,8 @@ func TestAClientThatHangsUpOnAPartialPoolMovesNoPin(t *testing.T) {
 		gone, hangUp := context.WithCancel(t.Context())
 		hangUp()
 		v := ViewOf(r, "", slices.DeleteFunc(slices.Clone(upstreams), func(u *fakeUpstream) bool { return u.dial == home }), false)
-		request := &Request{Context: gone, Request: balance.Request{Key: ring.NewKey("k"), Attempt: balance.Attempt{Upstreams: v.Upstreams}}}
-		route := v.Route(request)
-		route.Begin(request, true)
-		if request.Visit.End(false); send(ViewOf(r, "", upstreams, true), "k") != home {
+		attemptOf(gone, "k").Route(v.Pool, v.Upstreams)
+		if send(ViewOf(r, "", upstreams, true), "k") != home {
 			t.Error("the pin has moved")
 		}
 	})

@@ -4,15 +4,12 @@ import (
 	"cmp"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/intern"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -48,7 +45,7 @@ type pool struct {
 // replace makes a picker the current one. The caller holds the cluster's mutex.
 func (p *pool) replace(next *Picker) {
 	if earlier := p.picker.Swap(next); earlier != nil && earlier != next {
-		earlier.wakeWaiters()
+		earlier.ReplaceWith(next.Pool)
 	}
 }
 
@@ -61,49 +58,13 @@ func (p *pool) pickerOf(r *Revision) *Picker {
 	return nil
 }
 
-// Picker is one membership of a pool under one revision. Requests read it without a lock.
+// Picker is a snapshot of a pool, with the revision and the pool that it belongs to.
 type Picker struct {
-	Table    *placement.Table
-	Balancer *balance.Balancer
-
+	*route.Pool
 	revision *Revision
 	pool     *pool
-	members  []*member
-	// pins is nil for a ring without pins, and servers for one without the prompt source.
-	pins    *affinity.Pool
-	servers []*prompt.Server
-	// wakeWaiters closes replaced, once the requests that wait should look for a later picker.
-	replaced    <-chan struct{}
-	wakeWaiters func()
-	// upstreams is what the watcher and reports read health and load from, in the table's order.
-	upstreams atomic.Pointer[[]balance.Upstream]
 	// shares saves each report a pass over all points.
 	shares atomic.Pointer[shares]
-}
-
-// member is one backend of a pool. It lives on from picker to picker.
-type member struct {
-	balance.Member
-	outages affinity.Backend
-	prompts prompt.Server
-
-	// Guarded by the cluster's mutex.
-	// standing is NoObstacle while the member is on the ring, else Unhealthy or Drained.
-	standing balance.Outcome
-	since    time.Time
-	// sick is set while it is unhealthy, drained or not, and heldSlow once the log has said that it is slow.
-	sick, heldSlow bool
-	suspicion      suspicion
-	// joined is zero for the members of a pool's first answer, among which nothing tells a newcomer.
-	joined, lackingSince time.Time
-}
-
-// streams has the count of each backend, which Caddy keeps apart for static and dynamic upstreams.
-var streams intern.Table[backend, balance.Streams]
-
-type backend struct {
-	dial    string
-	dynamic bool
 }
 
 func (c *Cluster) findPool(id string) *pool {
@@ -152,34 +113,19 @@ func (c *Cluster) lockedPickers() []*Picker {
 }
 
 // publish makes a table the pool's membership under a revision. The caller holds mu.
-func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstreams []balance.Upstream) *Picker {
-	now, earlier := time.Now(), cmp.Or(p.pickerOf(r), p.picker.Load())
-	next := &Picker{Table: table, revision: r, pool: p, members: make([]*member, len(table.Members))}
-	next.upstreams.Store(&upstreams)
-	replaced := make(chan struct{})
-	next.replaced, next.wakeWaiters = replaced, sync.OnceFunc(func() { close(replaced) })
-	// A request with an older answer can switch back for a moment; the reported picker still has those members.
+func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstreams []backend.Upstream) *Picker {
+	earlier := cmp.Or(p.pickerOf(r), p.picker.Load())
+	var sources []*route.Pool
+	// A request with an older answer can switch back for a moment; the reported picker still has those backends.
 	if p.reported != nil {
-		next.adopt(p.reported.picker)
+		sources = append(sources, p.reported.picker.Pool)
 	}
-	next.adopt(earlier)
-	next.welcome(earlier, now)
-
-	b := &balance.Balancer{Rule: r.Rule, Ring: table.Ring, Backups: table.Backups, Backup: table.Backup, Clock: time.Now}
-	for i, m := range next.members {
-		b.Weights, b.Members = append(b.Weights, table.Members[i].Weight), append(b.Members, &m.Member)
-		if r.Prompts {
-			next.servers = append(next.servers, &m.prompts)
-		}
+	if earlier != nil {
+		sources = append(sources, earlier.Pool)
 	}
-	if next.Balancer = b; earlier == nil {
-		b.Hot = balance.NewHotKeys(len(b.Members), r.LogKeys)
-	} else {
-		b.Hot = earlier.Balancer.Hot.Resized(len(b.Members), r.LogKeys)
-	}
+	next := &Picker{Pool: route.NewPool(&r.Ring, p.id, table, upstreams, r.Static == nil, sources...), revision: r, pool: p}
 	if r.Pin != nil {
-		next.indexPins(earlier, now)
-		c.holdBack(next, now)
+		c.holdBack(next, time.Now())
 	}
 	c.markDrained(next)
 
@@ -194,80 +140,20 @@ func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstream
 	return next
 }
 
-func (p *Picker) adopt(from *Picker) {
-	if from == nil {
-		return
-	}
-	for i, before := range p.Table.Stayers(from.Table) {
-		if before != ring.None {
-			p.members[i] = from.members[before]
-		}
-	}
-}
-
-// welcome creates the members that are new. With slow_start, one that had no keys begins
-// its ramp, and one that takes over an identity goes on where its predecessor was.
-func (p *Picker) welcome(earlier *Picker, now time.Time) {
-	var predecessors []int
-	if earlier != nil && p.revision.Rule.SlowStart > 0 {
-		predecessors = p.Table.Predecessors(earlier.Table)
-	}
-	for i, m := range p.members {
-		if m == nil {
-			p.members[i] = &member{since: now}
-			p.members[i].outages.Member = &p.members[i].Member
-			p.members[i].Streams = streams.Share(backend{p.Table.Addresses[i], p.revision.Static == nil}, new(balance.Streams))
-			if earlier != nil {
-				p.members[i].joined = now
-			}
-		}
-		switch {
-		case predecessors == nil:
-		case predecessors[i] == ring.None:
-			if m == nil {
-				p.members[i].StartRamp(now)
-			}
-		case earlier.Table.Members[predecessors[i]].Weight == 0 && p.Table.Members[i].Weight > 0,
-			earlier.Table.Backup[predecessors[i]] && !p.Table.Backup[i]:
-			p.members[i].StartRamp(now)
-		case m == nil:
-			before := earlier.members[predecessors[i]]
-			if start, running := before.Ramp(); running {
-				p.members[i].StartRamp(start)
-			}
-			p.members[i].Set(balance.Cold, before.Has(balance.Cold))
-		}
-	}
-}
-
-func (p *Picker) indexPins(earlier *Picker, now time.Time) {
-	r := p.revision
-	p.pins = &affinity.Pool{
-		ID: p.pool.id, Options: r.Pin, FailDuration: r.FailDuration, MaxFails: r.MaxFails, Pins: r.pins, Table: p.Table, Balancer: p.Balancer, Browser: r.browser,
-	}
-	for _, m := range p.members {
-		p.pins.Backends = append(p.pins.Backends, &m.outages)
-	}
-	if earlier == nil {
-		p.pins.Index(nil, nil, now)
-	} else {
-		p.pins.Index(earlier.pins, *earlier.upstreams.Load(), now)
-	}
-}
-
 // trim drops the pools that have been idle longest until the rest are within the limits. The caller holds mu.
 func (c *Cluster) trim(keep *pool) {
 	pickers, bytes, counted := c.pickers(), 0, map[*ring.Ring]bool{}
 	for kept, picker := range pickers {
 		// The sizes are upper estimates.
-		bytes += 8192 + 2560*len(picker.members)
+		bytes += 8192 + 2560*len(picker.Backends)
 		for _, r := range [...]*ring.Ring{picker.Table.Ring, picker.Table.Backups} {
 			if r != nil && !counted[r] {
 				counted[r], bytes = true, bytes+10*r.Points()
 			}
 		}
 		if p := picker.pool; (bytes > maxPoolBytes || kept >= maxPools) && p != keep && p.id != "" {
-			if c.pools.Delete(p.id); time.Since(p.lastUsed) < signalLife {
+			c.pools.Delete(p.id)
+			if time.Since(p.lastUsed) < signalLife {
 				c.signs[crowdedOut].Add(1)
 			}
 		}

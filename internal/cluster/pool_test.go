@@ -19,7 +19,7 @@ func TestWaitingRequestsShareOneBuild(t *testing.T) {
 			for i := range pickers {
 				requests.Go(func() { pickers[i] = ViewOf(r, "", fakes(append(slices.Clone(dials[i%2:]), dials...)...), true).Picker })
 			}
-			if requests.Wait(); len(slices.Compact(pickers)) != 1 || len(pickers[0].members) != len(dials) {
+			if requests.Wait(); len(slices.Compact(pickers)) != 1 || len(pickers[0].Backends) != len(dials) {
 				t.Errorf("several pickers for %v", dials)
 			}
 		}
@@ -135,8 +135,8 @@ func TestAMemberKeepsItsStateThroughChangesBetweenTwoRounds(t *testing.T) {
 		r := p.load()
 		ViewOf(r, "", fakes("a:1"), true)
 		p.after(time.Second)
-		joined := ViewOf(r, "", fakes("a:1", "b:1"), true).members[1]
-		if ViewOf(r, "", fakes("a:1", "b:1", "c:1"), true).members[1] != joined {
+		joined := ViewOf(r, "", fakes("a:1", "b:1"), true).Backends[1]
+		if ViewOf(r, "", fakes("a:1", "b:1", "c:1"), true).Backends[1] != joined {
 			t.Error("b is taken for new a second time")
 		}
 	})

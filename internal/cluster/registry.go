@@ -10,8 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 )
 
 // Registry knows which config is running, and watches its clusters.
@@ -107,7 +107,10 @@ func (s *Stage) Add(d Definition) (*Revision, error) {
 	default:
 		return nil, fmt.Errorf("%q also names a ring with other options, upstreams or health checks; give each its own", name)
 	}
-	r := &Revision{Definition: d, Name: name, stage: s, browser: affinity.NewBrowser(d.Pin)}
+	r := &Revision{Definition: d, Name: name, stage: s}
+	if d.Pin != nil && d.Pin.Cookie != "" {
+		r.Browser = cookie.NewBrowser(d.Pin.Cookie, d.Pin.Secret, d.Pin.Idle)
+	}
 	s.byID[id], s.revisions = r, append(s.revisions, r)
 	return r, nil
 }
@@ -218,7 +221,8 @@ func (s *Stage) watch() {
 		case <-ticker.C:
 		}
 		for _, r := range s.revisions {
-			if s.registry.turn.Lock(); !s.closed.Load() {
+			s.registry.turn.Lock()
+			if !s.closed.Load() {
 				r.cluster.round()
 			}
 			s.registry.turn.Unlock()

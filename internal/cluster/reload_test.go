@@ -12,7 +12,8 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 func TestSuspicionEndsDespiteConstantReloads(t *testing.T) {
@@ -24,10 +25,10 @@ func TestSuspicionEndsDespiteConstantReloads(t *testing.T) {
 		for start := time.Now(); ; {
 			p.load(fakes("a:1", "b:1")...)
 			lines, passed := p.after(verdict/2), time.Since(start)
-			if slices.Equal(lines, []string{"a:1 recovered"}) && passed > maxRenewal {
+			if slices.Equal(lines, []string{"a:1 recovered"}) && passed > time.Minute {
 				return
 			}
-			if lines != nil || passed > maxRenewal+2*verdict {
+			if lines != nil || passed > time.Minute+2*verdict {
 				t.Fatalf("reported %q after %s", lines, passed)
 			}
 		}
@@ -176,7 +177,7 @@ func TestNamesDoNotDependOnTheOrderOfProvisioning(t *testing.T) {
 	definitions := []Definition{
 		{Signature: "z", Server: "srv0"}, {Signature: "shared", Server: "srv0"}, {Signature: "shared", Server: "srv1"},
 		{Signature: "b", Server: "srv1", InNamedRoute: true}, {Signature: "a", Server: "srv1", InNamedRoute: true},
-		{Signature: "n", Server: "srv2", Name: "ring-2"}, {Signature: "p", Server: "srv2", Pin: new(affinity.Options)},
+		{Signature: "n", Server: "srv2", Name: "ring-2"}, {Signature: "p", Server: "srv2", Ring: route.Ring{Pin: new(keeper.Options)}},
 	}
 	for _, order := range [][]int{{0, 1, 2, 3, 4, 5, 6}, {5, 6, 2, 4, 3, 0, 1}} {
 		stage, got := new(Registry).NewStage(), ""
@@ -185,7 +186,7 @@ func TestNamesDoNotDependOnTheOrderOfProvisioning(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		for _, clash := range []Definition{{Signature: "q", Pin: new(affinity.Options)}, {Signature: "m", Name: "ring-2"}} {
+		for _, clash := range []Definition{{Signature: "q", Ring: route.Ring{Pin: new(keeper.Options)}}, {Signature: "m", Name: "ring-2"}} {
 			if _, err := stage.Add(clash); err == nil {
 				t.Errorf("%+v was accepted", clash)
 			}

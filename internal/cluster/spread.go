@@ -24,18 +24,18 @@ func (c *Cluster) checkSpread(r *Revision, now time.Time) {
 	}
 	c.warnings.spreadChecked = now
 	var backups, crowded []string
-	if r.pins != nil {
-		byName := r.pins.ByMember()
+	if r.Pins != nil {
+		byName := r.Pins.ByMember()
 		for _, p := range c.lockedPickers() {
-			if p.pins != nil && backups == nil && crowded == nil {
-				backups, crowded = p.misplacedPins(p.pins.PinsOf(byName))
+			if p.Pin != nil && backups == nil && crowded == nil {
+				backups, crowded = p.misplacedPins(p.PinsOf(byName))
 			}
 		}
 	}
 	c.warn(r, pinsOnBackup, backups != nil, fmt.Sprintf("pins sit on the backup %s though other upstreams are usable; they stay until their users are idle. "+
 		`To move them at the cost of their sessions, run "caddy ring drain ADDR --now" and then undrain it`, placement.Summary(backups)))
 	remedy := `add "place fewest" to the pin block, so that new users go to the others`
-	if r.pins != nil && r.Pin.Fewest {
+	if r.Pins != nil && r.Pin.Fewest {
 		remedy = "new users go to the others"
 	}
 	c.warn(r, unevenPins, crowded != nil, fmt.Sprintf("an upstream has over twice its share of pins: %s; %s. "+
@@ -44,7 +44,7 @@ func (c *Cluster) checkSpread(r *Revision, now time.Time) {
 
 // misplacedPins compares only the members that take new keys now.
 func (p *Picker) misplacedPins(pins []int) (backups, crowded []string) {
-	upstreams, usable := *p.upstreams.Load(), make([]bool, len(pins))
+	upstreams, usable := p.Upstreams(), make([]bool, len(pins))
 	var allPins, allWeight float64
 	for i, weight := range p.Balancer.Weights {
 		if usable[i] = !p.Table.Backup[i] && weight > 0 && p.Balancer.Standing(i, upstreams) == balance.NoObstacle; usable[i] {

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/affinity"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
@@ -22,9 +22,10 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 	r.readyForOperator()
 	status := report.Status{
 		Name: r.Name, Named: r.Definition.Name != "", Dynamic: r.Static == nil, Signature: r.Signature, Source: r.Source, Placement: r.Placement,
-		BalanceFactor: r.Rule.Factor, Headroom: r.Rule.Headroom, AutoHeadroom: r.Rule.AutoHeadroom, Requests: c.requests(),
+		BalanceFactor: r.Rule.Factor, Headroom: r.Rule.Headroom, AutoHeadroom: r.Rule.AutoHeadroom, Requests: c.counters.Requests(),
 		Pool: report.Pool{Members: []report.Member{}, HotKeys: []report.HotKey{}},
 	}
+	status.Requests.UnreadBodies = c.unreadBodies()
 	c.mu.Lock()
 	pickers := c.pickers()
 	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), slices.Sorted(maps.Keys(c.drains.Active()))
@@ -39,7 +40,9 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 	switch p, err := c.choose(pickers, poolID); {
 	case err == nil:
 		status.Pool = c.poolStatus(p, pins)
-		p.countFleetPins(status.Members)
+		for member, pins := range p.FleetPins() {
+			status.Members[member].FleetPins = &pins
+		}
 	case poolID != "":
 		return status, err
 	default:
@@ -53,7 +56,7 @@ func (c *Cluster) Readings() report.Readings {
 	r := c.current.Load()
 	readings := report.Readings{Ring: r.Name, Selections: map[string]uint64{}, UnreadBodies: c.unreadBodies()}
 	for outcome := range balance.Outcomes {
-		readings.Selections[outcome.String()] = c.selections(outcome)
+		readings.Selections[outcome.String()] = c.counters.Selections(outcome)
 	}
 	c.mu.Lock()
 	pickers := c.pickers()
@@ -69,8 +72,8 @@ func (c *Cluster) Readings() report.Readings {
 
 func scopedIDs(pickers []*Picker) (ids []string) {
 	for _, p := range pickers {
-		if p.pool.id != "" {
-			ids = append(ids, p.pool.id)
+		if p.ID != "" {
+			ids = append(ids, p.ID)
 		}
 	}
 	return ids
@@ -78,7 +81,7 @@ func scopedIDs(pickers []*Picker) (ids []string) {
 
 func (c *Cluster) choose(pickers []*Picker, id string) (*Picker, error) {
 	id = strings.ToLower(strings.TrimSpace(id))
-	if i := slices.IndexFunc(pickers, func(p *Picker) bool { return id == "" || p.pool.id == id }); i >= 0 {
+	if i := slices.IndexFunc(pickers, func(p *Picker) bool { return id == "" || p.ID == id }); i >= 0 {
 		return pickers[i], nil
 	}
 	if id == "" {
@@ -92,7 +95,7 @@ func (c *Cluster) errNoPool() error {
 }
 
 func (r *Revision) pinStatus() (status *report.Pins, byMember map[string]int) {
-	k := r.pins
+	k := r.Pins
 	if k == nil {
 		return nil, nil
 	}
@@ -107,29 +110,20 @@ func (r *Revision) pinStatus() (status *report.Pins, byMember map[string]int) {
 	return status, byMember
 }
 
-func (p *Picker) countFleetPins(members []report.Member) {
-	if p.pins == nil {
-		return
-	}
-	if byName := p.pins.Pins.CountFleet(p.pins); byName != nil {
-		for member, pins := range p.pins.PinsOf(byName) {
-			members[member].FleetPins = &pins
-		}
-	}
-}
+func (c *Cluster) unreadBodies() uint64 { return c.signs[NoMemory].Load() + c.signs[TooDeep].Load() }
 
 // describePins adds to the members of a pool's status.
 func (p *Picker) describePins(status *report.Pool, byName map[string]int, now time.Time) {
-	for i, pins := range p.pins.PinsOf(byName) {
+	for i, pins := range p.PinsOf(byName) {
 		m := &status.Members[i]
-		m.Pins, m.Waiting, m.WaitedFor = pins, p.pins.Backends[i].Waiting(), p.pins.Backends[i].WaitedFor(p.pins, now)
-		if until := p.pins.LingersUntil(i, now); !until.IsZero() {
+		m.Pins, m.Waiting, m.WaitedFor = pins, p.Backends[i].Waiting(), p.WaitedFor(i, now)
+		if until := p.LingersUntil(i, now); !until.IsZero() {
 			status.Lingering = append(status.Lingering, report.Lingering{Upstream: m.Upstream, Until: until, Pins: pins, InFlight: m.InFlight})
 		}
 	}
-	for _, d := range p.pins.Lingering(now) {
+	for _, d := range p.Lingering(now) {
 		status.Lingering = append(status.Lingering, report.Lingering{
-			Upstream: d.Upstream.String(), Until: d.Since.Add(p.pins.Linger), Pins: sum(byName, d.Names), InFlight: d.Upstream.NumRequests(),
+			Upstream: d.Upstream.String(), Until: d.Left.Add(p.Pin.Linger), Pins: sum(byName, d.Names), InFlight: d.Upstream.NumRequests(),
 		})
 	}
 }
@@ -141,9 +135,9 @@ type shares struct {
 }
 
 func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
-	upstreams, b, now := *p.upstreams.Load(), p.Balancer, time.Now()
-	status := report.Pool{ID: p.pool.id, Fingerprint: p.Table.Fingerprint, Members: []report.Member{}, HotKeys: []report.HotKey{}}
-	caps, away := make([]int, len(p.members)), make([]bool, len(p.members))
+	upstreams, b, now := p.Upstreams(), p.Balancer, time.Now()
+	status := report.Pool{ID: p.ID, Fingerprint: p.Table.Fingerprint, Members: []report.Member{}, HotKeys: []report.HotKey{}}
+	caps, away := make([]int, len(p.Backends)), make([]bool, len(p.Backends))
 	if p.Table.Err != nil {
 		status.Error = p.Table.Err.Error()
 	} else {
@@ -154,7 +148,7 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 			KeyHash: report.FormatHash(busy.Hash), Key: busy.Text, Share: busy.Share, InFlight: busy.InFlight, OverflowsFirst: busy.Hot,
 		})
 	}
-	for i, m := range p.members {
+	for i, m := range p.Backends {
 		state := "up"
 		if standing := b.Standing(i, upstreams); standing != balance.NoObstacle {
 			state, away[i] = standing.String(), true
@@ -163,14 +157,14 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 		}
 		status.Members = append(status.Members, report.Member{
 			Upstream: p.Table.Addresses[i], Identity: p.Table.Members[i].Identity, State: state, Weight: p.Table.Members[i].Weight, Backup: p.Table.Backup[i],
-			InFlight: upstreams[i].NumRequests(), Streams: m.OpenStreams(), Cap: caps[i], Delay: m.Delay().Seconds(), Slow: m.Has(balance.Slow),
+			InFlight: upstreams[i].NumRequests(), Streams: m.OpenStreams(), Cap: caps[i], Delay: m.Delay().Seconds(), Slow: m.Has(backend.Slow),
 		})
 	}
-	for i, server := range p.servers {
+	for i, server := range p.Servers {
 		reading := server.Reading()
 		status.Members[i].Prompts = &report.Prompts{Queued: reading.Queued, Sent: reading.Sent, Cached: reading.Expected}
 	}
-	if p.pins != nil {
+	if p.Pin != nil {
 		p.describePins(&status, pins, now)
 	}
 	known := p.shares.Load()
@@ -180,20 +174,13 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for i, m := range p.members {
-		if status.Members[i].Share, status.Members[i].Since = known.of[i], m.since; p.pins != nil && m.Has(balance.HeldBack) && !away[i] {
+	for i, m := range p.Backends {
+		status.Members[i].Share, status.Members[i].Since = known.of[i], m.Since
+		if p.Pin != nil && m.Has(backend.HeldBack) && !away[i] {
 			status.Members[i].Awaits = c.awaited(p, i, now)
 		}
 	}
 	return status
-}
-
-// addressOf gives the name itself for a member that is not in the pool.
-func (p *Picker) addressOf(name pin.Member) string {
-	if member, listed := p.pins.ByName[name]; listed {
-		return p.Table.Addresses[member]
-	}
-	return name.String()
 }
 
 const nextMembers = 5
@@ -211,32 +198,26 @@ func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 	}
 	var pinned pin.Member
 	var left time.Duration
-	if p.pins != nil {
-		text, pinned, left = p.pins.Lookup(text)
+	if p.Pin != nil {
+		text, pinned, left = p.Lookup(text)
 	}
 	key := ring.NewKey(text)
 	lookup := report.Lookup{
-		Ring: r.Name, Pool: p.pool.id, KeyHash: report.FormatHash(key.Hash()),
+		Ring: r.Name, Pool: p.ID, KeyHash: report.FormatHash(key.Hash()),
 		Replicas: p.Table.Preferred(key, r.Rule.Replicas), Next: p.Table.Preferred(key, 1+nextMembers)[1:],
 	}
-	request := &balance.Request{Attempt: balance.Attempt{Upstreams: *p.upstreams.Load()}, Key: key, DryRun: true}
-	var d affinity.Decision
-	if p.pins == nil {
-		d.Choice = p.Balancer.Pick(request)
-	} else {
-		lookup.Pin, lookup.PinLeft = p.addressOf(pinned), left.Seconds()
+	if p.Pin != nil {
+		lookup.Pin, lookup.PinLeft = p.AddressOf(pinned), left.Seconds()
 		// A pin that has lapsed here may live on in a shared store, or have been made again on the same member.
-		last := p.pins.Pins.Earlier(pin.DigestOf(p.pins.ID, text))
+		last := p.Pins.Earlier(pin.DigestOf(p.ID, text))
 		if harmless := last.From == pinned && (last.Cause == pin.Lapsed || last.Cause == pin.Dropped); last.Cause != "" && !harmless {
-			lookup.Earlier = &report.Departure{Upstream: cmp.Or(p.addressOf(last.From), "unknown"), Time: time.UnixMilli(last.At), Cause: string(last.Cause)}
+			lookup.Earlier = &report.Departure{Upstream: cmp.Or(p.AddressOf(last.From), "unknown"), Time: time.UnixMilli(last.At), Cause: string(last.Cause)}
 		}
-		d = p.pins.Preview(pinned, request)
 	}
-	switch lookup.Owner, lookup.Reason = p.Table.Addresses[p.Table.Ring.Owner(key)], d.Outcome.String(); {
-	case d.Departed != nil:
-		lookup.Upstream = d.Departed.Upstream.String()
-	case d.Member != ring.None:
-		lookup.Upstream = p.Table.Addresses[d.Member]
+	preview := p.Preview(key, pinned)
+	lookup.Owner, lookup.Reason = p.Table.Addresses[p.Table.Ring.Owner(key)], preview.Outcome.String()
+	if preview.Upstream != nil {
+		lookup.Upstream = preview.Upstream.String()
 	}
 	return lookup, nil
 }

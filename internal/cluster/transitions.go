@@ -7,7 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -27,14 +27,14 @@ type history struct {
 // standings is what the log says about a pool at one time. It is immutable.
 type standings struct {
 	picker *Picker
-	of     []balance.Outcome
+	of     []backend.Standing
 }
 
 // standings needs the cluster's mutex.
 func (p *Picker) standings() *standings {
-	s := &standings{p, make([]balance.Outcome, len(p.members))}
-	for i, m := range p.members {
-		s.of[i] = m.standing
+	s := &standings{p, make([]backend.Standing, len(p.Backends))}
+	for i, m := range p.Backends {
+		s.of[i] = m.Standing
 	}
 	return s
 }
@@ -42,7 +42,7 @@ func (p *Picker) standings() *standings {
 func (s *standings) away() []bool {
 	away := make([]bool, len(s.of))
 	for i, standing := range s.of {
-		away[i] = standing != balance.NoObstacle
+		away[i] = standing != backend.OnRing
 	}
 	return away
 }
@@ -50,8 +50,8 @@ func (s *standings) away() []bool {
 // reportChanges reports a change of membership first, then one of health or drains.
 func (c *Cluster) reportChanges(r *Revision, last, next *standings, now time.Time) {
 	if last == nil || last.picker != next.picker {
-		between := &standings{next.picker, make([]balance.Outcome, len(next.of))}
-		if table, id := next.picker.Table, next.picker.pool.id; last != nil {
+		between := &standings{next.picker, make([]backend.Standing, len(next.of))}
+		if table, id := next.picker.Table, next.picker.ID; last != nil {
 			c.reportMembership(r, last, between, now)
 		} else if table.Ring != nil && id == "" {
 			r.log.Info("ring ready", describe(next.picker)...)
@@ -67,18 +67,18 @@ func (c *Cluster) reportChanges(r *Revision, last, next *standings, now time.Tim
 	m := measureMoves(last, next, now)
 	for member, is := range next.of {
 		switch was := last.of[member]; {
-		case was == balance.NoObstacle && is != balance.NoObstacle:
+		case was == backend.OnRing && is != backend.OnRing:
 			c.record(r, m.left(member, is.String()))
-		case was == balance.Drained && is == balance.NoObstacle:
+		case was == backend.Drained && is == backend.OnRing:
 			c.record(r, m.joined(member, "undrained"))
-		case was == balance.Unhealthy && is == balance.NoObstacle:
+		case was == backend.Unhealthy && is == backend.OnRing:
 			c.record(r, m.joined(member, "recovered"))
 		}
 	}
 }
 
 func describe(p *Picker) []zap.Field {
-	return []zap.Field{optional("pool", p.pool.id), zap.String("fingerprint", p.Table.Fingerprint), zap.Int("members", len(p.members))}
+	return []zap.Field{optional("pool", p.ID), zap.String("fingerprint", p.Table.Fingerprint), zap.Int("members", len(p.Backends))}
 }
 
 // reportMembership also carries the standings of those who stay over to next.
@@ -124,7 +124,7 @@ type moves struct {
 
 func measureMoves(last, next *standings, now time.Time) *moves {
 	m := &moves{
-		from: last.picker.Table, to: next.picker.Table, template: report.Transition{Time: now, Pool: next.picker.pool.id},
+		from: last.picker.Table, to: next.picker.Table, template: report.Transition{Time: now, Pool: next.picker.ID},
 		outflows: map[int][]ring.Flow{}, inflow: map[int]float64{},
 	}
 	predecessors := m.to.Predecessors(m.from)
@@ -152,7 +152,8 @@ func (m *moves) left(member int, reason string) report.Transition {
 	flows := m.outflows[member]
 	slices.SortStableFunc(flows, func(a, b ring.Flow) int { return cmp.Compare(b.Share, a.Share) })
 	for rank, flow := range flows {
-		switch t.Share += flow.Share; {
+		t.Share += flow.Share
+		switch {
 		case flow.To == ring.None:
 		case rank < maxHeirs:
 			t.Heirs[m.to.Addresses[flow.To]] = flow.Share

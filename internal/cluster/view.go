@@ -5,13 +5,15 @@ import (
 	"sync"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
 // View is the pool of one attempt, in the order of a picker's members.
 type View struct {
 	*Picker
-	Upstreams []balance.Upstream
+	// Upstreams hides the method of the same name, which gives those that the watcher reads.
+	Upstreams []backend.Upstream
 	// guesses has the member that stood at each place of the last pool that this view was used for.
 	guesses []int
 }
@@ -26,45 +28,45 @@ func (v *View) Release() {
 	}
 }
 
-// ready binds the config, and waits for a store's first load, before which no key can be placed safely.
-func (r *Revision) ready() {
+// Ready binds the config, and waits for a store's first load, before which no key can be placed safely.
+func (r *Revision) Ready() {
 	r.stage.bind()
-	if r.pins != nil && !r.CookiesOnly {
-		r.pins.AwaitLoad()
+	if r.Pins != nil && !r.CookiesOnly {
+		r.Pins.AwaitLoad()
 	}
 }
 
 // readyForOperator also waits where requests need not, since drains are in the store.
 func (r *Revision) readyForOperator() {
 	r.stage.bind()
-	if r.pins != nil {
-		r.pins.AwaitLoad()
+	if r.Pins != nil {
+		r.Pins.AwaitLoad()
 	}
 }
 
 // Listed returns the view of the pool that the config lists.
 func (r *Revision) Listed() *View {
-	r.ready()
+	r.Ready()
 	return r.static
 }
 
 // ViewOf finds the view for a pool that may come in any order and with duplicates, or nil
 // if no member is known. An unchanged membership takes one pass and no lock.
 // Without trusted, a pool that differs from the known one is not taken for a change of membership.
-func ViewOf[U balance.Upstream](r *Revision, poolID string, upstreams []U, trusted bool) *View {
-	r.ready()
+func ViewOf[U backend.Upstream](r *Revision, poolID string, upstreams []U, trusted bool) *View {
+	r.Ready()
 	v, p := spareViews.Get().(*View), r.cluster.findPool(poolID)
 	if r.static != nil {
 		v.Picker, trusted = r.static.Picker, false
 	} else if p != nil {
 		v.Picker = p.pickerOf(r)
 	}
-	switch exact := v.Picker != nil && arrange(v, upstreams); {
+	switch exact := v.Picker != nil && arrange(v, v.Table, upstreams); {
 	case exact && trusted:
 		if !p.touched.Load() {
 			p.touched.Store(true)
 			p.emptySince.Store(nil)
-			v.upstreams.Store(new(slices.Clone(v.Upstreams)))
+			v.SetUpstreams(slices.Clone(v.Upstreams))
 		}
 	case v.Picker == nil && len(upstreams) == 0:
 		return nil
@@ -74,9 +76,9 @@ func ViewOf[U balance.Upstream](r *Revision, poolID string, upstreams []U, trust
 	return v
 }
 
-// arrange reports whether upstreams are exactly the view's members. Those that it lacks count as unhealthy.
-func arrange[U balance.Upstream](v *View, upstreams []U) (exact bool) {
-	addresses := v.Table.Addresses
+// arrange reports whether upstreams are exactly the table's members. Those that it lacks count as unhealthy.
+func arrange[U backend.Upstream](v *View, table *placement.Table, upstreams []U) (exact bool) {
+	addresses := table.Addresses
 	v.Upstreams = slices.Grow(v.Upstreams[:0], len(addresses))[:len(addresses)]
 	clear(v.Upstreams)
 	v.guesses = slices.Grow(v.guesses[:0], len(upstreams))[:len(upstreams)]
@@ -85,7 +87,7 @@ func arrange[U balance.Upstream](v *View, upstreams []U) (exact bool) {
 		// Caddy keeps a pool's order between refreshes, and checking a guess costs a fraction of a lookup.
 		member, known := v.guesses[i], true
 		if dial := u.String(); member >= len(addresses) || addresses[member] != dial {
-			member, known = v.Table.MemberAt(dial)
+			member, known = table.MemberAt(dial)
 			v.guesses[i] = member
 		}
 		if !known {
@@ -97,19 +99,10 @@ func arrange[U balance.Upstream](v *View, upstreams []U) (exact bool) {
 	}
 	for i := 0; placed < len(addresses) && i < len(addresses); i++ {
 		if v.Upstreams[i] == nil {
-			v.Upstreams[i] = balance.Absent(addresses[i])
+			v.Upstreams[i] = backend.Absent(addresses[i])
 		}
 	}
 	return allKnown && placed == len(addresses)
-}
-
-// Restrict returns the view with only the members that another policy has left in the pool.
-func Restrict[U balance.Upstream](v *View, upstreams []U) *View {
-	if v == v.revision.static {
-		v = &View{Picker: v.Picker}
-	}
-	arrange(v, upstreams)
-	return v
 }
 
 // patience is how long after its start requests wait for a build. Then they go on with the earlier ring and
@@ -124,12 +117,12 @@ type build struct {
 }
 
 // follow makes upstreams the pool's membership, and arranges the view.
-func follow[U balance.Upstream](r *Revision, v *View, poolID string, upstreams []U) {
+func follow[U backend.Upstream](r *Revision, v *View, poolID string, upstreams []U) {
 	// A pin to a newcomer would be taken for a pin to a member that has gone.
-	canGoOn := v.Picker != nil && v.Table.Ring != nil && r.Pin == nil && slices.ContainsFunc(v.Upstreams, balance.Upstream.Healthy)
+	canGoOn := v.Picker != nil && v.Table.Ring != nil && r.Pin == nil && slices.ContainsFunc(v.Upstreams, backend.Upstream.Healthy)
 	for {
-		b, own := r.cluster.startBuild(r, poolID, v.Picker, func() []balance.Upstream {
-			all := make([]balance.Upstream, len(upstreams))
+		b, own := r.cluster.startBuild(r, poolID, v.Picker, func() []backend.Upstream {
+			all := make([]backend.Upstream, len(upstreams))
 			for i, u := range upstreams {
 				all[i] = u
 			}
@@ -145,7 +138,8 @@ func follow[U balance.Upstream](r *Revision, v *View, poolID string, upstreams [
 		case <-b.done:
 		}
 		if b.picker.revision == r {
-			if v.Picker, canGoOn = b.picker, false; arrange(v, upstreams) || own {
+			v.Picker, canGoOn = b.picker, false
+			if arrange(v, v.Table, upstreams) || own {
 				return
 			}
 		}
@@ -153,7 +147,7 @@ func follow[U balance.Upstream](r *Revision, v *View, poolID string, upstreams [
 }
 
 // startBuild returns the pool's running build, or a picker newer than the known one, or else starts a build.
-func (c *Cluster) startBuild(r *Revision, poolID string, known *Picker, given func() []balance.Upstream) (b *build, own bool) {
+func (c *Cluster) startBuild(r *Revision, poolID string, known *Picker, given func() []backend.Upstream) (b *build, own bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.poolFor(poolID)
@@ -161,7 +155,8 @@ func (c *Cluster) startBuild(r *Revision, poolID string, known *Picker, given fu
 		return p.building, false
 	}
 	b = &build{start: time.Now(), done: make(chan struct{})}
-	if b.picker = p.pickerOf(r); b.picker != known && b.picker != nil {
+	b.picker = p.pickerOf(r)
+	if b.picker != known && b.picker != nil {
 		close(b.done)
 		return b, false
 	}
@@ -170,19 +165,19 @@ func (c *Cluster) startBuild(r *Revision, poolID string, known *Picker, given fu
 	return b, true
 }
 
-func (c *Cluster) runBuild(r *Revision, p *pool, b *build, upstreams []balance.Upstream) {
+func (c *Cluster) runBuild(r *Revision, p *pool, b *build, upstreams []backend.Upstream) {
 	dials := make([]string, len(upstreams))
 	for i, u := range upstreams {
 		dials[i] = u.String()
 	}
 	c.builders <- struct{}{}
-	v := &View{Picker: &Picker{Table: r.build(dials)}}
+	v, table := new(View), r.build(dials)
 	<-c.builders
-	arrange(v, upstreams)
+	arrange(v, table, upstreams)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	b.picker, p.building, p.lastUsed = c.publish(r, p, v.Table, v.Upstreams), nil, time.Now()
+	b.picker, p.building, p.lastUsed = c.publish(r, p, table, v.Upstreams), nil, time.Now()
 	p.touched.Store(true)
 	p.emptySince.Store(nil)
 	c.trim(p)
@@ -196,8 +191,8 @@ const graceMargin = time.Second
 //
 // A retry makes Caddy forget an SRV answer. If DNS is down then, its grace_period
 // has nothing to fall back on, and the pool is empty for all that time.
-func (r *Revision) LastKnown(poolID string) []balance.Upstream {
-	r.ready()
+func (r *Revision) LastKnown(poolID string) []backend.Upstream {
+	r.Ready()
 	p := r.cluster.findPool(poolID)
 	if p == nil || r.Grace == 0 || p.picker.Load() == nil {
 		return nil
@@ -206,6 +201,6 @@ func (r *Revision) LastKnown(poolID string) []balance.Upstream {
 	if since := p.emptySince.Load(); since != nil && time.Since(*since) > r.Grace+graceMargin {
 		return nil
 	}
-	r.Note(rodeOut)
-	return *p.picker.Load().upstreams.Load()
+	r.Note(emptySource)
+	return p.picker.Load().Upstreams()
 }

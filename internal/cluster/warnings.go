@@ -9,6 +9,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 const (
@@ -35,9 +36,9 @@ const (
 	NoRetries
 	NoMemory
 	TooDeep
-	LastResort
+	lastResort
 	crowdedOut
-	rodeOut
+	emptySource
 	droppedPins
 	lateStore
 	hastyMoves
@@ -69,10 +70,10 @@ var signalTexts = [signKinds]string{
 	NoRetries:  `a request has failed that hold could have saved, because the proxy tries only once; add "lb_retries 1"`,
 	NoMemory:   "request bodies go unread, and their requests keyless, because the memory for reading bodies is used up; lower max_body",
 	TooDeep:    "request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that",
-	LastResort: "a drained upstream is taking requests because no other is available; undrain it, or add or repair another",
+	lastResort: "a drained upstream is taking requests because no other is available; undrain it, or add or repair another",
 	crowdedOut: "pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +
 		"lower vnodes (which moves keys once), or split the names over several rings",
-	rodeOut:     "the dynamic source gives no members; using the last known ones for its grace_period",
+	emptySource: "the dynamic source gives no members; using the last known ones for its grace_period",
 	droppedPins: "live pins are being dropped because the ring has its max of them; raise max, or shorten the idle time",
 	lateStore: "the pin store has answered later than 100 ms, so requests may have missed their pins; " +
 		`bring the store closer, or let requests wait for it with "hold 10s" in the pin block`,
@@ -111,8 +112,9 @@ func (c *Cluster) warn(r *Revision, kind Sign, holds bool, text string) {
 }
 
 func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
+	c.signs[lastResort].Store(c.counters.LastResort.Load())
 	full := false
-	if pins := r.pins; pins != nil {
+	if pins := r.Pins; pins != nil {
 		c.signs[droppedPins].Store(pins.Dropped.Load())
 		c.signs[lateStore].Store(pins.Late.Load())
 		c.signs[hastyMoves].Store(pins.Hasty.Load())
@@ -131,7 +133,8 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 
 	churns, clash := false, ""
 	for _, picker := range c.lockedPickers() {
-		if churns = churns || picker.pool.churn.constant(); len(picker.Table.Displaced) > 0 {
+		churns = churns || picker.pool.churn.constant()
+		if len(picker.Table.Displaced) > 0 {
 			clash = placement.Summary(picker.Table.Displaced) + " serves only as a backup, because identity gives its name to another member; give each its own"
 		}
 	}
@@ -143,28 +146,26 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 }
 
 func (c *Cluster) checkKeys(r *Revision) {
-	var selections, repeats uint64
+	var selections uint64
 	for outcome := range balance.Outcomes {
-		selections += c.selections(outcome)
+		selections += c.counters.Selections(outcome)
 	}
 	w := &c.warnings
 	if selections-w.selections < keyWindow {
 		return
 	}
-	for i := range c.stripes {
-		repeats += c.stripes[i].repeats.Load()
-	}
-	keyless, most := c.selections(balance.Keyless), uint64(nearlyAll*float64(selections-w.selections))
+	repeats := c.counters.Repeats()
+	keyless, most := c.counters.Selections(balance.Keyless), uint64(nearlyAll*float64(selections-w.selections))
 	c.warn(r, noKey, r.NoKeyCause != "" && c.signs[KeysIssued].Load() == 0 && keyless-w.keyless >= most, "nearly all requests have no key; "+r.NoKeyCause)
 	// A stripe's first selection has nothing to repeat, and one other key spoils two.
-	c.warn(r, oneKey, r.OneKeyCause != "" && repeats-w.repeats+uint64(len(c.stripes)) >= most-(selections-w.selections-most), "nearly all requests have the same key; "+r.OneKeyCause)
+	c.warn(r, oneKey, r.OneKeyCause != "" && repeats-w.repeats+route.Stripes >= most-(selections-w.selections-most), "nearly all requests have the same key; "+r.OneKeyCause)
 	w.selections, w.keyless, w.repeats = selections, keyless, repeats
 }
 
 func (c *Cluster) complain(r *Revision, p *Picker, now time.Time) {
 	if now.Sub(c.warnings.complained) >= complaintInterval {
 		c.warnings.complained = now
-		r.log.Error("pool cannot form a ring; using the fallback policy", optional("pool", p.pool.id), zap.Error(p.Table.Err))
+		r.log.Error("pool cannot form a ring; using the fallback policy", optional("pool", p.ID), zap.Error(p.Table.Err))
 	}
 }
 
@@ -177,10 +178,12 @@ type churn struct {
 
 // note takes a request that comes a refresh interval after the last such one to have caused a refresh.
 func (h *churn) note(now time.Time, refresh time.Duration, used, changed bool) {
-	if h.changed = h.changed || changed; !used || now.Sub(h.refreshed) < refresh {
+	h.changed = h.changed || changed
+	if !used || now.Sub(h.refreshed) < refresh {
 		return
 	}
-	if h.history <<= 1; h.changed {
+	h.history <<= 1
+	if h.changed {
 		h.history++
 	}
 	h.refreshed, h.changed = now, false

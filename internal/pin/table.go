@@ -68,7 +68,24 @@ func (t *Table) lock(d Digest) *shard {
 	return s
 }
 
-// Open uses a key's pin if this process knows it. That revives a retired pin.
+// Find returns a key's pin if this process knows it, and notes that the key has come back. That revives a retired pin.
+func (t *Table) Find(d Digest) (member Member, flags Flags) {
+	s := t.lock(d)
+	defer s.mu.Unlock()
+	i, found := s.find(d)
+	if !found {
+		return member, flags
+	}
+	e := &s.entries[i]
+	flags = e.Flags
+	if revived := flags&^Retired | Returning; revived != flags {
+		s.set(i, e.member, revived)
+		t.noteChange(s, d, e.member)
+	}
+	return e.member, flags
+}
+
+// Open keeps a key's pin in use, if this process knows it.
 func (t *Table) Open(d Digest) (u Use, found bool) {
 	s := t.lock(d)
 	defer s.mu.Unlock()
@@ -76,12 +93,7 @@ func (t *Table) Open(d Digest) (u Use, found bool) {
 	if !found {
 		return u, false
 	}
-	u = t.use(s, i)
-	if flags := u.Flags&^Retired | Returning; flags != u.Flags {
-		s.set(i, u.Member, flags)
-		t.noteChange(s, d, u.Member)
-	}
-	return u, true
+	return t.use(s, i), true
 }
 
 // Swap pins a key to the record's Member if it has no pin or is pinned to From, and uses whatever

@@ -19,6 +19,7 @@ func digest(n int) Digest { return DigestOf("", strconv.Itoa(n)) }
 
 // use is one whole request, which the ring would place on the given member.
 func use(t *Table, n int, placed Member) Member {
+	t.Find(digest(n))
 	h, found := t.Open(digest(n))
 	if !found {
 		h, _ = swap(t, n, none, placed)
@@ -165,6 +166,7 @@ func TestTheTableAgreesWithAMap(t *testing.T) {
 			uses, model[n] = append(uses, learn(table, n, member)), member
 		case op < 50:
 			table.Retire(digest(n))
+			table.Find(digest(n))
 			use, _ := table.Open(digest(n))
 			use.Release()
 		case op == 50:

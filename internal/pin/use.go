@@ -51,6 +51,17 @@ func (u Use) Alone() bool {
 	return e.member != u.Member || e.open-int32(e.strays) <= 1
 }
 
+// Streaming reports whether the key has a stream open.
+func (u Use) Streaming() bool {
+	if u.table == nil {
+		return false
+	}
+	u.shard.mu.Lock()
+	defer u.shard.mu.Unlock()
+	t := u.shard.traffic[u.entry]
+	return t != nil && len(t.streams) > 0
+}
+
 // Answered notes that the member has answered a request of the key.
 func (u Use) Answered() {
 	if u.Has(Unanswered) {

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/key"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -133,7 +133,7 @@ func (e *Endpoint) build(s Side) (table *placement.Table, err error) {
 	if table, e.Ring, err = s.Build(); err != nil {
 		return nil, err
 	}
-	e.Layout, e.Fingerprint, e.normalize = s.Spec.Layout, table.Fingerprint, key.Normalizer(s.Spec.Key)
+	e.Layout, e.Fingerprint, e.normalize = s.Spec.Layout, table.Fingerprint, source.Normalizer(s.Spec.Key)
 	for i, m := range e.Ring.Members() {
 		if m.Weight > 0 {
 			e.slots = append(e.slots, i)

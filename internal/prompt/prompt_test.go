@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -62,7 +63,7 @@ func promptOf(parts ...string) *Prompt {
 }
 
 type upstream struct {
-	balance.Absent
+	backend.Absent
 	requests int
 	down     bool
 }
@@ -73,14 +74,14 @@ func (u *upstream) NumRequests() int { return u.requests }
 type pool struct {
 	balance.Balancer
 	servers   []*Server
-	upstreams []balance.Upstream
+	upstreams []backend.Upstream
 }
 
 func newPool(weights ...float64) *pool {
 	p := &pool{Balancer: balance.Balancer{Rule: balance.DefaultRule(), Weights: weights, Backup: make([]bool, len(weights)), Clock: time.Now, Hot: balance.NewHotKeys(3, false)}}
 	var members []ring.Member
 	for i, weight := range weights {
-		members, p.Members = append(members, ring.Member{Identity: fmt.Sprint(i), Weight: weight}), append(p.Members, &balance.Member{Streams: new(balance.Streams)})
+		members, p.Members = append(members, ring.Member{Identity: fmt.Sprint(i), Weight: weight}), append(p.Members, &backend.Backend{Streams: new(backend.Streams)})
 		p.servers, p.upstreams = append(p.servers, new(Server)), append(p.upstreams, new(upstream))
 	}
 	p.Ring, _ = ring.New(ring.Native(512), members)
@@ -88,7 +89,7 @@ func newPool(weights ...float64) *pool {
 }
 
 func (p *pool) pick(prompt *Prompt) balance.Choice {
-	return Pick(&p.Balancer, p.servers, prompt, &balance.Request{Key: ring.NewKey(prompt.Key), Attempt: balance.Attempt{Upstreams: p.upstreams}})
+	return Pick(&p.Balancer, p.servers, prompt, &balance.Request{Key: ring.NewKey(prompt.Key), Upstreams: p.upstreams})
 }
 
 func (p *pool) serve(member int, prompt *Prompt) {
@@ -107,7 +108,7 @@ func TestTheRule(t *testing.T) {
 		"less than half matches": {func(p *pool, _, other int) { p.serve(other, promptOf("document", "differs")) }, balance.Owner},
 		"forgotten":              {func(p *pool, _, other int) { p.serve(other, question); p.servers[other].Forget() }, balance.Owner},
 		"failed":                 {func(p *pool, _, other int) { q := p.servers[other].Enqueue(question); q.Fail() }, balance.Owner},
-		"cached on a drained":    {func(p *pool, _, other int) { p.serve(other, question); p.Members[other].Set(balance.Draining, true) }, balance.Owner},
+		"cached on a drained":    {func(p *pool, _, other int) { p.serve(other, question); p.Members[other].Set(backend.Draining, true) }, balance.Owner},
 		"a short queue":          {func(p *pool, owner, _ int) { p.servers[owner].Enqueue(promptOf("before")) }, balance.Owner},
 		"a long queue": {func(p *pool, owner, _ int) {
 			p.servers[owner].Enqueue(promptOf(strings.Split("abcdefghijklmno", "")...))

@@ -25,7 +25,7 @@ func Pick(b *balance.Balancer, servers []*Server, p *Prompt, r *balance.Request)
 		if owner {
 			reading *= ownersShare
 		}
-		busy := float64(servers[member].queued.Load() + int64(requestCost*b.Work(member, &r.Attempt)))
+		busy := float64(servers[member].queued.Load() + int64(requestCost*b.Work(member, r)))
 		return reading + busy*heaviest/b.Weights[member]
 	})
 	if choice.Outcome == balance.ShorterQueue && choice.Member != ring.None && servers[choice.Member].cached(p) > servers[choice.Owner].cached(p) {

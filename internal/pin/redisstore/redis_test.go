@@ -119,6 +119,7 @@ func TestMovesRetirementsAndDrainsReachTheOthers(t *testing.T) {
 	if second.Want(b, a, a); second.ByMember()["a:1"] != 1 || first.count(a) != 1 {
 		t.Errorf("%v pins, and %d in the store", second.ByMember(), first.count(a))
 	}
+	second.Table.Find(storetest.Digest(1))
 	use, _ := second.Open(storetest.Digest(1))
 	use.Release()
 	if settle(second, first); first.ByMember()["a:1"] != 2 || first.count(a) != 2 {

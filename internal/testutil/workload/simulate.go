@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -15,7 +16,7 @@ import (
 type Simulation struct {
 	*balance.Balancer
 	Backends  []*Backend
-	Upstreams []balance.Upstream
+	Upstreams []backend.Upstream
 	Now       time.Duration
 
 	judged, usual time.Duration
@@ -34,7 +35,7 @@ func NewSimulation(rule balance.Rule, workers int, weights ...float64) *Simulati
 	for i, weight := range weights {
 		b := &Backend{Name: "backend-" + strconv.Itoa(i), freeAt: make([]time.Duration, workers)}
 		s.Backends, s.Upstreams = append(s.Backends, b), append(s.Upstreams, b)
-		members, s.Members = append(members, ring.Member{Identity: b.Name, Weight: weight}), append(s.Members, &balance.Member{Streams: new(balance.Streams)})
+		members, s.Members = append(members, ring.Member{Identity: b.Name, Weight: weight}), append(s.Members, &backend.Backend{Streams: new(backend.Streams)})
 	}
 	var err error
 	if s.Ring, err = ring.New(ring.Native(2048), members); err != nil {
@@ -45,7 +46,7 @@ func NewSimulation(rule balance.Rule, workers int, weights ...float64) *Simulati
 
 // Request prepares an attempt for a key.
 func (s *Simulation) Request(key string, tried ...string) *balance.Request {
-	return &balance.Request{Attempt: balance.Attempt{Upstreams: s.Upstreams, Tried: tried}, Key: ring.NewKey(key), Dice: s.dice.Uint64()}
+	return &balance.Request{Upstreams: s.Upstreams, Tried: tried, Key: ring.NewKey(key), Dice: s.dice.Uint64()}
 }
 
 // Send routes a request now. work says how long each backend would need for it.

@@ -1,0 +1,173 @@
+package consistentring
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+// exchangeVar is the request variable that holds the latest exchange.
+const exchangeVar = "consistent_ring.exchange"
+
+// exchange is one pass of a request through one ring. Caddy gives no attempt number, but hands
+// the same request pointer to a retry, and another to forward_auth or handle_errors.
+type exchange struct {
+	route.Attempt
+	policy  *Selection
+	request *http.Request
+	writer  http.ResponseWriter
+	// header is the request's without the edits of header_up, for which Caddy gives the request a new map.
+	header http.Header
+	// key is read once, since a retry carries the last attempt's header_up edits.
+	key source.Found
+	// rules says where the response may have an id.
+	rules []*source.Rule
+	// offered is the handler's pool in this try.
+	offered reverseproxy.UpstreamPool
+
+	// inner is the exchange of a ring that is this ring's fallback, and outer the reverse.
+	inner, outer *exchange
+	// excluded has the dial addresses that the fallback must not choose.
+	excluded []string
+	// fallingBack is set while the fallback is asked, and delegated if an inner ring has chosen in this try.
+	fallingBack, delegated bool
+
+	// sent is set once the transport has taken the try, and responded once it has a response.
+	sent, responded bool
+	// lacksCookie is set if the ring has the browser source and the request has no such cookie.
+	lacksCookie bool
+	response    responseBody
+}
+
+func latestExchange(ctx context.Context) *exchange {
+	e, _ := caddyhttp.GetVar(ctx, exchangeVar).(*exchange)
+	return e
+}
+
+// rings gives the exchange, and then those of the fallback rings that have chosen for it. e may be nil.
+func (e *exchange) rings(yield func(*exchange) bool) {
+	for e != nil && yield(e) && e.delegated {
+		e = e.inner
+	}
+}
+
+func (s *Selection) exchangeOf(r *http.Request, w http.ResponseWriter) (_ *exchange, isRetry bool) {
+	vars, _ := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
+	latest, _ := vars[exchangeVar].(*exchange)
+	var outer *exchange
+	for e := latest; e != nil && e.request == r; e = e.inner {
+		if e.policy == s {
+			return e, true
+		}
+		if e.fallingBack {
+			outer = e
+		}
+	}
+	e := &exchange{policy: s, request: r, writer: w, header: r.Header, outer: outer}
+	e.read(vars)
+	switch {
+	case outer != nil:
+		outer.inner = e
+	case vars != nil:
+		vars[exchangeVar] = e
+		if latest == nil {
+			providePlaceholders(r, vars)
+		}
+	}
+	return e, false
+}
+
+// read turns Caddy's request into ours.
+func (e *exchange) read(vars map[string]any) {
+	s, r := e.policy, e.request
+	if s.learner != nil {
+		e.rules = s.learner.RulesFor(r)
+	}
+	if s.revision.Browser == nil {
+		e.key = s.keys.Find(r, "")
+	} else {
+		e.readBrowser()
+	}
+	e.Context, e.Prompt, e.Dice = r.Context(), e.key.Prompt, rand.Uint64()
+	e.Stream = isMarkedAsStream(vars) || source.IsStream(r)
+	e.Fallback, e.HasFallback = e, s.fallback != nil
+	text := e.key.Text
+	switch e.key.Source {
+	case source.NoSource:
+		e.Basis, text = route.ByChance, strconv.FormatUint(e.Dice, 36)
+	case s.keys.Browser:
+		e.Basis = route.ByCookie
+	case s.keys.Prompt:
+		e.Basis = route.ByPrompt
+	}
+	e.Key = ring.NewKey(text)
+	e.noteBody()
+}
+
+func (e *exchange) noteBody() {
+	held, unread := body.ReadAhead(e.request)
+	if errors.Is(unread, body.ErrNoMemory) {
+		e.policy.revision.Note(cluster.NoMemory)
+	} else if unread != nil {
+		e.policy.revision.Note(cluster.TooDeep)
+	}
+	// Caddy gives a proxy in handle_errors the request that ring_learn has, whose body would now lack its start.
+	if held != nil && !e.policy.buffersBodies {
+		if learners := learnersOf(e.Context); learners != nil {
+			learners.request.Body = held
+		}
+	}
+}
+
+func providePlaceholders(r *http.Request, vars map[string]any) {
+	repl, ok := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+	if !ok {
+		return
+	}
+	repl.Map(func(name string) (any, bool) {
+		name, ours := strings.CutPrefix(name, "http.reverse_proxy.ring.")
+		if !ours {
+			return nil, false
+		}
+		latest, ok := vars[exchangeVar].(*exchange)
+		if !ok {
+			return nil, false
+		}
+		return latest.placeholder(name)
+	})
+}
+
+// placeholder works a value out only when it is asked for.
+func (e *exchange) placeholder(name string) (value string, known bool) {
+	placed := e.key.Text != "" && e.Pool != nil && e.Pool.Table.Ring != nil
+	switch {
+	case name == "reason":
+		return e.Outcome.String(), true
+	case name == "pin":
+		return e.Fate().String(), true
+	case name == "key_hash" && e.key.Text != "":
+		return report.FormatHash(e.Key.Hash()), true
+	case name == "owner" && placed:
+		return e.Pool.Table.Addresses[e.Pool.Table.Ring.Owner(e.Key)], true
+	case name == "replicas" && placed:
+		return strings.Join(e.Pool.Table.Preferred(e.Key, e.Pool.Rule.Replicas), ","), true
+	}
+	return "", name == "key_hash" || name == "owner" || name == "replicas"
+}
+
+// String keeps the key out of anything that prints a request's variables.
+func (e *exchange) String() string { return e.Outcome.String() }

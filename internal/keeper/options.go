@@ -1,0 +1,54 @@
+// Package keeper looks after a ring's pins: it joins their table to a store, and asks a shared store for them.
+package keeper
+
+import (
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/redisstore"
+)
+
+// Options is what a config says about a ring's pins.
+type Options struct {
+	Idle time.Duration
+	Max  int
+	StoreOptions
+	// Hold is how long a request waits for its session, and Linger how long a member on its way out keeps its pins.
+	Hold, Linger   time.Duration
+	Strict, Fewest bool
+	// Cookie is set if the ring has the browser source. Secret signs it.
+	Cookie string
+	Secret string `json:"-"`
+}
+
+// StoreOptions says where pins and drains are kept.
+type StoreOptions struct {
+	// Store is "memory", "file" or "redis".
+	Store  string
+	Folder string
+	redisstore.Server
+}
+
+func (o *Options) limits() pin.Limits {
+	return pin.Limits{Idle: o.Idle, Max: o.Max, Saved: o.Store != "memory"}
+}
+
+// open returns nil for "memory". It does no I/O.
+func (o StoreOptions) open(t *pin.Table, ring string) pin.Store {
+	switch o.Store {
+	case "file":
+		return filestore.Open(t, ring, o.Folder)
+	case "redis":
+		return redisstore.Open(t, ring, o.Server)
+	}
+	return nil
+}
+
+// loadLimit is how long after a ring's start its requests wait for the store's first answer.
+func (o StoreOptions) loadLimit() time.Duration {
+	if o.Store == "redis" {
+		return redisstore.CallLimit
+	}
+	return 5 * time.Second
+}

@@ -1,0 +1,88 @@
+package route
+
+import (
+	"sync/atomic"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+)
+
+// Counters is what a ring's requests tell its watcher. It lives on through reloads.
+type Counters struct {
+	// Stripes keep cores from queueing for one cache line.
+	stripes [Stripes]struct {
+		selections [balance.Outcomes]atomic.Uint64
+		// repeats counts the selections that had the same key as the one before.
+		lastKey, repeats atomic.Uint64
+	}
+	// retried counts the selections that were not a request's last.
+	retried [balance.Outcomes]atomic.Uint64
+	// Pending holds one reassignment a reason for the watcher to log.
+	Pending   [balance.Outcomes]atomic.Pointer[Reassignment]
+	MovedPins MovedPins
+	// LastResort counts the requests that went to a drained backend for want of another.
+	LastResort atomic.Uint64
+	// otherCaddy is when a cookie last came that another running Caddy had set, in Unix milliseconds.
+	otherCaddy atomic.Int64
+}
+
+// Stripes is the number of parts that selections are counted in.
+const Stripes = 16
+
+// Count notes a try that has been routed, and offers it for the log if the request left its owner.
+func (c *Counters) Count(a *Attempt) {
+	stripe := &c.stripes[a.Dice>>8%Stripes]
+	stripe.selections[a.Outcome].Add(1)
+	if hash := a.Key.Hash(); a.Outcome != balance.Keyless && stripe.lastKey.Swap(hash) == hash {
+		stripe.repeats.Add(1)
+	}
+	// One that moves a pin is offered when it has.
+	if !a.Outcome.Reassigned() || a.Fate() == Moved || c.Pending[a.Outcome].Load() != nil {
+		return
+	}
+	from := a.Pool.Table.Addresses[a.Owner]
+	if len(a.Tried) > 0 {
+		from = a.Tried[len(a.Tried)-1]
+	}
+	c.Pending[a.Outcome].Store(a.describeMove(from))
+}
+
+// CountRetry notes that a try did not serve its request.
+func (c *Counters) CountRetry(a *Attempt) { c.retried[a.Outcome].Add(1) }
+
+// Selections counts the tries with an outcome.
+func (c *Counters) Selections(outcome balance.Outcome) (total uint64) {
+	for i := range c.stripes {
+		total += c.stripes[i].selections[outcome].Load()
+	}
+	return total
+}
+
+// Repeats counts the tries that had the same key as the one before them in their stripe.
+func (c *Counters) Repeats() (total uint64) {
+	for i := range c.stripes {
+		total += c.stripes[i].repeats.Load()
+	}
+	return total
+}
+
+// Requests counts each request once.
+func (c *Counters) Requests() report.Requests {
+	requests := report.Requests{Outcomes: map[string]uint64{}}
+	var sticky uint64
+	for outcome := range balance.Outcomes {
+		// In this order, so that a retry in between cannot make the difference negative.
+		retried := c.retried[outcome].Load()
+		count := c.Selections(outcome) - retried
+		if count > 0 {
+			requests.Outcomes[outcome.String()] = count
+			requests.Total += count
+		}
+		if outcome.Sticky() {
+			sticky += count
+		}
+	}
+	requests.Keyless = requests.Outcomes[balance.Keyless.String()]
+	requests.OwnerShare = float64(sticky) / float64(max(requests.Total-requests.Keyless, 1))
+	return requests
+}

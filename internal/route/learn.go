@@ -1,0 +1,86 @@
+package route
+
+import (
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+)
+
+// Learns reports whether ids can be pinned to the attempt's backend.
+func (a *Attempt) Learns() bool { return a.to != nobody }
+
+// Issued reports whether the key is an id that was learned.
+func (a *Attempt) Issued() bool { return a.flags.Has(pin.Learned) }
+
+// untilEnd has something released when the attempt ends, or at once if it has. The caller holds mu.
+func (a *Attempt) untilEnd(release func()) {
+	if a.ended {
+		release()
+	} else {
+		a.releases = append(a.releases, release)
+	}
+}
+
+// CloseOnMove has an open stream closed when its key's pin leaves the attempt's backend.
+func (a *Attempt) CloseOnMove(closeStream func()) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.closeOnMove(a.use, closeStream)
+}
+
+func (a *Attempt) closeOnMove(use pin.Use, closeStream func()) {
+	if use.Member == nobody || closeStream == nil || a.ended {
+		return
+	}
+	on := a.to
+	if a.isOn(use.Member) {
+		on = use.Member
+	}
+	a.untilEnd(use.Stream(on, closeStream))
+}
+
+// Learn pins an id to the attempt's backend, and keeps the pin until the attempt ends. It reports whether the id is new.
+// Without overrule, an id that was learned on another backend stays there. closeStream is nil unless the attempt is a stream.
+func (a *Attempt) Learn(id string, overrule bool, closeStream func()) (isNew bool) {
+	pins := a.Pool.Pins
+	r := pin.Record{Digest: pin.DigestOf(a.Pool.ID, id), Member: a.to, From: pin.AnyMember, Flags: pin.Learned | pin.Firm}
+	known, _ := pins.Peek(r.Digest)
+	var use pin.Use
+	switch {
+	case known.Has(pin.Learned) && a.isOn(known.Member):
+		r.Member, r.From = known.Member, known.Member
+		use, _ = pins.Swap(r)
+	case known.Has(pin.Learned) && !overrule:
+		return false
+	default:
+		use, _ = pins.SwapEverywhere(r, a.Pool.Pin.Hold)
+		isNew = true
+		pins.Learned.Add(1)
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.untilEnd(use.Release)
+	a.closeOnMove(use, closeStream)
+	return isNew
+}
+
+// Retire marks an id as replaced or deleted.
+func (a *Attempt) Retire(id string) { a.Pool.Pins.Retire(pin.DigestOf(a.Pool.ID, id)) }
+
+// Renew counts the request as a use of another key that it carries, if that is pinned to the same backend.
+func (a *Attempt) Renew(id string) {
+	pins, d := a.Pool.Pins, pin.DigestOf(a.Pool.ID, id)
+	known, _ := pins.Peek(d)
+	if known.Member == nobody && a.fetched {
+		// The user is new to this Caddy, and the one that knew this key may be gone.
+		stored, _, err := pins.Ask(pin.Record{Digest: d}, 0)
+		if err == nil && a.isOn(stored.Member) {
+			pins.Accept(stored).Release()
+			pins.Resend(d)
+			known = stored
+		}
+	}
+	if a.isOn(known.Member) {
+		pins.Find(d)
+		use, _ := pins.Open(d)
+		use.Release()
+	}
+}

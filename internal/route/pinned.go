@@ -1,0 +1,339 @@
+package route
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+var nobody pin.Member
+
+// session is what a try knows of its key's pin.
+type session struct {
+	digest pin.Digest
+	// home is where the key was, and to where the try goes.
+	home, to pin.Member
+	flags    pin.Flags
+	// cause is why the pin follows the request once that is answered, which it does if moves is set.
+	cause pin.Cause
+	// cleared is the backend that the key had until "drain --now" ended its pin, if this try has made the next one.
+	cleared pin.Member
+	// pinned is set if the table is to keep the key, and fetched if its pin came from a shared store.
+	pinned, moves, fetched bool
+	// Fresh is set if no Caddy had a pin for the key.
+	Fresh bool
+}
+
+// wait is what a request waits for before it is decided again. The zero value is no wait.
+type wait struct {
+	until time.Time
+	// changed and backend may be nil.
+	changed <-chan struct{}
+	backend *backend.Backend
+}
+
+func (a *Attempt) routePinned() {
+	for a.Context.Err() == nil {
+		a.take(balance.NoChoice)
+		var w wait
+		if a.Basis == ByCookie {
+			w = a.followCookie()
+		} else {
+			w = a.followPin()
+		}
+		if w.until.IsZero() || !a.await(w) {
+			return
+		}
+	}
+	// The client has gone, and the pool in hand may be only a part. Caddy sends nothing, and given any backend it logs no error.
+	a.session = session{}
+	a.take(a.Pool.Balancer.Pick(&a.Request.Request))
+	a.Outcome = balance.Unavailable
+}
+
+// await reports whether the request could wait. It waits for the store and then for its backend, and no change of pools can make that longer.
+func (a *Attempt) await(w wait) bool {
+	p := a.Pool
+	if p.Exiting() || time.Since(a.arrival()) > 2*p.Pin.Hold+time.Second {
+		return false
+	}
+	// A pin must not lapse during the wait.
+	a.openPin()
+	replaced := p.replaced
+	if p.isOver.Load() && p.latest() == p {
+		replaced = nil
+	}
+	w.backend.Await(a.Context, w.until, w.changed, replaced)
+	// The checks of a config that has been replaced say nothing new.
+	if latest := p.latest(); latest != p {
+		a.Pool, a.Upstreams = latest, latest.Upstreams()
+	}
+	return true
+}
+
+func (a *Attempt) openPin() {
+	if a.pinned && a.use.Member == nobody {
+		a.use, _ = a.Pool.Pins.Open(a.digest)
+	}
+}
+
+// followPin routes a key by its pin, or pins it.
+func (a *Attempt) followPin() wait {
+	p := a.Pool
+	a.digest, a.pinned = pin.DigestOf(p.ID, a.Key.Text()), true
+	a.home, a.flags = p.Pins.Find(a.digest)
+	if a.home == nobody {
+		w := a.claim()
+		if a.Fresh || a.home == nobody {
+			return w
+		}
+	}
+	w := a.goHome()
+	if a.moves {
+		a.openPin()
+		a.followHeir()
+		// The key's other requests show that the backend still has it, whatever became of this one. But a stream must join them or take them along.
+		home, listed := p.ByName[a.home]
+		if a.cause == FailedAttempt && !a.Stream && listed && a.Upstreams[home].Healthy() && a.use.Member != nobody && !a.use.Alone() {
+			a.moves = false
+		}
+	}
+	return w
+}
+
+// claim pins a key that this process does not know, unless it turns out to have a pin.
+func (a *Attempt) claim() wait {
+	p := a.Pool
+	until, back := p.Pins.AwaitStore(p.Pin.Hold, a.arrival())
+	if !until.IsZero() {
+		return wait{until: until, changed: back}
+	}
+	a.take(p.place(&a.Request.Request))
+	guess := pin.Record{Digest: a.digest, Member: a.to, Flags: pin.Unanswered}
+	stored, changed, err := p.Pins.Ask(guess, p.Pin.Hold)
+	if err != nil {
+		until, back = p.Pins.AwaitStore(p.Pin.Hold, a.arrival())
+	}
+	switch {
+	case !until.IsZero():
+		a.take(balance.NoChoice)
+		return wait{until: until, changed: back}
+	case err == nil && stored.Member != nobody:
+		a.replaceUse(p.Pins.Accept(stored))
+		a.Fresh, a.fetched = changed, !changed
+	case guess.Member == nobody:
+		return wait{}
+	default:
+		use, changed := p.Pins.Swap(guess)
+		a.replaceUse(use)
+		a.Fresh = changed
+	}
+	a.home, a.flags = a.use.Member, a.use.Flags
+	if a.Fresh {
+		a.madePin = true
+		p.Pins.Made.Add(1)
+		if earlier := p.Pins.Earlier(a.digest); earlier.Cause == pin.Cleared && earlier.From != a.home {
+			a.cleared = earlier.From
+		}
+	}
+	return wait{}
+}
+
+func (a *Attempt) replaceUse(use pin.Use) {
+	a.use.Release()
+	a.use = use
+}
+
+// goHome routes a key that has a backend. It changes no pin.
+func (a *Attempt) goHome() wait {
+	p := a.Pool
+	a.take(balance.NoChoice)
+	member, listed := p.ByName[a.home]
+	if !listed {
+		return a.goToDeparted()
+	}
+	b, u := p.Backends[member], a.Upstreams[member]
+	obstacle := p.Balancer.PinObstacle(member, &a.Request.Request)
+	_, absent := u.(backend.Absent)
+	switch {
+	case absent:
+		a.leave(member, LeftPool)
+	case p.watchesOutages() && !a.flags.Has(pin.Unanswered) && (obstacle != balance.NoObstacle || b.Troubled()):
+		if !u.Healthy() {
+			b.Observe(p.Checks.Poll(u), time.Now())
+		}
+		lost, w := a.judge(b, u)
+		switch {
+		case !w.until.IsZero():
+			return w
+		case lost != "" && !p.Pin.Strict:
+			a.Leaving = b
+			a.leave(member, lost)
+		case lost == "" && !u.Full():
+			a.stay(member)
+		}
+	case obstacle == balance.Retry:
+		a.leave(member, FailedAttempt)
+	case obstacle == balance.Unhealthy:
+		a.leave(member, p.illness(b, u))
+	case obstacle != balance.Full:
+		a.stay(member)
+	}
+	return wait{}
+}
+
+func (a *Attempt) goToDeparted() wait {
+	d := a.Pool.departed[a.home]
+	if d == nil || !a.Pool.lingers(d, time.Now()) || d.Has(backend.Cleared) {
+		a.leave(ring.None, LeftPool)
+		return wait{}
+	}
+	// No check covers it any more.
+	d.Observe(backend.Healthy, time.Now())
+	lost, w := a.judge(d.Backend, d.Upstream)
+	switch {
+	case lost != "":
+		a.leave(ring.None, lost)
+	case w.until.IsZero() && !d.Upstream.Full():
+		a.stay(ring.None)
+		a.Upstream, a.backend, a.to = d.Upstream, d.Backend, a.home
+	}
+	return w
+}
+
+// stay spares the lookup of the owner.
+func (a *Attempt) stay(member int) {
+	a.take(balance.Choice{Member: member, Owner: ring.None, Outcome: balance.Pinned})
+}
+
+// leave chooses another member than home, which is ring.None if it is not in the pool.
+func (a *Attempt) leave(home int, cause pin.Cause) {
+	a.MovesPin = true
+	choice := a.Pool.place(&a.Request.Request)
+	switch {
+	case choice.Member == ring.None:
+		a.take(choice)
+	case choice.Member == home:
+		// It is in doubt, and there is no better.
+		a.stay(home)
+	default:
+		if choice.Outcome != balance.Backup {
+			choice.Outcome = reasonFor(cause)
+		}
+		a.take(choice)
+		a.moves, a.cause = true, cause
+	}
+}
+
+// followHeir sends the requests of a key that is moving to one backend, whatever the load would say.
+func (a *Attempt) followHeir() {
+	if a.use.Member == nobody {
+		return
+	}
+	heir := a.use.Member
+	if heir == a.home {
+		heir = a.use.Heir(a.to, nobody)
+	}
+	member, listed := a.Pool.ByName[heir]
+	if !listed || a.Pool.Balancer.PinObstacle(member, &a.Request.Request) != balance.NoObstacle {
+		a.use.Heir(a.to, heir)
+		return
+	}
+	choice := a.Choice
+	choice.Member = member
+	a.take(choice)
+}
+
+// holdPin keeps the key's pin in use until the attempt ends.
+func (a *Attempt) holdPin() {
+	a.openPin()
+	if a.Basis == ByCookie && !a.moves && a.use.Member != a.home {
+		a.countBrowser(a.home)
+	}
+	if a.moves && a.use.Member != nobody {
+		a.use.Heir(a.to, nobody)
+	}
+}
+
+// isOn reports whether a name is one of those of the attempt's backend.
+func (a *Attempt) isOn(name pin.Member) bool {
+	if member, listed := a.Pool.ByName[name]; listed {
+		return a.Pool.Backends[member] == a.backend
+	}
+	d := a.Pool.departed[name]
+	return d != nil && d.Backend == a.backend
+}
+
+// responded moves the pin if the attempt has left its backend.
+func (a *Attempt) responded() {
+	p := a.Pool
+	a.backend.Responded()
+	if a.backend.IsBack() {
+		p.Pins.Hasty.Add(1)
+	}
+	if !a.moves {
+		if a.isOn(a.use.Member) {
+			a.use.Answered()
+		}
+		if a.cleared != nobody {
+			a.logMove(a.cleared, pin.Cleared)
+		}
+		return
+	}
+	earlier := a.use
+	if !a.movePin() {
+		return
+	}
+	p.Pins.Moved.Add(1)
+	// A cookie cannot name a backend that has gone, but the table may have counted its user there.
+	from := cmp.Or(a.home, earlier.Member)
+	p.Pins.ExplainMove(a.digest, from, a.cause)
+	if home, listed := p.ByName[a.home]; listed && p.Pin.Hold == 0 && !earlier.Has(pin.Unanswered) && !p.Backends[home].Has(backend.Cleared) {
+		p.Backends[home].LostPin()
+	}
+	a.logMove(from, a.cause)
+}
+
+// movePin reports whether this request is the one that has moved it.
+func (a *Attempt) movePin() (moved bool) {
+	if a.Basis == ByCookie {
+		return a.countBrowser(a.to)
+	}
+	pins := a.Pool.Pins
+	move := pin.Record{Digest: a.digest, Member: a.to, From: a.home, Flags: pin.Firm | pin.Moved | a.flags&pin.Learned}
+	var use pin.Use
+	if present, _ := pins.Peek(a.digest); present.Member == a.to {
+		use, _ = pins.Swap(move)
+	} else {
+		use, moved = pins.SwapEverywhere(move, a.Pool.Pin.Hold)
+	}
+	a.replaceUse(use)
+	return moved
+}
+
+// Preview says where a key with a pin, or with none, would go now. It changes nothing.
+func (p *Pool) Preview(key ring.Key, pinned pin.Member) *Attempt {
+	a := new(Attempt)
+	a.Pool, a.Upstreams, a.Key, a.DryRun, a.home = p, p.Upstreams(), key, true, pinned
+	if pinned == nobody {
+		a.take(p.place(&a.Request.Request))
+	} else {
+		a.goHome()
+	}
+	return a
+}
+
+// Lookup finds a key's pin, also in a shared store, and changes nothing. It takes the value of a browser's cookie as well.
+func (p *Pool) Lookup(text string) (key string, member pin.Member, left time.Duration) {
+	if p.Browser != nil {
+		if c, valid := p.Browser.Parse(text, time.Now()); valid {
+			return c.ID, p.byCookie[c.Backend], p.Pin.Idle - time.Since(c.Date)
+		}
+	}
+	member, left = p.Pins.Lookup(pin.DigestOf(p.ID, text))
+	return text, member, left
+}

@@ -1,0 +1,233 @@
+// Package route chooses a backend for each try of a request: by the load bound, a pin or a prompt.
+package route
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/intern"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+// Ring is what one config says about a ring, as far as requests need it.
+type Ring struct {
+	Rule    balance.Rule
+	LogKeys bool
+	// Prompts is set if prompt is among the ring's sources.
+	Prompts bool
+	Checks  backend.Checks
+	// Pin and Pins are nil for a ring without pins, and Browser for one without that source.
+	Pin     *keeper.Options
+	Pins    *keeper.Keeper
+	Browser *cookie.Browser
+
+	Counters *Counters
+	// Dialer returns nil for an address that cannot be probed.
+	Dialer func(address string) backend.Dialer
+	// Exiting reports whether the process is stopping.
+	Exiting func() bool
+}
+
+// Pool is a snapshot of a ring's backends under one config. Requests read it without a lock.
+type Pool struct {
+	*Ring
+	ID       string
+	Table    *placement.Table
+	Balancer *balance.Balancer
+	// Backends, Servers and Names are in the table's order. Servers is nil without the prompt source.
+	Backends []*backend.Backend
+	Servers  []*prompt.Server
+	// Names has the names that new pins use, and ByName all that a pin may have. Both are nil without pins.
+	Names  []pin.Member
+	ByName map[pin.Member]int
+
+	departed map[pin.Member]*Departed
+	// byCookie has the names that a browser's cookie may give.
+	byCookie map[string]pin.Member
+
+	upstreams atomic.Pointer[[]backend.Upstream]
+	// replaced is closed once requests that wait should go on with next, which may be nil.
+	replaced chan struct{}
+	next     atomic.Pointer[Pool]
+	isOver   atomic.Bool
+}
+
+// streams has the count of each backend, which Caddy keeps apart for static and dynamic upstreams.
+var streams intern.Table[streamsKey, backend.Streams]
+
+type streamsKey struct {
+	dial    string
+	dynamic bool
+}
+
+// NewPool takes over the state of the backends that the earlier pools have. The last
+// of them is the one that this follows. upstreams is in the table's order.
+func NewPool(r *Ring, id string, table *placement.Table, upstreams []backend.Upstream, dynamic bool, earlier ...*Pool) *Pool {
+	size := len(table.Members)
+	p := &Pool{Ring: r, ID: id, Table: table, Backends: make([]*backend.Backend, size), replaced: make(chan struct{})}
+	p.SetUpstreams(upstreams)
+	if r.Prompts {
+		p.Servers = make([]*prompt.Server, size)
+	}
+	var last *Pool
+	for _, last = range earlier {
+		p.adopt(last)
+	}
+	p.welcome(last, dynamic, time.Now())
+
+	b := &balance.Balancer{Rule: r.Rule, Ring: table.Ring, Backups: table.Backups, Backup: table.Backup, Members: p.Backends, Clock: time.Now}
+	for _, m := range table.Members {
+		b.Weights = append(b.Weights, m.Weight)
+	}
+	if last == nil {
+		b.Hot = balance.NewHotKeys(size, r.LogKeys)
+	} else {
+		b.Hot = last.Balancer.Hot.Resized(size, r.LogKeys)
+	}
+	p.Balancer = b
+	if r.Pin != nil {
+		p.indexNames(last)
+	}
+	return p
+}
+
+func (p *Pool) adopt(from *Pool) {
+	for i, before := range p.Table.Stayers(from.Table) {
+		if before == ring.None {
+			continue
+		}
+		p.Backends[i] = from.Backends[before]
+		if p.Servers != nil && from.Servers != nil {
+			p.Servers[i] = from.Servers[before]
+		}
+	}
+}
+
+// welcome creates the backends that are new. With slow_start, one that had no keys begins
+// its ramp, and one that takes over an identity goes on where its predecessor was.
+func (p *Pool) welcome(earlier *Pool, dynamic bool, now time.Time) {
+	var predecessors []int
+	if earlier != nil && p.Rule.SlowStart > 0 {
+		predecessors = p.Table.Predecessors(earlier.Table)
+	}
+	for i, b := range p.Backends {
+		isNew := b == nil
+		if isNew {
+			b = &backend.Backend{Streams: streams.Share(streamsKey{p.Table.Addresses[i], dynamic}, new(backend.Streams))}
+			b.Since = now
+			if earlier != nil {
+				b.Joined = now
+			}
+			p.Backends[i] = b
+		}
+		if p.Servers != nil && p.Servers[i] == nil {
+			p.Servers[i] = new(prompt.Server)
+		}
+		switch {
+		case predecessors == nil:
+		case predecessors[i] == ring.None:
+			if isNew {
+				b.StartRamp(now)
+			}
+		case earlier.Table.Members[predecessors[i]].Weight == 0 && p.Table.Members[i].Weight > 0,
+			earlier.Table.Backup[predecessors[i]] && !p.Table.Backup[i]:
+			b.StartRamp(now)
+		case isNew:
+			before := earlier.Backends[predecessors[i]]
+			if start, running := before.Ramp(); running {
+				b.StartRamp(start)
+			}
+			b.Set(backend.Cold, before.Has(backend.Cold))
+		}
+	}
+}
+
+func (p *Pool) indexNames(earlier *Pool) {
+	p.ByName = map[pin.Member]int{}
+	for name, member := range p.Table.ByPinName() {
+		p.ByName[pin.Named(name)] = member
+	}
+	for member := range p.Backends {
+		p.Names = append(p.Names, pin.Named(p.Table.PinNames(member)[0]))
+	}
+	if earlier != nil && p.Pin.Linger > 0 {
+		p.keepDeparted(earlier, time.Now())
+	}
+	if p.Browser != nil {
+		p.indexCookies()
+	}
+}
+
+// Upstreams returns those that the watcher and reports read health and load from, in the table's order.
+func (p *Pool) Upstreams() []backend.Upstream { return *p.upstreams.Load() }
+
+// SetUpstreams is for a dynamic pool, whose upstreams are new objects at every request.
+func (p *Pool) SetUpstreams(upstreams []backend.Upstream) { p.upstreams.Store(&upstreams) }
+
+// ReplaceWith wakes the requests that wait, and has them go on with a later snapshot, which may be nil.
+func (p *Pool) ReplaceWith(next *Pool) {
+	p.next.Store(next)
+	if !p.isOver.Swap(true) {
+		close(p.replaced)
+	}
+}
+
+// latest returns the last snapshot that a pinned request of this one can go on with.
+func (p *Pool) latest() *Pool {
+	found := p
+	for next := p.next.Load(); next != nil; next = next.next.Load() {
+		if next.Pin != nil && next.Table.Ring != nil && (next.Browser == nil) == (p.Browser == nil) {
+			found = next
+		}
+	}
+	return found
+}
+
+// PinsOf turns counts of pins by name into counts by member.
+func (p *Pool) PinsOf(byName map[string]int) []int {
+	counts := make([]int, len(p.Backends))
+	for name, pins := range byName {
+		if member, listed := p.ByName[pin.Named(name)]; listed {
+			counts[member] += pins
+		}
+	}
+	return counts
+}
+
+// FleetPins returns a shared store's pins for each member, or nil if there is no such store, or no answer.
+func (p *Pool) FleetPins() []int {
+	if p.Pin == nil || p.Pins.Shared() == nil {
+		return nil
+	}
+	names := make([]string, 0, len(p.ByName))
+	for name := range p.ByName {
+		names = append(names, name.String())
+	}
+	byName := p.Pins.CountFleet(names)
+	if byName == nil {
+		return nil
+	}
+	return p.PinsOf(byName)
+}
+
+// place chooses a member for a request that has no session yet.
+func (p *Pool) place(r *balance.Request) balance.Choice {
+	if p.Pin == nil || !p.Pin.Fewest {
+		return p.Balancer.Pick(r)
+	}
+	choice := p.Balancer.PickCheapest(r, balance.Fewest, func(member int, _ bool) float64 {
+		return float64(p.Backends[member].Pins.Load()) / p.Balancer.Weights[member]
+	})
+	if choice.Member != ring.None && !r.DryRun {
+		// This spreads a burst, until the pins are next counted.
+		p.Backends[choice.Member].Pins.Add(1)
+	}
+	return choice
+}

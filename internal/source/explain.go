@@ -1,0 +1,99 @@
+package source
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+)
+
+// Plain returns the source that a lone placeholder is another spelling of, or else the source itself.
+func (s Source) Plain() Source {
+	if names := Placeholders(s.Text); len(names) == 1 && s.Text == "{"+names[0]+"}" {
+		for prefix, source := range map[string]string{cookiePrefix: "cookie", queryPrefix: "query", headerPrefix: "header", "http.request.uri.path": "path"} {
+			if name, is := strings.CutPrefix(names[0], prefix); is {
+				return Source{Source: source, Name: name}
+			}
+		}
+	}
+	return s
+}
+
+// Keys returns what the sources will read when a client sends back an id that a backend has issued.
+// before is the byte before the id in the answer, which shows whether it is part of a URL.
+func Keys(plain []Source, id string, before byte) (keys []string) {
+	decoded := id
+	if before == '=' {
+		decoded, _ = url.QueryUnescape(id)
+	} else if before == '/' || strings.HasPrefix(id, "/") {
+		decoded, _ = url.PathUnescape(id)
+	}
+	for _, s := range plain {
+		key := id
+		switch s.Source {
+		case "cookie":
+			key = strings.Trim(id, `"`)
+		case "query", "path", "path_regexp", "json", "form":
+			key = cmp.Or(decoded, id)
+		}
+		if key != "" && !slices.Contains(keys, key) {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
+// Headers lists the request headers that the sources read.
+func (c *Chain) Headers() (fields []string) {
+	for _, s := range c.Sources {
+		if s.Source == "header" {
+			fields = append(fields, s.Name)
+		}
+		for _, name := range Placeholders(s.Text) {
+			if field, is := strings.CutPrefix(name, headerPrefix); is {
+				fields = append(fields, http.CanonicalHeaderKey(field))
+			}
+		}
+	}
+	return fields
+}
+
+func (c *Chain) has(sources ...string) bool {
+	return slices.ContainsFunc(c.Sources, func(s Source) bool { return slices.Contains(sources, s.Plain().Source) })
+}
+
+func (c *Chain) spelled() string {
+	var words []string
+	for _, s := range c.Sources {
+		words = append(words, s.String())
+	}
+	return strings.Join(words, ", else ")
+}
+
+// NoKeyCause says what to look at if nearly all requests have no key, or is empty if that is normal for the sources.
+func (c *Chain) NoKeyCause() string {
+	if c.has("socketio", "signalr", "mcp", "responses") {
+		return ""
+	}
+	if c.has("json", "conversation", "prompt") {
+		return fmt.Sprintf("check that clients send %s, in a JSON body that is not compressed and within max_body", c.spelled())
+	}
+	return fmt.Sprintf("check that clients send %s, spelled just so, and that no handler or proxy before this one removes it", c.spelled())
+}
+
+// OneKeyCause says what to look at if nearly all requests have the same key, or is empty if that does no harm.
+func (c *Chain) OneKeyCause() string {
+	switch {
+	case c.has("uri", "path", "normalized_uri") || strings.Contains(c.spelled(), "{http.request.uri}"):
+		return `php_fastcgi, forward_auth and rewrite change the URI before it is read, so write "key {orig_uri}" for the client's own`
+	case c.has("client_ip"):
+		return "behind another proxy, client_ip is that proxy's address unless the server has trusted_proxies"
+	case c.has("prompt"):
+		return ""
+	case c.has("conversation"):
+		return "chats that open alike share a key, so put a source that tells them apart before conversation"
+	}
+	return fmt.Sprintf("unless one client sends them all, choose a source that differs between users, which %s does not", c.spelled())
+}

@@ -1,0 +1,105 @@
+package source
+
+import (
+	"errors"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+)
+
+func hasBody(r *http.Request) bool {
+	return r.Body != nil && r.Body != http.NoBody && !Compressed(r.Header)
+}
+
+// scanBody gives the zero value for a request whose body cannot be JSON.
+func scanBody[T any](r *http.Request, maxBody int, find func(*jsonscan.Scanner, body.Window) T) (found T) {
+	if !hasBody(r) || !mayBeJSON(mediaType(r.Header)) {
+		return found
+	}
+	held := body.Peek(r, maxBody)
+	s := jsonscan.New(held)
+	if found = find(s, held); errors.Is(s.Err(), jsonscan.ErrTooDeep) {
+		held.GiveUp(s.Err())
+	}
+	return found
+}
+
+func jsonReader(maxBody int, find func(*jsonscan.Scanner, body.Window) string) reader {
+	return func(r *http.Request) string { return scanBody(r, maxBody, find) }
+}
+
+// Compressed reports whether a request's or an answer's body cannot be searched as it is.
+func Compressed(header http.Header) bool {
+	encoding := header.Get("Content-Encoding")
+	return encoding != "" && !strings.EqualFold(encoding, "identity")
+}
+
+func mediaType(header http.Header) string {
+	kind, _, _ := strings.Cut(strings.ToLower(header.Get("Content-Type")), ";")
+	return strings.TrimSpace(kind)
+}
+
+// mayBeJSON spares uploads and gRPC streams the wait for their first bytes. JSON
+// often comes under another type: curl calls it a form, and fetch calls it text.
+func mayBeJSON(kind string) bool {
+	switch kind {
+	case "", "application/json", "text/json", "text/plain", formType:
+		return true
+	}
+	return strings.HasSuffix(kind, "+json") && !strings.HasPrefix(kind, "application/grpc") && !strings.HasPrefix(kind, "application/connect")
+}
+
+// valueAt finds the string or number at a path, where a number also stands for an index.
+func valueAt(path []string) func(*jsonscan.Scanner, body.Window) string {
+	return func(s *jsonscan.Scanner, held body.Window) string {
+		for _, step := range path {
+			if !enter(s, step) {
+				return ""
+			}
+		}
+		if kind := s.Next(); kind != jsonscan.String && kind != jsonscan.Number {
+			return ""
+		}
+		start := s.Mark()
+		return held.Collect(func(emit func([]byte)) bool {
+			s.Seek(start)
+			s.Text(emit)
+			return s.Err() == nil
+		})
+	}
+}
+
+// enter leaves the scanner before the value of the first field with a name, or of an array's element.
+func enter(s *jsonscan.Scanner, step string) bool {
+	if s.Next() == jsonscan.Object {
+		for name := range s.Fields() {
+			if string(name) == step {
+				return true
+			}
+		}
+	} else if wanted, err := strconv.ParseUint(step, 10, 31); err == nil {
+		for index := range s.Elements() {
+			if index == int(wanted) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// readPrompt returns nil for a request that has none.
+func readPrompt(r *http.Request, maxBody int) *prompt.Prompt {
+	return scanBody(r, maxBody, func(s *jsonscan.Scanner, held body.Window) *prompt.Prompt {
+		// Gemini has the model in its URL, as in /models/NAME:generateContent.
+		_, model, _ := strings.Cut(r.URL.Path, "/models/")
+		model, _, _ = strings.Cut(model, ":")
+		if found := prompt.Read(s, model); found != nil && held.Reserve(found.Footprint()) {
+			return found
+		}
+		return nil
+	})
+}

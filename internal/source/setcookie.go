@@ -1,0 +1,84 @@
+package source
+
+import (
+	"net/http"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// setCookies returns the values that an answer gives a cookie, as the cookie source will read them,
+// where net/http would refuse some. mentioned is also set if the answer only deletes it.
+func setCookies(answer http.Header, name string, now time.Time) (values []string, mentioned bool) {
+	for _, line := range answer["Set-Cookie"] {
+		pair, attributes, _ := strings.Cut(line, ";")
+		value, named := CookieValue(pair, name)
+		if mentioned = mentioned || named; named && value != "" && !deletes(attributes, now) {
+			values = append(values, value)
+		}
+	}
+	return values, mentioned
+}
+
+var seconds = regexp.MustCompile(`^-?\d+$`)
+
+// deletes follows RFC 6265, section 5.2: the last attribute of a name that can be read counts, and Max-Age outranks Expires.
+func deletes(attributes string, now time.Time) bool {
+	var hasMaxAge, noAge, past bool
+	for attribute := range strings.SplitSeq(attributes, ";") {
+		name, value, _ := strings.Cut(attribute, "=")
+		switch name, value := strings.ToLower(strings.TrimSpace(name)), strings.TrimSpace(value); {
+		case name == "max-age" && seconds.MatchString(value):
+			hasMaxAge, noAge = true, value[0] == '-' || strings.Trim(value, "0") == ""
+		case name == "expires":
+			if date, valid := cookieDate(value); valid {
+				past = date.Before(now)
+			}
+		}
+	}
+	return noAge || !hasMaxAge && past
+}
+
+var (
+	dateToken = regexp.MustCompile(`[^\t -/;-@\[-\x60{-~]+`)
+	// The first of these that fits a token, and has no value yet, takes it.
+	dateParts = [...]*regexp.Regexp{
+		regexp.MustCompile(`^(\d\d?):(\d\d?):(\d\d?)(?:\D|$)`),
+		regexp.MustCompile(`^(\d\d?)(?:\D|$)`),
+		regexp.MustCompile(`^(` + strings.Join(months, "|") + `)`),
+		regexp.MustCompile(`^(\d{2,4})(?:\D|$)`),
+	}
+	months = strings.Fields("jan feb mar apr may jun jul aug sep oct nov dec")
+)
+
+// cookieDate reads a date as browsers do, by RFC 6265, section 5.1.1.
+func cookieDate(text string) (date time.Time, valid bool) {
+	var found [len(dateParts)][]string
+	for _, token := range dateToken.FindAllString(strings.ToLower(text), -1) {
+		for part, pattern := range dateParts {
+			if found[part] != nil {
+				continue
+			}
+			if found[part] = pattern.FindStringSubmatch(token); found[part] != nil {
+				break
+			}
+		}
+	}
+	if slices.ContainsFunc(found[:], func(match []string) bool { return match == nil }) {
+		return date, false
+	}
+	number := func(digits string) int {
+		n, _ := strconv.Atoi(digits)
+		return n
+	}
+	hour, minute, second, day, year := number(found[0][1]), number(found[0][2]), number(found[0][3]), number(found[1][1]), number(found[3][1])
+	if year < 70 {
+		year += 2000
+	} else if year < 100 {
+		year += 1900
+	}
+	date = time.Date(year, time.Month(slices.Index(months, found[2][1])+1), day, hour, minute, second, 0, time.UTC)
+	return date, year > 1600 && hour < 24 && minute < 60 && second < 60 && date.Day() == day
+}
