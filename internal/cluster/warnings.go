@@ -43,6 +43,7 @@ const (
 	lateStore
 	hastyMoves
 	fullStore
+	evictingStore
 	churning
 	displaced
 	pinsOnBackup
@@ -113,12 +114,12 @@ func (c *Cluster) warn(r *Revision, kind Sign, holds bool, text string) {
 
 func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 	c.signs[lastResort].Store(c.counters.LastResort.Load())
-	full := false
+	var store report.Store
 	if pins := r.Pins; pins != nil {
 		c.signs[droppedPins].Store(pins.Dropped.Load())
 		c.signs[lateStore].Store(pins.Late.Load())
 		c.signs[hastyMoves].Store(pins.Hasty.Load())
-		full = pins.State().Full
+		store = pins.State()
 	}
 	for kind, text := range signalTexts {
 		if w, count := &c.warnings, c.signs[kind].Load(); text != "" {
@@ -129,7 +130,8 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 			c.warn(r, Sign(kind), now.Sub(w.happened[kind]) < signalLife, text)
 		}
 	}
-	c.warn(r, fullStore, full, "the pin store is full, so it takes only learned ids, in place of pins that were not learned or never came back; raise its maxmemory, or shorten the idle time")
+	c.warn(r, evictingStore, store.Warning != "", store.Warning)
+	c.warn(r, fullStore, store.Full, "the pin store is full, so it takes only learned ids, in place of pins that were not learned or never came back; raise its maxmemory, or shorten the idle time")
 
 	churns, clash := false, ""
 	for _, picker := range c.lockedPickers() {

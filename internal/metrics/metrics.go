@@ -33,6 +33,7 @@ var (
 	unreadable   = describe("unreadable_answers_total", "Answers that ring_learn could not search, because the backend compressed them.")
 	unreadBodies = describe("unread_bodies_total", "Request bodies that were not searched for a key, for want of memory or for their depth.")
 	storeUp      = describe("store_up", "1 while the pin store works, else 0.", "store")
+	storeEvicted = describe("store_evicted_keys_total", "Keys that the pin store has evicted for want of memory.", "store")
 	storeLatency = describe("store_latency_seconds", "The time of the last exchange with the pin store.", "store")
 )
 
@@ -89,6 +90,7 @@ func (s series) sendPins(p *report.Pins) {
 	}
 	s.send(unreadable, prometheus.CounterValue, float64(p.Unreadable))
 	s.send(storeUp, prometheus.GaugeValue, oneIf(p.Store.Error == ""), p.Store.Kind)
+	s.send(storeEvicted, prometheus.CounterValue, float64(p.Store.Evicted), p.Store.Kind)
 	s.send(storeLatency, prometheus.GaugeValue, p.Store.Latency, p.Store.Kind)
 }
 

@@ -164,6 +164,10 @@ type Store struct {
 	// Full is set while it has no room for new pins, and Refilling until every Caddy has given it the pins that it missed.
 	Full      bool `json:"full,omitempty"`
 	Refilling bool `json:"refilling,omitempty"`
+	// Evicted counts the keys that the server has evicted while this Caddy was watching.
+	Evicted uint64 `json:"evicted,omitempty"`
+	// Warning says what about the server's settings loses pins, and how to mend it.
+	Warning string `json:"warning,omitempty"`
 }
 
 // TransitionReasons lists the values of Transition.Reason.
