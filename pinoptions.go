@@ -22,7 +22,7 @@ import (
 const (
 	defaultIdle    = 30 * time.Minute
 	browserIdle    = 24 * time.Hour
-	sessionHold    = 10 * time.Second
+	defaultHold    = 10 * time.Second
 	defaultMaxPins = 1_000_000
 	mostPins       = 1_000_000_000
 )
@@ -52,7 +52,7 @@ type Pin struct {
 	TLSClient [2]string `json:"tls_client,omitzero"`
 
 	// How long from the start of an outage requests wait for the upstream or the store that has their
-	// session. 0 or `"off"` is no wait. Default: 10s with a session source, else off.
+	// session. 0 or `"off"` is no wait. Default: 10s.
 	Hold *caddy.Duration `json:"hold,omitempty"`
 
 	// How long an upstream that has left the pool or fails active checks keeps its pins. Default: `"off"`.
@@ -89,11 +89,8 @@ var notInCookieName = regexp.MustCompile(`[^\w.-]`)
 
 // pinOptions returns nil for a ring without pins.
 func (s *Selection) pinOptions(sources []source.Source, replicas int) (*keeper.Options, error) {
-	o, p := &keeper.Options{Idle: defaultIdle, Secret: s.Secret}, cmp.Or(s.Pin, new(Pin))
+	o, p := &keeper.Options{Idle: defaultIdle, Hold: defaultHold, Secret: s.Secret}, cmp.Or(s.Pin, new(Pin))
 	for _, source := range sources {
-		if source.IsSession() {
-			o.Hold = sessionHold
-		}
 		if source.Source == "browser" && o.Cookie != "" {
 			return nil, placement.Refuse("key", "browser is repeated; keep one")
 		}

@@ -380,7 +380,7 @@ func TestEveryWayToReachAStoreWorksOrSaysWhyNot(t *testing.T) {
 	}
 	a := startPool(t, 1).addresses
 	for link, fault := range cases {
-		p := s.caddy(ringOf(a, "pin {\nstore redis "+link+"\n}", ""))
+		p := s.caddy(ringOf(a, "pin {\nhold off\nstore redis "+link+"\n}", ""))
 		p.place(1)
 		eventually(t, link+" has the pin, or has failed", func() bool {
 			status := p.status()

@@ -15,6 +15,8 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
+const noHold = "pin 1h {\nhold off\n}"
+
 // unlike gives each Caddy another placement, so that only the store can make them agree.
 func (f fleet) unlike(upstreams []string, options, extra string) {
 	for i, p := range f {
@@ -74,7 +76,7 @@ func TestNoRequestHasToConnectToTheStore(t *testing.T) {
 func TestAStoreThatAnswersTooLateIsWarnedOf(t *testing.T) {
 	t.Parallel()
 	s := newStore(t).start()
-	p, key := s.caddy(ringOf(startPool(t, 3).addresses, "pin 1h", "")), 0
+	p, key := s.caddy(ringOf(startPool(t, 3).addresses, noHold, "")), 0
 	eventually(t, "a late answer shows", func() bool {
 		key++
 		s.Signal(syscall.SIGSTOP)
@@ -87,7 +89,7 @@ func TestAStoreThatAnswersTooLateIsWarnedOf(t *testing.T) {
 
 func TestAFleetFollowsMovesAndDrains(t *testing.T) {
 	backends, s := startPool(t, 4), newStore(t).start()
-	a, site := backends.addresses, ringOf(backends.addresses, "pin 1h", "lb_retries 1")
+	a, site := backends.addresses, ringOf(backends.addresses, noHold, "lb_retries 1")
 	f := startFleet(s, site)
 	before := f.agreed(100)
 	backends.backends[0].Kill()
@@ -150,8 +152,8 @@ func TestAFleetRidesOutItsStore(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, s := startPool(t, 4).addresses, newStore(t).start()
-			f := startFleet(s, ringOf(a, "pin 1h", ""))
-			f.unlike(a, "pin 1h", "")
+			f := startFleet(s, ringOf(a, noHold, ""))
+			f.unlike(a, noHold, "")
 			known := f[0].place(100)
 			f[0].ring("drain", a[0])
 			f.await("the drain is known", func(status report.Status) bool { return status.Drains != nil })
@@ -182,7 +184,7 @@ func TestAFleetRidesOutItsStore(t *testing.T) {
 func TestAStoreThatIsMissingAtTheStartOrRefusesThePassword(t *testing.T) {
 	t.Parallel()
 	s := newStore(t)
-	site := ringOf(startPool(t, 3).addresses, "pin 1h", "")
+	site := ringOf(startPool(t, 3).addresses, noHold, "")
 	p := s.caddy(site)
 	p.place(50)
 	p.awaitLog("pin store is away", "")
@@ -200,8 +202,8 @@ func TestKeysDoNotBounceWhenCaddysDisagree(t *testing.T) {
 	// A backend fails the health checks that name it.
 	checks := func(sick string) string { return activeChecks + "health_headers {\nX-Sick " + sick + "\n}" }
 	for name, sites := range map[string][2]string{
-		"health": {ringOf(a, "pin 1h", checks(a[0])), ringOf(a, "pin 1h", checks(a[1]))},
-		"pool":   {ringOf(a[1:], "pin 1h", ""), ringOf([]string{a[0], a[2], a[3]}, "pin 1h", "")},
+		"health": {ringOf(a, noHold, checks(a[0])), ringOf(a, noHold, checks(a[1]))},
+		"pool":   {ringOf(a[1:], noHold, ""), ringOf([]string{a[0], a[2], a[3]}, noHold, "")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := startFleet(newStore(t).start(), ringOf(a, "pin 1h", ""))

@@ -40,7 +40,7 @@ func (t *Table) Changes(shard int, all bool) (records []Record) {
 			used = now
 		}
 		e.leased = used + t.lease()
-		return Record{e.digest, e.member, from, e.leased, e.Flags}
+		return Record{Digest: e.digest, Member: e.member, From: from, Used: e.leased, Flags: e.Flags}
 	}
 	for d, from := range unsaved {
 		s.mu.Lock()

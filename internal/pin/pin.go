@@ -85,5 +85,7 @@ type Record struct {
 	Member, From Member
 	// Used is no earlier than the pin's last use, in Unix milliseconds.
 	Used int64
+	// Life is how long the pin lasts after its last use, if that is to be longer than the idle time. 0 is the idle time.
+	Life time.Duration
 	Flags
 }
