@@ -197,7 +197,7 @@ func (s *Store) noteRecovery(reply heartbeatReply) {
 	s.recovery, s.awaitedUntil, s.owed = recovery, time.Now().Add(peerLife), pin.Shards
 }
 
-// isComplete takes a peer that names no recovery, as one of an earlier release, to have nothing to write.
+// isComplete does not wait for a peer that names no recovery. That one has just started, and has no pins from before.
 func (s *Store) isComplete() bool {
 	for _, peer := range s.peers {
 		if peer.Recovered != "" && peer.Recovered != s.recovery {

@@ -127,9 +127,7 @@ func (s *Store) findPinsToClear() error {
 func (s *Store) shorten(own pin.Local, deadline time.Time) error {
 	due := shortening{s.table.Life(), len(own.Pools), len(own.Drains)}
 	for _, peer := range s.peers {
-		if due.life = max(due.life, peer.PinLife); peer.PinLife == 0 {
-			return nil
-		}
+		due.life = max(due.life, peer.PinLife)
 	}
 	if due == s.shortened {
 		return nil
