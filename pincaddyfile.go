@@ -72,7 +72,9 @@ func (p *Pin) setOption(option string, args []string) (err error) {
 
 func (p *Pin) unmarshalTLS(d *caddyfile.Dispenser, within string) error {
 	for nesting := d.Nesting(); d.NextBlock(nesting); {
-		switch option, args := strings.ToLower(d.Val()), d.RemainingArgs(); {
+		option := strings.ToLower(d.Val())
+		args := d.RemainingArgs()
+		switch {
 		case within == "store" && option == "tls_ca" && len(args) == 1 && p.TLSCA == "":
 			p.TLSCA = args[0]
 		case within == "store" && option == "tls_client" && len(args) == 2 && p.TLSClient[0] == "":

@@ -122,7 +122,10 @@ func (s *Selection) pinOptions(sources []source.Source, replicas int) (*keeper.O
 
 func (p *Pin) applyRules(o *keeper.Options) (err error) {
 	place := strings.ToLower(strings.TrimSpace(p.Place))
-	o.Idle, o.Linger, o.Strict, o.Fewest = cmp.Or(time.Duration(p.Idle), o.Idle), time.Duration(p.Linger), p.Strict, place == "fewest"
+	o.Idle = cmp.Or(time.Duration(p.Idle), o.Idle)
+	o.Linger = time.Duration(p.Linger)
+	o.Strict = p.Strict
+	o.Fewest = place == "fewest"
 	if p.Hold != nil {
 		o.Hold = time.Duration(*p.Hold)
 	}
@@ -141,7 +144,9 @@ func (p *Pin) applyRules(o *keeper.Options) (err error) {
 }
 
 func (p *Pin) applyStore(o *keeper.StoreOptions) error {
-	o.Store, o.Folder, o.URL = cmp.Or(strings.ToLower(strings.TrimSpace(p.Store)), "file"), strings.TrimSpace(p.Folder), strings.TrimSpace(p.URL)
+	o.Store = cmp.Or(strings.ToLower(strings.TrimSpace(p.Store)), "file")
+	o.Folder = strings.TrimSpace(p.Folder)
+	o.URL = strings.TrimSpace(p.URL)
 	o.CA, o.Certificate, o.Key = p.TLSCA, p.TLSClient[0], p.TLSClient[1]
 	switch {
 	case o.Store != "memory" && o.Store != "file" && o.Store != "redis":

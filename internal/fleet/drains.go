@@ -116,7 +116,8 @@ func (d *Drains) Mirror(stored map[string]Drain, heard int) (cleared []string, c
 		if theirs.Cleared > own.Cleared {
 			cleared = append(cleared, theirs.Names...)
 		}
-		d.byAddress[address].Drain, changed = theirs, changed || !drained || theirs.Cleared != own.Cleared
+		d.byAddress[address].Drain = theirs
+		changed = changed || !drained || theirs.Cleared != own.Cleared
 	}
 	return cleared, changed
 }

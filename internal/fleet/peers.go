@@ -120,7 +120,8 @@ func (p *Peers) List(names []string) bool {
 func (p *Peers) Draining(address string) (inFlight int, unaware []string) {
 	for _, peer := range p.all {
 		requests, knows := peer.Draining[address]
-		if inFlight += requests; !knows {
+		inFlight += requests
+		if !knows {
 			unaware = append(unaware, peer.Name)
 		}
 	}

@@ -200,12 +200,14 @@ func (k *Keeper) closeStore(store pin.Store, c *Config, inherited bool) {
 // exchange does one round with the store, which is nil for "memory".
 func (k *Keeper) exchange(store pin.Store, c *Config, inherited bool) (news pin.News, state report.Store, err error) {
 	own, lastEdit := k.local(c, inherited)
-	if news.Drains = own.Drains; store != nil {
+	news.Drains = own.Drains
+	if store != nil {
 		news, err = store.Sync(own)
 	}
 	cleared, peers := k.ring.Hear(news, lastEdit, err == nil)
 	if len(cleared) > 0 {
-		if ended := k.EndAll(cleared); ended > 0 {
+		ended := k.EndAll(cleared)
+		if ended > 0 {
 			c.Log.Info("pins ended by a drain", zap.Strings("upstreams", cleared), zap.Int("pins", ended))
 		}
 	}

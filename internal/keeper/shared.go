@@ -85,7 +85,8 @@ func (k *Keeper) Ask(r pin.Record, hold time.Duration) (stored pin.Record, chang
 	defer cancel()
 	// What a store says while it is being refilled must not overrule another Caddy's offer later.
 	trusted := store.Complete()
-	if stored, changed, err = store.Swap(ctx, r); err != nil && ctx.Err() != nil {
+	stored, changed, err = store.Swap(ctx, r)
+	if err != nil && ctx.Err() != nil {
 		k.Late.Add(1)
 	}
 	if changed || stored.Member == r.Member && r.Has(pin.Learned) {

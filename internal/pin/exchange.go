@@ -109,7 +109,8 @@ func (t *Table) Restore(r Record, origin Origin, now int64) {
 	i, found := s.find(r.Digest)
 	_, unsaved := s.unsaved[r.Digest]
 	e := &s.entries[i]
-	switch lapsed := r.Member == (Member{}) || r.Used+t.idle.Load() <= now; {
+	lapsed := r.Member == (Member{}) || r.Used+t.idle.Load() <= now
+	switch {
 	case !found && (unsaved || lapsed):
 	case found && e.origin != origin && (lapsed || e.Has(Firm) || !r.Has(Learned)):
 	case r.Member == Member{}:

@@ -84,7 +84,11 @@ type shard struct {
 }
 
 func (s *shard) init(sizes *[classes]atomic.Int64) {
-	s.sizes, s.index, s.byMember, s.traffic, s.unsaved = sizes, map[Digest]int32{}, map[Member]int{}, map[int32]*traffic{}, map[Digest]Member{}
+	s.sizes = sizes
+	s.index = map[Digest]int32{}
+	s.byMember = map[Member]int{}
+	s.traffic = map[int32]*traffic{}
+	s.unsaved = map[Digest]Member{}
 	for list := range lists {
 		s.entries = append(s.entries, entry{prev: list, next: list})
 		s.noteFront(list)
@@ -133,8 +137,10 @@ func (s *shard) findOrAdd(d Digest, used int64) int32 {
 	if exists {
 		return i
 	}
-	if i = s.free; i == 0 {
-		i, s.entries = int32(len(s.entries)), append(s.entries, entry{})
+	i = s.free
+	if i == 0 {
+		i = int32(len(s.entries))
+		s.entries = append(s.entries, entry{})
 	}
 	s.free = s.entries[i].next
 	s.entries[i], s.index[d] = entry{digest: d, used: used}, i

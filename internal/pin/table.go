@@ -112,15 +112,16 @@ func (t *Table) put(r Record, stored bool) (u Use, changed bool) {
 	i := s.findOrAdd(r.Digest, now)
 	e := &s.entries[i]
 	was, before := e.member, e.Flags
-	switch flags := before&^(Retired|Unanswered) | r.Flags; {
-	case was != Member{} && was != r.From && r.From != AnyMember:
-	case was != r.Member && r.From == AnyMember:
-		delete(s.unsaved, r.Digest)
-		t.noteChange(s, r.Digest, AnyMember)
-		fallthrough
-	default:
-		if changed = was != r.Member; changed && was != (Member{}) {
-			if s.noteMove(e, Overruled, now); !stored {
+	if was == (Member{}) || was == r.From || r.From == AnyMember {
+		changed = was != r.Member
+		flags := before&^(Retired|Unanswered) | r.Flags
+		if changed && r.From == AnyMember {
+			delete(s.unsaved, r.Digest)
+			t.noteChange(s, r.Digest, AnyMember)
+		}
+		if changed && was != (Member{}) {
+			s.noteMove(e, Overruled, now)
+			if !stored {
 				flags |= Moved | Firm
 			}
 		}
@@ -135,8 +136,8 @@ func (t *Table) put(r Record, stored bool) (u Use, changed bool) {
 	u = t.use(s, i)
 	s.mu.Unlock()
 	// Two for one, so that a table that is over a lowered max shrinks, and no request pays for all of that.
-	for evicted := 0; evicted < 2 && t.evict(); {
-		evicted++
+	if t.evict() {
+		t.evict()
 	}
 	return u, changed
 }

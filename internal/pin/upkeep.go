@@ -29,7 +29,8 @@ func (t *Table) sweepBatch(s *shard) (more bool) {
 		for front := s.entries[list].next; front != list && s.entries[front].used+t.idle.Load() <= now; front = s.entries[list].next {
 			s.forget(front, Lapsed, now)
 			t.Expired.Add(1)
-			if expired++; expired == batch {
+			expired++
+			if expired == batch {
 				return true
 			}
 		}
@@ -123,8 +124,13 @@ const (
 func (t *Table) nextToGo(once int32) (*shard, int32) {
 	newcomer, came := t.oldest(once)
 	user, left := t.oldest(once + 1)
-	if now := t.Now(); newcomer == nil ||
-		user != nil && now-left > max(staleFactor*(now-came), min(leastStale.Milliseconds(), t.lease())) && 2*t.sizes[once].Load() <= t.max.Load()+1 {
+	if newcomer == nil {
+		return user, once + 1
+	}
+	now := t.Now()
+	stale := max(staleFactor*(now-came), min(leastStale.Milliseconds(), t.lease()))
+	fewNewcomers := 2*t.sizes[once].Load() <= t.max.Load()+1
+	if user != nil && now-left > stale && fewNewcomers {
 		return user, once + 1
 	}
 	return newcomer, once

@@ -12,7 +12,8 @@ type Use struct {
 
 func (t *Table) use(s *shard, i int32) Use {
 	e := &s.entries[i]
-	if e.open++; e.open == 1 {
+	e.open++
+	if e.open == 1 {
 		s.relink(i)
 	}
 	return Use{e.member, e.Flags, i, t, s}
@@ -27,7 +28,8 @@ func (u Use) Release() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	e := &s.entries[u.entry]
-	if e.open--; e.member != u.Member && e.strays > 0 {
+	e.open--
+	if e.member != u.Member && e.strays > 0 {
 		e.strays--
 	}
 	if e.open > 0 {

@@ -75,7 +75,8 @@ func (f *Store) Sync(own pin.Local) (news pin.News, err error) {
 	if f.loaded && own.Running && !time.Now().Before(f.next) {
 		f.next = time.Now().Add(saveEvery)
 		news.Damage = f.setAside()
-		if f.failure = f.save(own); f.failure == nil {
+		f.failure = f.save(own)
+		if f.failure == nil {
 			news.Drains = own.Drains
 		}
 	}
@@ -94,14 +95,16 @@ func (f *Store) Close(own pin.Local) (err error) {
 
 // load reads the file even if it cannot be written, as in an upgrade, while the Caddy before this one still runs.
 func (f *Store) load(own pin.Local) error {
-	locked, err := false, os.MkdirAll(filepath.Dir(f.path), 0o700)
+	locked := false
+	err := os.MkdirAll(filepath.Dir(f.path), 0o700)
 	if err == nil {
 		locked, err = f.lock.TryLock()
 	}
 	if err == nil && !locked {
 		err = fmt.Errorf("another process holds %s; unless that is about to stop, give each Caddy its own folder, or share pins with store redis", f.lock.Path())
 	}
-	untouched, unread := f.table.Size() == 0 && f.records == 0 && !own.Inherited, f.follow(own)
+	untouched := f.table.Size() == 0 && f.records == 0 && !own.Inherited
+	unread := f.follow(own)
 	switch {
 	case err != nil:
 		return err
@@ -111,7 +114,8 @@ func (f *Store) load(own pin.Local) error {
 		return unread
 	}
 	f.stopFollowing()
-	f.loaded, f.whole = true, unread == nil && untouched && len(f.edited)+len(own.Edited) == 0
+	f.loaded = true
+	f.whole = unread == nil && untouched && len(f.edited)+len(own.Edited) == 0
 	return nil
 }
 
@@ -134,7 +138,8 @@ func (f *Store) follow(own pin.Local) error {
 		}
 	}
 	err = f.read.resume(io.NewSectionReader(file, start, math.MaxInt64-start), func(r pin.Record) {
-		if f.records++; !cleared[r.Member.String()] {
+		f.records++
+		if !cleared[r.Member.String()] {
 			f.table.Restore(r, f.origin, now)
 		}
 	})
@@ -180,10 +185,12 @@ func (f *Store) mergeDrains(own pin.Local) map[string]fleet.Drain {
 	return drains
 }
 
-func (f *Store) setAside() (damage error) {
-	if damage, f.damage = f.damage, nil; damage == nil {
+func (f *Store) setAside() error {
+	damage := f.damage
+	if damage == nil {
 		return nil
 	}
+	f.damage = nil
 	aside := f.path + ".damaged"
 	return errors.Join(fmt.Errorf("%w; what comes before the damage is kept, and the file is set aside as %s", damage, aside), os.Rename(f.path, aside))
 }
@@ -214,7 +221,8 @@ func (f *Store) append(own pin.Local) error {
 	}
 	before, err := file.Stat()
 	if err == nil {
-		if err = cmp.Or(writeFrame(file, own.Drains, nil), f.write(file, records)); err != nil {
+		err = cmp.Or(writeFrame(file, own.Drains, nil), f.write(file, records))
+		if err != nil {
 			// Half a frame would pass for damage at the next start.
 			_ = os.Truncate(f.path, before.Size())
 		}
@@ -242,7 +250,8 @@ func (f *Store) rewrite(own pin.Local) error {
 	}
 	defer func() { _ = os.Remove(fresh) }()
 	f.records = 0
-	if _, err = fmt.Fprintf(file, "%s%d\n", fileMagic, fileVersion); err == nil {
+	_, err = fmt.Fprintf(file, "%s%d\n", fileMagic, fileVersion)
+	if err == nil {
 		err = writeFrame(file, own.Drains, nil)
 	}
 	for i := 0; i < pin.Shards && err == nil; i++ {

@@ -45,15 +45,20 @@ var (
 )
 
 func writeFrame(w io.Writer, drains map[string]fleet.Drain, records []pin.Record) error {
-	head, indexes, body := frameHead{Drains: drains}, map[pin.Member]uint32{}, make([]byte, 0, len(records)*recordSize)
+	head := frameHead{Drains: drains}
+	indexes := map[pin.Member]uint32{}
+	body := make([]byte, 0, len(records)*recordSize)
 	for _, r := range records {
 		index, listed := indexes[r.Member]
 		if !listed {
 			index = uint32(len(head.Members))
-			indexes[r.Member], head.Members = index, append(head.Members, r.Member.String())
+			indexes[r.Member] = index
+			head.Members = append(head.Members, r.Member.String())
 		}
-		body = binary.LittleEndian.AppendUint32(append(body, r.Digest[:]...), index)
-		body = append(binary.LittleEndian.AppendUint64(body, uint64(r.Used)), byte(r.Flags&storedFlags))
+		body = append(body, r.Digest[:]...)
+		body = binary.LittleEndian.AppendUint32(body, index)
+		body = binary.LittleEndian.AppendUint64(body, uint64(r.Used))
+		body = append(body, byte(r.Flags&storedFlags))
 	}
 	content, err := json.Marshal(head)
 	if err != nil {
@@ -61,7 +66,8 @@ func writeFrame(w io.Writer, drains map[string]fleet.Drain, records []pin.Record
 	}
 	content = append(append(content, '\n'), body...)
 	frame := binary.LittleEndian.AppendUint32(nil, uint32(len(content)))
-	_, err = w.Write(append(binary.LittleEndian.AppendUint32(frame, crc32.ChecksumIEEE(content)), content...))
+	frame = binary.LittleEndian.AppendUint32(frame, crc32.ChecksumIEEE(content))
+	_, err = w.Write(append(frame, content...))
 	return err
 }
 
@@ -77,7 +83,8 @@ func (at *reading) resume(rest io.Reader, visit func(pin.Record)) error {
 	if at.offset == 0 {
 		line, _ := r.ReadSlice('\n')
 		number, ours := strings.CutPrefix(string(line), fileMagic)
-		switch version, _ := strconv.Atoi(strings.TrimSpace(number)); {
+		version, _ := strconv.Atoi(strings.TrimSpace(number))
+		switch {
 		case ours && version > fileVersion:
 			return fmt.Errorf("it has format %d: %w", version, errLaterVersion)
 		case !ours || version != fileVersion:
@@ -88,9 +95,11 @@ func (at *reading) resume(rest io.Reader, visit func(pin.Record)) error {
 	var content bytes.Buffer
 	for {
 		var prefix [8]byte
-		if _, err := io.ReadFull(r, prefix[:]); errors.Is(err, io.EOF) {
+		_, err := io.ReadFull(r, prefix[:])
+		if errors.Is(err, io.EOF) {
 			return nil
-		} else if err != nil || binary.LittleEndian.Uint32(prefix[:]) > maxFrame {
+		}
+		if err != nil || binary.LittleEndian.Uint32(prefix[:]) > maxFrame {
 			return errDamaged
 		}
 		content.Reset()
@@ -102,7 +111,8 @@ func (at *reading) resume(rest io.Reader, visit func(pin.Record)) error {
 		if err != nil {
 			return err
 		}
-		if at.offset += int64(len(prefix)) + size; head.Drains != nil {
+		at.offset += int64(len(prefix)) + size
+		if head.Drains != nil {
 			at.drains = head.Drains
 		}
 	}
@@ -123,7 +133,10 @@ func readFrame(content []byte, visit func(pin.Record)) (head frameHead, err erro
 		if index >= uint32(len(members)) {
 			return head, errDamaged
 		}
-		visit(pin.Record{Digest: pin.Digest(raw), Member: members[index], Used: int64(binary.LittleEndian.Uint64(fields[4:])), Flags: pin.Flags(fields[12]) & storedFlags})
+		r := pin.Record{Digest: pin.Digest(raw), Member: members[index]}
+		r.Used = int64(binary.LittleEndian.Uint64(fields[4:]))
+		r.Flags = pin.Flags(fields[12]) & storedFlags
+		visit(r)
 	}
 	return head, nil
 }

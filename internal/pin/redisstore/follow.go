@@ -93,7 +93,8 @@ func (s *Store) Sync(own pin.Local) (news pin.News, err error) {
 			err = s.write(own, time.Now().Add(writeTime))
 		}
 	}
-	if s.failed = err != nil; s.failed {
+	s.failed = err != nil
+	if s.failed {
 		// The address may lead to another server by now, so the next round connects afresh.
 		s.disconnect()
 		return news, s.server.explain(err)
@@ -135,8 +136,16 @@ func encode[T fleet.Peer | fleet.Drain | heartbeat](value T) string {
 func (s *Store) beat(own pin.Local, life time.Duration) (news pin.News, err error) {
 	own.PinLife, own.Recovered = s.table.Life(), s.recovered
 	beat := heartbeat{
-		Peer: encode(own.Peer), Life: life.Milliseconds(), Keep: max(s.table.Life(), leastKeep.Milliseconds()), Fresh: rand.Text(), Version: s.version, Last: s.last,
-		Returned: s.failed || s.epoch != "" && s.usable.Load() == nil, Inherited: own.Inherited, Drains: map[string]string{}, Edits: map[string]string{},
+		Peer:      encode(own.Peer),
+		Life:      life.Milliseconds(),
+		Keep:      max(s.table.Life(), leastKeep.Milliseconds()),
+		Fresh:     rand.Text(),
+		Version:   s.version,
+		Last:      s.last,
+		Returned:  s.failed || s.epoch != "" && s.usable.Load() == nil,
+		Inherited: own.Inherited,
+		Drains:    map[string]string{},
+		Edits:     map[string]string{},
 	}
 	for address, drain := range own.Drains {
 		beat.Drains[address] = encode(drain)
@@ -147,10 +156,12 @@ func (s *Store) beat(own pin.Local, life time.Duration) (news pin.News, err erro
 	var reply heartbeatReply
 	start := time.Now()
 	err = s.run(context.Background(), &s.link, heartbeatScript, encode(beat)).DecodeJSON(&reply)
-	if news.Latency = time.Since(start); err != nil {
+	news.Latency = time.Since(start)
+	if err != nil {
 		return news, err
 	}
-	news.Lost, news.Full = s.epoch != "" && reply.Epoch != s.epoch, reply.Full || s.table.Now()-s.refusedAt.Load() < fullFor.Milliseconds()
+	news.Lost = s.epoch != "" && reply.Epoch != s.epoch
+	news.Full = reply.Full || s.table.Now()-s.refusedAt.Load() < fullFor.Milliseconds()
 	for address, drain := range own.Drains {
 		if drain.Cleared != 0 && (news.Lost || slices.Contains(own.Edited, address)) {
 			s.clearing = append(s.clearing, drain.Names...)
@@ -163,7 +174,8 @@ func (s *Store) beat(own pin.Local, life time.Duration) (news pin.News, err erro
 		s.epoch, s.calls = reply.Epoch, new(atomic.Int64)
 	}
 	s.confirm(reply.Calls)
-	if s.version = reply.Version; reply.Drains != nil {
+	s.version = reply.Version
+	if reply.Drains != nil {
 		delete(reply.Peers, s.id)
 		s.peers = decodeAll[fleet.Peer](reply.Peers)
 		s.sortedPeers = slices.SortedFunc(maps.Values(s.peers), func(a, b fleet.Peer) int { return strings.Compare(a.Name, b.Name) })
@@ -220,7 +232,8 @@ func parseDigest(text string) (d pin.Digest, valid bool) {
 }
 
 func (s *Store) applyMoves(reply heartbeatReply) {
-	switch missed := reply.Last != s.last && (len(reply.Moves) == 0 || reply.Moves[0].Number != s.last+1); {
+	missed := reply.Last != s.last && (len(reply.Moves) == 0 || reply.Moves[0].Number != s.last+1)
+	switch {
 	case s.epoch == "":
 		s.offerAll(pin.Moved)
 	case reply.Epoch != s.epoch:

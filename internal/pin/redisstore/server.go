@@ -56,7 +56,8 @@ func (s Server) options() (o valkey.ClientOption, err error) {
 	}
 
 	database, port := strings.TrimPrefix(u.Path, "/"), "6379"
-	switch o.ForceSingleClient = kind == "" || kind == "unix"; kind {
+	o.ForceSingleClient = kind == "" || kind == "unix"
+	switch kind {
 	case "unix":
 		o.InitAddress = []string{hosts + u.Path}
 		o.DialCtxFn = func(ctx context.Context, path string, d *net.Dialer, _ *tls.Config) (net.Conn, error) {
@@ -68,12 +69,14 @@ func (s Server) options() (o valkey.ClientOption, err error) {
 		return o, nil
 	case "+sentinel":
 		port = "26379"
-		if o.Sentinel.MasterSet, database, _ = strings.Cut(database, "/"); o.Sentinel.MasterSet == "" {
+		o.Sentinel.MasterSet, database, _ = strings.Cut(database, "/")
+		if o.Sentinel.MasterSet == "" {
 			return o, errors.New("the URL does not name the primary; end it with the name that the Sentinels monitor, as in /mymaster")
 		}
 	}
 	number, err := strconv.ParseUint(cmp.Or(database, "0"), 10, 31)
-	if o.SelectDB = int(number); err != nil || kind == "+cluster" && number != 0 || kind == "" && strings.Contains(hosts, ",") {
+	o.SelectDB = int(number)
+	if err != nil || kind == "+cluster" && number != 0 || kind == "" && strings.Contains(hosts, ",") {
 		return o, errURL
 	}
 	for host := range strings.SplitSeq(hosts, ",") {
@@ -105,7 +108,8 @@ func (s Server) optionsWithFiles() (valkey.ClientOption, error) {
 	}
 	if s.CA != "" {
 		text, err := os.ReadFile(s.CA)
-		if o.TLSConfig.RootCAs = x509.NewCertPool(); err != nil || !o.TLSConfig.RootCAs.AppendCertsFromPEM(text) {
+		o.TLSConfig.RootCAs = x509.NewCertPool()
+		if err != nil || !o.TLSConfig.RootCAs.AppendCertsFromPEM(text) {
 			return o, fmt.Errorf("tls_ca: %w; name a file of PEM certificates", cmp.Or(err, errors.New(s.CA+" has no certificate")))
 		}
 	}

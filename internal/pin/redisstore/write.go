@@ -92,14 +92,16 @@ func (s *Store) writeSome() error {
 			return err
 		}
 		for i, r := range records {
-			if present, _ := s.table.Peek(r.Digest); stored[i].refused {
+			present, _ := s.table.Peek(r.Digest)
+			if stored[i].refused {
 				s.table.Resend(r.Digest)
 			} else if present.Member == r.Member {
 				s.table.Adopt(stored[i].Record)
 			}
 		}
 	}
-	if s.backlog = s.backlog[taken:]; len(s.backlog) == 0 {
+	s.backlog = s.backlog[taken:]
+	if len(s.backlog) == 0 {
 		s.backlog = nil
 	}
 	return nil
