@@ -19,7 +19,7 @@ import (
 
 // learner pins an id that a backend issues to that backend, before the client can see it.
 type learner struct {
-	// Where the answer has the id: `cookie`, `header` or `body`. By default it
+	// Where the response has the id: `cookie`, `header` or `body`. By default it
 	// is in the cookies and headers that the ring takes its key from.
 	Source string `json:"source,omitempty"`
 
@@ -165,7 +165,7 @@ func (l *learner) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	return err
 }
 
-// headerReader learns from an answer's header as the client will get it, and changes nothing.
+// headerReader learns from a response's header as the client will get it, and changes nothing.
 type headerReader struct {
 	caddyhttp.ResponseWriterWrapper
 	rule           *source.Rule

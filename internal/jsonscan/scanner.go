@@ -80,7 +80,8 @@ func (s *Scanner) Mark() Mark { return Mark{s.start + s.read, s.depth} }
 func (s *Scanner) Seek(m Mark) { s.piece, s.start, s.read, s.depth = nil, m.offset, 0, m.depth }
 
 func (s *Scanner) fail(err error) {
-	if s.piece = s.piece[:s.read]; s.err == nil {
+	s.piece = s.piece[:s.read]
+	if s.err == nil {
 		s.err = err
 	}
 }
@@ -151,7 +152,8 @@ func (s *Scanner) Next() Kind {
 
 func (s *Scanner) enter() {
 	s.take()
-	if s.depth++; s.depth > MaxDepth {
+	s.depth++
+	if s.depth > MaxDepth {
 		s.fail(ErrTooDeep)
 	}
 }
@@ -166,7 +168,8 @@ func (s *Scanner) advance(inObject, first bool) (found bool) {
 	if !first {
 		s.expect(',')
 	}
-	if s.name = s.name[:0]; inObject {
+	s.name = s.name[:0]
+	if inObject {
 		s.peekPastSpace()
 		s.readString(func(piece []byte) { s.name = append(s.name, piece[:min(len(piece), MaxName+1-len(s.name))]...) })
 		s.peekPastSpace()
@@ -230,7 +233,9 @@ func (s *Scanner) Walk(visit func(name []byte) bool) {
 		default:
 			s.Text(nil)
 		}
-		for ; s.err == nil && s.depth > top && !s.advance(inObject[s.depth], entered); entered = false {
+		// Go on to the next value, past the ends of any objects and arrays.
+		for s.err == nil && s.depth > top && !s.advance(inObject[s.depth], entered) {
+			entered = false
 		}
 		if s.depth == top {
 			return

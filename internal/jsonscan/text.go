@@ -39,7 +39,9 @@ func plainLength(text []byte) (n int) {
 	const each = 0x0101010101010101
 	for ; n+8 <= len(text); n += 8 {
 		word := binary.LittleEndian.Uint64(text[n:])
-		if ends := ((word - each*' ') | ((word ^ each*'"') - each) | ((word ^ each*'\\') - each)) &^ word & (each * 0x80); ends != 0 {
+		control, quote, backslash := word-each*' ', (word^each*'"')-each, (word^each*'\\')-each
+		ends := (control | quote | backslash) &^ word & (each * 0x80)
+		if ends != 0 {
 			return n + bits.TrailingZeros64(ends)/8
 		}
 	}
@@ -50,7 +52,8 @@ func plainLength(text []byte) (n int) {
 }
 
 func (s *Scanner) readString(emit func([]byte)) {
-	for s.expect('"'); s.err == nil; {
+	s.expect('"')
+	for s.err == nil {
 		if plain := plainLength(s.piece[s.read:]); plain > 0 {
 			s.give(plain, emit)
 		}
@@ -80,7 +83,8 @@ func (s *Scanner) readEscape(emit func([]byte)) {
 			return
 		}
 		s.take()
-		if c = s.take(); c == 'u' {
+		c = s.take()
+		if c == 'u' {
 			second := s.readHex()
 			if pair := utf16.DecodeRune(r, second); pair != utf8.RuneError {
 				emit(utf8.AppendRune(text, pair))

@@ -44,7 +44,8 @@ func conversation(s *jsonscan.Scanner, _ body.Window) string {
 		model(write)
 	}
 	write([]byte{0})
-	if text(write); s.Err() != nil {
+	text(write)
+	if s.Err() != nil {
 		return ""
 	}
 	return hex.EncodeToString(hash.Sum(nil)[:16])
@@ -86,7 +87,8 @@ func findPrompt(s *jsonscan.Scanner, last bool) (text passage) {
 // findUserMessage takes a list of messages, a single one, or the bare text of one. With last, it reads no further than that.
 func findUserMessage(s *jsonscan.Scanner, defaultRole string, last bool) (text passage) {
 	try := func() {
-		if start := s.Mark(); s.Next() == jsonscan.Object && readMessage(s, defaultRole, nil) == "user" {
+		start := s.Mark()
+		if s.Next() == jsonscan.Object && readMessage(s, defaultRole, nil) == "user" {
 			text = func(emit func([]byte)) {
 				s.Seek(start)
 				readMessage(s, defaultRole, emit)

@@ -1,48 +1,24 @@
 package source
 
 import (
-	"cmp"
 	"fmt"
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 )
 
+var plainSources = map[string]string{cookiePrefix: "cookie", queryPrefix: "query", headerPrefix: "header", "http.request.uri.path": "path"}
+
 // Plain returns the source that a lone placeholder is another spelling of, or else the source itself.
 func (s Source) Plain() Source {
 	if names := Placeholders(s.Text); len(names) == 1 && s.Text == "{"+names[0]+"}" {
-		for prefix, source := range map[string]string{cookiePrefix: "cookie", queryPrefix: "query", headerPrefix: "header", "http.request.uri.path": "path"} {
+		for prefix, source := range plainSources {
 			if name, is := strings.CutPrefix(names[0], prefix); is {
 				return Source{Source: source, Name: name}
 			}
 		}
 	}
 	return s
-}
-
-// Keys returns what the sources will read when a client sends back an id that a backend has issued.
-// before is the byte before the id in the answer, which shows whether it is part of a URL.
-func Keys(plain []Source, id string, before byte) (keys []string) {
-	decoded := id
-	if before == '=' {
-		decoded, _ = url.QueryUnescape(id)
-	} else if before == '/' || strings.HasPrefix(id, "/") {
-		decoded, _ = url.PathUnescape(id)
-	}
-	for _, s := range plain {
-		key := id
-		switch s.Source {
-		case "cookie":
-			key = strings.Trim(id, `"`)
-		case "query", "path", "path_regexp", "json", "form":
-			key = cmp.Or(decoded, id)
-		}
-		if key != "" && !slices.Contains(keys, key) {
-			keys = append(keys, key)
-		}
-	}
-	return keys
 }
 
 // Headers lists the request headers that the sources read.

@@ -19,9 +19,11 @@ func formReader(field string, maxBody int) reader {
 		}
 		// An encoded name is at most three times as long.
 		held, name := body.Peek(r, maxBody), make([]byte, 0, 3*len(field)+1)
+		addToName := func(piece []byte) { name = append(name, piece[:min(len(piece), cap(name)-len(name))]...) }
 		for offset := 0; ; name = name[:0] {
-			mark, next, err := held.ReadUntil(offset, "=&", func(piece []byte) { name = append(name, piece[:min(len(piece), cap(name)-len(name))]...) })
-			if decoded, _ := url.QueryUnescape(string(name)); mark == '=' && decoded == field {
+			mark, next, err := held.ReadUntil(offset, "=&", addToName)
+			decoded, _ := url.QueryUnescape(string(name))
+			if mark == '=' && decoded == field {
 				return formValue(held, next)
 			}
 			if mark == '=' {

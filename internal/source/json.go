@@ -22,7 +22,8 @@ func scanBody[T any](r *http.Request, maxBody int, find func(*jsonscan.Scanner, 
 	}
 	held := body.Peek(r, maxBody)
 	s := jsonscan.New(held)
-	if found = find(s, held); errors.Is(s.Err(), jsonscan.ErrTooDeep) {
+	found = find(s, held)
+	if errors.Is(s.Err(), jsonscan.ErrTooDeep) {
 		held.GiveUp(s.Err())
 	}
 	return found
@@ -32,7 +33,7 @@ func jsonReader(maxBody int, find func(*jsonscan.Scanner, body.Window) string) r
 	return func(r *http.Request) string { return scanBody(r, maxBody, find) }
 }
 
-// Compressed reports whether a request's or an answer's body cannot be searched as it is.
+// Compressed reports whether a request's or a response's body cannot be searched as it is.
 func Compressed(header http.Header) bool {
 	encoding := header.Get("Content-Encoding")
 	return encoding != "" && !strings.EqualFold(encoding, "identity")
@@ -97,9 +98,10 @@ func readPrompt(r *http.Request, maxBody int) *prompt.Prompt {
 		// Gemini has the model in its URL, as in /models/NAME:generateContent.
 		_, model, _ := strings.Cut(r.URL.Path, "/models/")
 		model, _, _ = strings.Cut(model, ":")
-		if found := prompt.Read(s, model); found != nil && held.Reserve(found.Footprint()) {
-			return found
+		found := prompt.Read(s, model)
+		if found == nil || !held.Reserve(found.Footprint()) {
+			return nil
 		}
-		return nil
+		return found
 	})
 }

@@ -8,23 +8,23 @@ import (
 	"strings"
 )
 
-// searchedBytes is how much of an answer's body is looked at.
+// searchedBytes is how much of a response's body is looked at.
 const searchedBytes = 4096
 
 // ReadBody returns the body with a rule applied as it is read, so that an id is
 // learned before the client can have it. length is the body's, or -1 if that is not known.
-func (a *Response) ReadBody(rule *Rule, body io.ReadCloser, length int64) io.ReadCloser {
-	if Compressed(a.Header) {
-		a.report(CompressedBody)
+func (r *Response) ReadBody(rule *Rule, body io.ReadCloser, length int64) io.ReadCloser {
+	if Compressed(r.Header) {
+		r.report(CompressedBody)
 		return body
 	}
-	return &search{ReadCloser: body, answer: a, rule: rule, length: length}
+	return &search{ReadCloser: body, response: r, rule: rule, length: length}
 }
 
 type search struct {
 	io.ReadCloser
-	answer *Response
-	rule   *Rule
+	response *Response
+	rule     *Rule
 	// start is the body so far.
 	start  []byte
 	length int64
@@ -37,7 +37,8 @@ func (s *search) Read(p []byte) (int, error) {
 		// One byte more shows whether a match at the limit is whole.
 		s.start = append(s.start, p[:min(n, searchedBytes+1-len(s.start))]...)
 		ended := errors.Is(err, io.EOF) || int64(len(s.start)) == s.length
-		if s.done = s.find(ended) || ended || len(s.start) > searchedBytes; s.done {
+		s.done = s.find(ended) || ended || len(s.start) > searchedBytes
+		if s.done {
 			s.start = nil
 		}
 	}
@@ -48,7 +49,7 @@ func (s *search) Read(p []byte) (int, error) {
 func (s *search) find(ended bool) (found bool) {
 	if s.rule.find != nil {
 		id := s.rule.find(s.start)
-		s.answer.learn(s.rule, id, 0)
+		s.response.learn(s.rule, id, 0)
 		return id != ""
 	}
 	match := s.rule.pattern.FindSubmatchIndex(s.start)
@@ -60,7 +61,7 @@ func (s *search) find(ended bool) (found bool) {
 		// A client undoes JSON's escapes. Anything else stays as it is.
 		_ = json.Unmarshal([]byte(`"`+id+`"`), &id)
 	}
-	s.answer.learn(s.rule, id, s.start[max(match[2]-1, 0)])
+	s.response.learn(s.rule, id, s.start[max(match[2]-1, 0)])
 	return true
 }
 

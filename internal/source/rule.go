@@ -2,10 +2,13 @@ package source
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
@@ -14,7 +17,7 @@ import (
 // RuleUsage lists the forms of ring_learn.
 const RuleUsage = `write "ring_learn" alone, or with "cookie <name>", "header <field> [<regexp>]" or "body <regexp>"`
 
-// Rule is one place of an answer that may have an id.
+// Rule is one place of a response that may have an id.
 type Rule struct {
 	// in is "cookie", "header", "body", or "" for wherever a ring's own sources suggest.
 	in, name string
@@ -26,7 +29,7 @@ type Rule struct {
 	// source is the index of the ring's source that the rule is for, or anySource. sentAs has the sources that will read the id.
 	source int
 	sentAs []Source
-	// quoted is set if an answer may also quote an id that another backend has issued.
+	// quoted is set if a response may also quote an id that another backend has issued.
 	quoted bool
 }
 
@@ -41,13 +44,15 @@ func ParseRule(in, name, pattern string) (r *Rule, err error) {
 	case r.in == "body" && name == "" && pattern != "":
 	case r.in == "cookie" && pattern == "", r.in == "header":
 		source, err := Source{Source: r.in, Name: name}.Clean()
-		if r.name = source.Name; err != nil || pattern == "" {
+		r.name = source.Name
+		if err != nil || pattern == "" {
 			return r, err
 		}
 	default:
 		return nil, errors.New(RuleUsage)
 	}
-	if r.pattern, err = regexp.Compile(pattern); err != nil {
+	r.pattern, err = regexp.Compile(pattern)
+	if err != nil {
 		return nil, fmt.Errorf("%w; use Go's syntax, in backticks, as in `\"sid\":\"([^\"]+)\"`", err)
 	}
 	if r.pattern.NumSubexp() == 0 {
@@ -56,58 +61,10 @@ func ParseRule(in, name, pattern string) (r *Rule, err error) {
 	return r, nil
 }
 
-// InBody reports whether the rule reads an answer's body, and not its header.
+// InBody reports whether the rule reads a response's body, and not its header.
 func (r *Rule) InBody() bool { return r.in == "body" }
 
 var inQuery = []Source{{Source: "query"}}
-
-// sessionRules says how backends issue the ids of each session source. Package key has where clients send them.
-var sessionRules = map[string]func(Source) []Rule{
-	"socketio": func(Source) []Rule {
-		return []Rule{{in: "body", pattern: regexp.MustCompile(`"sid"\s*:\s*"([^"]+)"`), when: func(r *http.Request) bool {
-			return Query(r, "EIO") != "" && Query(r, "sid") == ""
-		}}}
-	},
-	"signalr": func(Source) []Rule {
-		negotiates := func(r *http.Request) bool { return strings.HasSuffix(strings.ToLower(r.URL.Path), "/negotiate") }
-		return []Rule{
-			{in: "body", find: fieldOf("connectionToken", ""), when: negotiates},
-			// The first version of the protocol has no token.
-			{in: "body", find: fieldOf("connectionId", ""), when: func(r *http.Request) bool {
-				return negotiates(r) && strings.Trim(Query(r, "negotiateVersion"), "0") == ""
-			}},
-		}
-	},
-	"mcp": func(Source) []Rule {
-		sessionless := func(method string) func(*http.Request) bool {
-			return func(r *http.Request) bool { return r.Method == method && r.Header.Get("Mcp-Session-Id") == "" }
-		}
-		return []Rule{
-			{in: "header", name: "Mcp-Session-Id"},
-			{in: "body", pattern: regexp.MustCompile(`(?m)^data: ?\S*[?&]session(?:Id|_id)=([^&\s]+)`), sentAs: inQuery, when: func(r *http.Request) bool {
-				return sessionless(http.MethodGet)(r) && strings.Contains(r.Header.Get("Accept"), "text/event-stream")
-			}},
-			{in: "body", pattern: regexp.MustCompile(`"taskId"\s*:\s*"((?:[^"\\]|\\.)+)"`), quoted: true, when: sessionless(http.MethodPost)},
-		}
-	},
-	"tus": func(s Source) []Rule {
-		return []Rule{{
-			in: "header", name: "Location", pattern: regexp.MustCompile(`^(?:.*?` + regexp.QuoteMeta(s.Prefix) + `|.*/)?([^/?#]+)`), sentAs: inQuery,
-			when: func(r *http.Request) bool {
-				return r.Method == http.MethodPost && (strings.HasSuffix(r.URL.Path+"/", s.Prefix) || strings.HasSuffix(r.URL.Path, s.Prefix))
-			},
-		}}
-	},
-	"responses": func(Source) []Rule {
-		return []Rule{{in: "body", find: fieldOf("id", "response"), when: func(r *http.Request) bool {
-			path := strings.TrimSuffix(r.URL.Path, "/")
-			return r.Method == http.MethodPost && (strings.HasSuffix(path, "/responses") || strings.HasSuffix(path, "/conversations"))
-		}}}
-	},
-}
-
-// endedByDelete has the session sources whose id a successful DELETE retires.
-var endedByDelete = map[string]bool{"mcp": true, "tus": true}
 
 // fieldOf finds a field of the first object in a body or an event stream, or of the object that it has under the name wrapper.
 func fieldOf(field, wrapper string) func([]byte) string {
@@ -127,9 +84,34 @@ func fieldOf(field, wrapper string) func([]byte) string {
 	}
 	return func(start []byte) string {
 		s := jsonscan.New(jsonscan.Bytes(start[max(bytes.IndexByte(start, '{'), 0):]))
-		if id := find(s, wrapper); s.Err() == nil {
-			return id
+		id := find(s, wrapper)
+		if s.Err() != nil {
+			return ""
 		}
-		return ""
+		return id
 	}
+}
+
+// keysFor returns what the sources will read when a client sends back an id that a backend has issued.
+// before is the byte before the id in the response, which shows whether it is part of a URL.
+func keysFor(plain []Source, id string, before byte) (keys []string) {
+	decoded := id
+	if before == '=' {
+		decoded, _ = url.QueryUnescape(id)
+	} else if before == '/' || strings.HasPrefix(id, "/") {
+		decoded, _ = url.PathUnescape(id)
+	}
+	for _, s := range plain {
+		key := id
+		switch s.Source {
+		case "cookie":
+			key = strings.Trim(id, `"`)
+		case "query", "path", "path_regexp", "json", "form":
+			key = cmp.Or(decoded, id)
+		}
+		if key != "" && !slices.Contains(keys, key) {
+			keys = append(keys, key)
+		}
+	}
+	return keys
 }

@@ -1,91 +1,51 @@
 package source
 
-import (
-	"encoding/base64"
-	"net/http"
-	"regexp"
-	"strings"
-)
+import "net/http"
 
-// place is where a session source looks for its key, in the requests for which when holds.
-type place struct {
-	Source
-	when func(*http.Request) bool
-	// decode undoes a protocol's own escapes.
-	decode func(string) string
+// protocol is all that a session source knows.
+type protocol struct {
+	// places lists where clients send the id, in order.
+	places []place
+	// rules lists where backends issue it.
+	rules []Rule
+	// endedByDelete is set if a successful DELETE retires the id.
+	endedByDelete bool
 }
 
-// sessionPlaces lists the places of each session source, in order. Package learn has how backends issue the same ids.
-var sessionPlaces = map[string]func(Source) []place{
-	// The policy itself reads the cookie of this one.
-	"browser": func(Source) []place { return nil },
-	"socketio": func(Source) []place {
-		return []place{{Source: Source{Source: "query", Name: "sid"}, when: func(r *http.Request) bool { return Query(r, "EIO") != "" }}}
-	},
-	"signalr": func(Source) []place { return []place{{Source: Source{Source: "query", Name: "id"}}} },
-	"mcp": func(Source) []place {
-		return []place{
-			{Source: Source{Source: "header", Name: "Mcp-Session-Id"}},
-			{Source: Source{Source: "query", Name: "sessionId"}},
-			{Source: Source{Source: "query", Name: "session_id"}},
-			{Source{Source: "header", Name: "Mcp-Name"}, func(r *http.Request) bool { return strings.HasPrefix(r.Header.Get("Mcp-Method"), "tasks/") }, decodeMCPHeader},
-		}
-	},
-	"tus": func(s Source) []place {
-		return []place{{Source: Source{Source: "path_regexp", Regexp: regexp.QuoteMeta(s.Prefix) + `([^/]+)`}}}
-	},
-	"responses": func(Source) []place {
-		creates := func(r *http.Request) bool { return strings.Contains(r.URL.Path, "/responses") }
-		return []place{
-			{Source: Source{Source: "path_regexp", Regexp: `/(?:responses|conversations)/([^/]+)`}, decode: withoutOperations},
-			{Source: Source{Source: "json", Path: "previous_response_id"}, when: creates},
-			{Source: Source{Source: "json", Path: "conversation"}, when: creates},
-			{Source: Source{Source: "json", Path: "conversation.id"}, when: creates},
-		}
-	},
+// protocols has the session sources. Each has a file of its own.
+var protocols = map[string]func(Source, Options) protocol{
+	// The policy itself reads and sets the cookie of this one.
+	"browser":   func(Source, Options) protocol { return protocol{places: []place{{}}} },
+	"socketio":  socketIO,
+	"signalr":   signalR,
+	"mcp":       mcp,
+	"tus":       tus,
+	"responses": responses,
 }
 
 // IsSession reports whether the source knows how backends issue its ids, and so implies pins.
-func (s Source) IsSession() bool { return sessionPlaces[s.Source] != nil }
+func (s Source) IsSession() bool { return protocols[s.Source] != nil }
 
-func (s Source) places() []place {
+// protocol gives any other source its one place.
+func (s Source) protocol(o Options) protocol {
 	if s.IsSession() {
-		return sessionPlaces[s.Source](s)
+		return protocols[s.Source](s, o)
 	}
-	return []place{{Source: s}}
+	return protocol{places: []place{{read: s.reader(o), inBody: s.InBody()}}}
 }
 
-func (p place) reader(o Options) reader {
-	read := p.Source.reader(o)
-	if p.when == nil && p.decode == nil {
-		return read
-	}
-	return func(r *http.Request) string {
-		if p.when != nil && !p.when(r) {
-			return ""
-		}
-		text := read(r)
-		if p.decode != nil {
-			text = p.decode(text)
-		}
-		return text
-	}
+// place is one part of a request that may have a key.
+type place struct {
+	// read is nil for browser and prompt.
+	read reader
+	// when is nil for a place that every request has.
+	when   func(*http.Request) bool
+	inBody bool
 }
 
-// decodeMCPHeader unwraps a value that a header could not hold as it is.
-func decodeMCPHeader(value string) string {
-	if encoded, wrapped := strings.CutPrefix(value, "=?base64?"); wrapped {
-		if decoded, err := base64.StdEncoding.DecodeString(strings.TrimSuffix(encoded, "?=")); err == nil {
-			return string(decoded)
-		}
-	}
-	return value
-}
-
-// withoutOperations passes over the words that stand in an id's place in the Responses API.
-func withoutOperations(segment string) string {
-	if segment == "input_tokens" || segment == "compact" {
+func (p *place) keyOf(r *http.Request) string {
+	if p.when != nil && !p.when(r) {
 		return ""
 	}
-	return segment
+	return p.read(r)
 }

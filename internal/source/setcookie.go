@@ -9,13 +9,14 @@ import (
 	"time"
 )
 
-// setCookies returns the values that an answer gives a cookie, as the cookie source will read them,
-// where net/http would refuse some. mentioned is also set if the answer only deletes it.
-func setCookies(answer http.Header, name string, now time.Time) (values []string, mentioned bool) {
-	for _, line := range answer["Set-Cookie"] {
+// setCookies returns the values that a response gives a cookie, as the cookie source will read them,
+// where net/http would refuse some. mentioned is also set if the response only deletes it.
+func setCookies(response http.Header, name string, now time.Time) (values []string, mentioned bool) {
+	for _, line := range response["Set-Cookie"] {
 		pair, attributes, _ := strings.Cut(line, ";")
 		value, named := CookieValue(pair, name)
-		if mentioned = mentioned || named; named && value != "" && !deletes(attributes, now) {
+		mentioned = mentioned || named
+		if named && value != "" && !deletes(attributes, now) {
 			values = append(values, value)
 		}
 	}
@@ -29,7 +30,8 @@ func deletes(attributes string, now time.Time) bool {
 	var hasMaxAge, noAge, past bool
 	for attribute := range strings.SplitSeq(attributes, ";") {
 		name, value, _ := strings.Cut(attribute, "=")
-		switch name, value := strings.ToLower(strings.TrimSpace(name)), strings.TrimSpace(value); {
+		name, value = strings.ToLower(strings.TrimSpace(name)), strings.TrimSpace(value)
+		switch {
 		case name == "max-age" && seconds.MatchString(value):
 			hasMaxAge, noAge = true, value[0] == '-' || strings.Trim(value, "0") == ""
 		case name == "expires":
@@ -61,7 +63,8 @@ func cookieDate(text string) (date time.Time, valid bool) {
 			if found[part] != nil {
 				continue
 			}
-			if found[part] = pattern.FindStringSubmatch(token); found[part] != nil {
+			found[part] = pattern.FindStringSubmatch(token)
+			if found[part] != nil {
 				break
 			}
 		}
@@ -73,7 +76,8 @@ func cookieDate(text string) (date time.Time, valid bool) {
 		n, _ := strconv.Atoi(digits)
 		return n
 	}
-	hour, minute, second, day, year := number(found[0][1]), number(found[0][2]), number(found[0][3]), number(found[1][1]), number(found[3][1])
+	hour, minute, second := number(found[0][1]), number(found[0][2]), number(found[0][3])
+	day, year := number(found[1][1]), number(found[3][1])
 	if year < 70 {
 		year += 2000
 	} else if year < 100 {

@@ -63,7 +63,8 @@ var httpToken = regexp.MustCompile("^[\\w!#$%&'*+.^`|~-]+$")
 
 // Clean checks a source and returns its one spelling.
 func (s Source) Clean() (Source, error) {
-	s.Source, s.Name, s.Path = strings.ToLower(strings.TrimSpace(s.Source)), strings.TrimSpace(s.Name), strings.TrimSpace(s.Path)
+	s.Source = strings.ToLower(strings.TrimSpace(s.Source))
+	s.Name, s.Path = strings.TrimSpace(s.Name), strings.TrimSpace(s.Path)
 	s.Ignore = slices.Compact(slices.Sorted(slices.Values(s.Ignore)))
 	if s.Source == "header" {
 		s.Name = http.CanonicalHeaderKey(s.Name)
@@ -83,15 +84,14 @@ func (s Source) Clean() (Source, error) {
 		return s, fmt.Errorf("source %s needs a name, as in \"%[1]s user\"", s.Source)
 	case s.takesName() && s.Source != "query" && s.Source != "form" && s.Name != "" && !httpToken.MatchString(s.Name):
 		return s, fmt.Errorf("%q cannot be a %s name; remove spaces, colons and other separators", s.Name, strings.Replace(s.Source, "browser", "cookie", 1))
-	case !s.takesName() && s.Name != "", s.Source != "normalized_uri" && s.Ignore != nil, s.Source != "template" && s.Text != "", s.Source != "json" && s.Path != "",
-		s.Source != "path_regexp" && s.Regexp != "", s.Source != "tus" && s.Prefix != "":
+	case s.hasForeignField():
 		return s, fmt.Errorf("source %s has a field of another source; name goes with header, cookie, query, form and browser, "+
 			"ignore with normalized_uri, text with template, path with json, regexp with path_regexp, prefix with tus", s.Source)
 	case s.Source == "tus" && s.Prefix == "":
 		return s, errors.New(`source tus needs the path that uploads are under, as in "tus /files/"`)
 	case len(s.Path) > jsonscan.MaxName:
 		return s, fmt.Errorf("the path of source json has %d bytes; use at most %d", len(s.Path), jsonscan.MaxName)
-	case s.Source == "json" && (slices.Contains(strings.Split(s.Path, "."), "") || strings.HasPrefix(s.Path, "$.") || strings.HasSuffix(s.Path, "]") || strings.Contains(s.Path, "].")):
+	case s.Source == "json" && !isJSONPath(s.Path):
 		return s, fmt.Errorf("%q is no path into a JSON body; join names and indexes with dots, as in \"json metadata.user_id\" or \"json params.0.id\"", s.Path)
 	case s.Source == "template":
 		return s, checkTemplate(s.Text)
@@ -102,6 +102,20 @@ func (s Source) Clean() (Source, error) {
 		}
 	}
 	return s, nil
+}
+
+func (s Source) hasForeignField() bool {
+	return s.Name != "" && !s.takesName() ||
+		s.Ignore != nil && s.Source != "normalized_uri" ||
+		s.Text != "" && s.Source != "template" ||
+		s.Path != "" && s.Source != "json" ||
+		s.Regexp != "" && s.Source != "path_regexp" ||
+		s.Prefix != "" && s.Source != "tus"
+}
+
+// isJSONPath refuses an empty step, and the spellings of JSONPath and jq.
+func isJSONPath(path string) bool {
+	return !strings.Contains("."+path+".", "..") && !strings.HasPrefix(path, "$.") && !strings.Contains(path+".", "].")
 }
 
 func checkRegexp(text string) error {
@@ -117,8 +131,10 @@ func checkRegexp(text string) error {
 
 // InBody reports whether the source may read a request's body.
 func (s Source) InBody() bool {
-	return slices.ContainsFunc(s.places(), func(p place) bool { return p.Source.Source == "json" }) ||
-		slices.Contains([]string{"conversation", "form", "prompt"}, s.Source) || mayReadBody(Placeholders(s.Text))
+	if s.IsSession() {
+		return slices.ContainsFunc(s.protocol(Options{}).places, func(p place) bool { return p.inBody })
+	}
+	return slices.Contains([]string{"json", "conversation", "form", "prompt"}, s.Source) || mayReadBody(Placeholders(s.Text))
 }
 
 func checkTemplate(text string) error {

@@ -137,7 +137,7 @@ func TestALearnedIDIsWhatItsSourceWillRead(t *testing.T) {
 		for _, source := range chainOf(t, c.sources, false).Sources {
 			plain = append(plain, source.Plain())
 		}
-		if got := strings.Join(Keys(plain, c.id, c.before), "|"); got != c.want {
+		if got := strings.Join(keysFor(plain, c.id, c.before), "|"); got != c.want {
 			t.Errorf("%+v: got %q", c, got)
 		}
 	}

@@ -12,10 +12,11 @@ func IsStream(r *http.Request) bool {
 	if upgrade := r.Header["Upgrade"]; len(upgrade) > 0 && !strings.EqualFold(upgrade[0], "h2c") {
 		return true
 	}
-	if r.Method != http.MethodGet {
-		return slices.Contains(r.Header["Mcp-Method"], "subscriptions/listen")
-	}
-	return slices.ContainsFunc(r.Header["Accept"], func(line string) bool {
+	return asksForEvents(r) || r.Method != http.MethodGet && isMCPListen(r)
+}
+
+func asksForEvents(r *http.Request) bool {
+	return r.Method == http.MethodGet && slices.ContainsFunc(r.Header["Accept"], func(line string) bool {
 		return len(line) >= len("text/event-stream") && strings.Contains(strings.ToLower(line), "text/event-stream")
 	})
 }

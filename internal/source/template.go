@@ -93,7 +93,8 @@ func expander(names []string, maxBody int, expand func(*caddy.Replacer, *http.Re
 		})
 		repl.Set(plainBody, lazyText(whole))
 		repl.Set(encodedBody, lazyText(sync.OnceValue(func() string {
-			if text := whole(); held.Reserve(base64.StdEncoding.EncodedLen(len(text))) {
+			text := whole()
+			if held.Reserve(base64.StdEncoding.EncodedLen(len(text))) {
 				return base64.StdEncoding.EncodeToString([]byte(text))
 			}
 			return ""

@@ -16,9 +16,9 @@ const (
 	Working Finding = iota
 	CompressedBody
 	NothingToLearn
-	// NoLearner means that a backend has issued the ring's key in an answer that no ring_learn saw.
+	// NoLearner means that a backend has issued the ring's key in a response that no ring_learn saw.
 	NoLearner
-	// NeverLearned means that ids keep coming which were issued in answers that this Caddy did not see.
+	// NeverLearned means that ids keep coming which were issued in responses that this Caddy did not see.
 	NeverLearned
 	// NeverReturned means that clients come back with other ids than those that were learned.
 	NeverReturned
@@ -34,8 +34,24 @@ const (
 // recent remembers some of the latest hashes, each until another takes its slot.
 type recent [1024]atomic.Uint32
 
-func (r *recent) slot(hash uint64) (*atomic.Uint32, uint32) {
+func (r *recent) slot(hash uint64) (slot *atomic.Uint32, mark uint32) {
 	return &r[hash%uint64(len(r))], uint32(hash>>32) | 1
+}
+
+func (r *recent) add(hash uint64) {
+	slot, mark := r.slot(hash)
+	slot.Store(mark)
+}
+
+func (r *recent) has(hash uint64) bool {
+	slot, mark := r.slot(hash)
+	return slot.Load() == mark
+}
+
+// remove reports whether the hash was there. It reads first, so that most requests write no shared memory.
+func (r *recent) remove(hash uint64) bool {
+	slot, mark := r.slot(hash)
+	return slot.Load() == mark && slot.CompareAndSwap(mark, 0)
 }
 
 // watch tells a wrong config from a right one that also sees unknown ids: those from before it was switched on, lapsed
@@ -53,47 +69,47 @@ func clientOf(r *http.Request, sent http.Header) uint64 {
 	return xxhash.Sum64String(ClientIP(r) + " " + sent.Get("User-Agent"))
 }
 
-func (a *Response) noteIssue(rule *Rule, id string) {
+func (r *Response) noteIssue(rule *Rule, id string) {
 	if rule.source == anySource {
-		a.issuing.Store(^uint64(0))
+		r.issuing.Store(^uint64(0))
 	} else {
-		a.issuing.Or(1 << rule.source)
-		a.report(Working)
+		r.issuing.Or(1 << rule.source)
+		r.report(Working)
 	}
-	if a.Key == "" || rule.source != anySource && rule.source != a.Source {
-		a.issued.Add(1)
-		slot, mark := a.newIDs.slot(xxhash.Sum64String(id))
-		slot.Store(mark)
-		slot, mark = a.clients.slot(clientOf(a.Request, a.Sent))
-		slot.Store(mark)
+	if r.Key == "" || rule.source != anySource && rule.source != r.Source {
+		r.issued.Add(1)
+		r.newIDs.add(xxhash.Sum64String(id))
+		r.clients.add(clientOf(r.Request, r.Sent))
 	}
 }
 
 // Returned notes a request with an id that was learned.
-func (r *Learner) Returned(id string) {
-	if !r.anyReturned.Load() {
-		r.anyReturned.Store(true)
-		r.report(Working)
+func (l *Learner) Returned(id string) {
+	if !l.anyReturned.Load() {
+		l.anyReturned.Store(true)
+		l.report(Working)
 	}
-	if slot, mark := r.newIDs.slot(xxhash.Sum64String(id)); slot.Load() != mark || !slot.CompareAndSwap(mark, 0) || r.returns.Add(1)%roundOfReturns != 0 {
+	if !l.newIDs.remove(xxhash.Sum64String(id)) {
 		return
 	}
-	if r.strangers.Swap(0) < manyStrangers {
-		r.badRounds.Store(0)
-	} else if r.badRounds.Add(1) > 1 {
-		r.report(NeverLearned)
+	returns := l.returns.Add(1)
+	if returns%roundOfReturns != 0 {
+		return
+	}
+	if l.strangers.Swap(0) < manyStrangers {
+		l.badRounds.Store(0)
+	} else if l.badRounds.Add(1) > 1 {
+		l.report(NeverLearned)
 	}
 }
 
 // Unknown notes a request with a key that no Caddy had a pin for.
-func (r *Learner) Unknown(request *http.Request, sent http.Header, source int) {
-	if r.issuing.Load()&(1<<source) == 0 {
+func (l *Learner) Unknown(request *http.Request, sent http.Header, source int) {
+	if l.issuing.Load()&(1<<source) == 0 || !l.clients.has(clientOf(request, sent)) {
 		return
 	}
-	if slot, mark := r.clients.slot(clientOf(request, sent)); slot.Load() != mark {
-		return
-	}
-	if r.strangers.Add(1) >= leastEvidence && r.issued.Load() >= leastEvidence && !r.anyReturned.Load() {
-		r.report(NeverReturned)
+	strangers := l.strangers.Add(1)
+	if strangers >= leastEvidence && l.issued.Load() >= leastEvidence && !l.anyReturned.Load() {
+		l.report(NeverReturned)
 	}
 }

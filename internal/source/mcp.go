@@ -1,0 +1,59 @@
+package source
+
+import (
+	"encoding/base64"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+const mcpSessionHeader = "Mcp-Session-Id"
+
+var (
+	// mcpEndpoint is the first event of the older SSE transport, with the URL that the client is to post to.
+	mcpEndpoint = regexp.MustCompile(`(?m)^data: ?\S*[?&]session(?:Id|_id)=([^&\s]+)`)
+	mcpTask     = regexp.MustCompile(`"taskId"\s*:\s*"((?:[^"\\]|\\.)+)"`)
+)
+
+func mcp(Source, Options) protocol {
+	sessionless := func(r *http.Request) bool { return r.Header.Get(mcpSessionHeader) == "" }
+	opensEvents := func(r *http.Request) bool { return sessionless(r) && asksForEvents(r) }
+	mayStartTask := func(r *http.Request) bool { return sessionless(r) && r.Method == http.MethodPost }
+	return protocol{
+		places: []place{
+			{read: headerReader(mcpSessionHeader, false)},
+			{read: queryReader("sessionId")},
+			{read: queryReader("session_id")},
+			{read: mcpTaskName},
+		},
+		rules: []Rule{
+			{in: "header", name: mcpSessionHeader},
+			{in: "body", pattern: mcpEndpoint, sentAs: inQuery, when: opensEvents},
+			{in: "body", pattern: mcpTask, quoted: true, when: mayStartTask},
+		},
+		endedByDelete: true,
+	}
+}
+
+// isMCPListen holds for the one POST that is a stream.
+func isMCPListen(r *http.Request) bool {
+	return slices.Contains(r.Header["Mcp-Method"], "subscriptions/listen")
+}
+
+func mcpTaskName(r *http.Request) string {
+	if !strings.HasPrefix(r.Header.Get("Mcp-Method"), "tasks/") {
+		return ""
+	}
+	name := r.Header.Get("Mcp-Name")
+	// A client wraps a value that a header could not hold as it is.
+	encoded, wrapped := strings.CutPrefix(name, "=?base64?")
+	if !wrapped {
+		return name
+	}
+	decoded, err := base64.StdEncoding.DecodeString(strings.TrimSuffix(encoded, "?="))
+	if err != nil {
+		return name
+	}
+	return string(decoded)
+}
