@@ -1,11 +1,7 @@
 package consistentring
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
-	"errors"
-	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -17,7 +13,8 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
-// learner pins an id that a backend issues to that backend, before the client can see it.
+// learner pins an id that a backend issues to that backend, before the client can see it. A ring with pins learns its
+// own `cookie` and `header` keys without it. It is for other ids, and for headers that later handlers edit.
 type learner struct {
 	// Where the response has the id: `cookie`, `header` or `body`. By default it
 	// is in the cookies and headers that the ring takes its key from.
@@ -61,7 +58,7 @@ func parseLearner(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
 	return l, nil
 }
 
-// Provision refuses a config in which the handler would have nothing to do.
+// Provision checks the options.
 func (l *learner) Provision(ctx caddy.Context) (err error) {
 	if l.rule, err = source.ParseRule(l.Source, l.Name, l.Regexp); err != nil {
 		return err
@@ -71,60 +68,11 @@ func (l *learner) Provision(ctx caddy.Context) (err error) {
 	}
 	g, scopes := l.generation, scopesOf(ctx)
 	g.learnedIn[scopes[len(scopes)-1]] = true
-	g.servesLearners = g.servesLearners || awaitsRing(ctx)
-	if !g.servesLearners {
-		return errors.New(`there is no ring with pins to learn for, nor one that reads bodies; add "pin" to the block of lb_policy consistent_ring, or remove ring_learn`)
-	}
 	return nil
 }
 
-func (s *Selection) servesLearners() bool {
-	// Options that are wrong get their own error.
-	sources, err := s.sources()
-	return err != nil || s.Pin != nil || slices.ContainsFunc(sources, func(source source.Source) bool { return source.IsSession() || source.InBody() })
-}
-
-// hasRingForLearners looks through handlers in JSON.
-func hasRingForLearners(raw json.RawMessage) bool {
-	if !bytes.Contains(raw, []byte(`"consistent_ring"`)) {
-		return false
-	}
-	var object map[string]json.RawMessage
-	var list []json.RawMessage
-	if json.Unmarshal(raw, &object) != nil {
-		_ = json.Unmarshal(raw, &list)
-	}
-	if string(object["policy"]) == `"consistent_ring"` {
-		var s Selection
-		_ = json.Unmarshal(object["key"], &s.Key)
-		if object["pin"] != nil || s.servesLearners() {
-			return true
-		}
-	}
-	return slices.ContainsFunc(slices.AppendSeq(list, maps.Values(object)), hasRingForLearners)
-}
-
-// awaitsRing looks through the routes that Caddy has yet to provision, as a ring mostly comes after its learner.
-func awaitsRing(ctx caddy.Context) bool {
-	modules := ctx.Modules()
-	at := slices.IndexFunc(modules, func(m caddy.Module) bool { return caddy.GetModuleID(m) == "http" })
-	if at < 0 {
-		// Outside the HTTP app there is no telling.
-		return true
-	}
-	for _, server := range modules[at].(*caddyhttp.App).Servers {
-		routes := slices.Clone(listedRoutes(server))
-		for _, named := range server.NamedRoutes {
-			routes = append(routes, *named)
-		}
-		for _, route := range routes {
-			if slices.ContainsFunc(route.HandlersRaw, hasRingForLearners) {
-				return true
-			}
-		}
-	}
-	return false
-}
+// servesLearners holds for every ring: a ring_learn with nothing to do is harmless.
+func (*Selection) servesLearners() bool { return true }
 
 // Cleanup lets go of the config.
 func (l *learner) Cleanup() error {
@@ -146,6 +94,14 @@ type learners struct {
 
 // String keeps the request out of anything that prints its variables.
 func (*learners) String() string { return "ring_learn" }
+
+// all takes a nil receiver too.
+func (l *learners) all() []*headerReader {
+	if l == nil {
+		return nil
+	}
+	return l.readers
+}
 
 func learnersOf(ctx context.Context) *learners {
 	f, _ := caddyhttp.GetVar(ctx, learnersVar).(*learners)

@@ -29,6 +29,10 @@ func (e *exchange) noteKeys() {
 
 // learnFrom is called with a response that the client has yet to get any of.
 func (e *exchange) learnFrom(response *http.Response) {
+	learners := learnersOf(e.Context)
+	if learners == nil && !e.policy.learner.HasRules() {
+		return
+	}
 	ids := e.idsIn(response.StatusCode, response.Header)
 	read := func(rule *source.Rule) {
 		ids.ReadHeader(rule)
@@ -42,17 +46,16 @@ func (e *exchange) learnFrom(response *http.Response) {
 			read(rule)
 		}
 	}
-	learners := learnersOf(e.Context)
-	if learners == nil {
-		ids.Unseen()
-		return
-	}
-	for _, l := range learners.readers {
-		// A body is read here, before encode can compress it. A header is read as the client gets it, unless ring_learn has returned, as for handle_errors.
+	var written []*source.Rule
+	for _, l := range learners.all() {
+		written = append(written, l.rule)
+		// A body is read here, before encode can compress it. A header is read as the
+		// client gets it, unless ring_learn has returned, as for handle_errors.
 		if l.rule.InBody() || l.returned {
 			read(l.rule)
 		}
 	}
+	ids.ReadOwnKeys(written)
 }
 
 func (e *exchange) idsIn(status int, header http.Header) *source.Response {
@@ -72,5 +75,5 @@ func (e exchangePins) Learn(id string, overrule bool) (isNew bool) {
 // warningsOfLearning turns what learning finds into what the ring warns of.
 var warningsOfLearning = map[source.Finding]cluster.Sign{
 	source.Working: cluster.KeysIssued, source.CompressedBody: cluster.Unreadable, source.NothingToLearn: cluster.NothingToLearn,
-	source.NoLearner: cluster.NoLearner, source.NeverLearned: cluster.NeverLearned, source.NeverReturned: cluster.NeverReturned,
+	source.NeverLearned: cluster.NeverLearned, source.NeverReturned: cluster.NeverReturned,
 }

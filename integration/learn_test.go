@@ -34,10 +34,11 @@ func TestIDsAreLearnedFromHeadersWhereverTheProxyIs(t *testing.T) {
 		{"", "cookie sid", "handle {\n%s}", `Set-Cookie: sid="zoë%3A#"; Path=/`, "/", `Cookie: a=1; sid="zoë%3A#"`},
 		{"", "{cookie.sid}", "route {\n%s}", "Set-Cookie: sid=#", "/", "Cookie: sid=#"},
 		{"", "header Mcp-Session-Id", "encode gzip\n%s", "Mcp-Session-Id: id-#", "/", "Mcp-Session-Id: id-#"},
-		{"cookie JSESSIONID", "query jsessionid", "forward_auth " + a[0] + " {\nuri /\n}\n%s", "Set-Cookie: JSESSIONID=#", "/?jsessionid=#", "A: b"},
-		{"header location /files/([^/]+)$", "{path.1}", "handle_path /api/* {\n%s}\nring_learn cookie other", "Location: http://a/files/a%20#", "/api/files/a%20#", "A: b"},
+		{"ring_learn cookie JSESSIONID", "query jsessionid", "forward_auth " + a[0] + " {\nuri /\n}\n%s", "Set-Cookie: JSESSIONID=#", "/?jsessionid=#", "A: b"},
+		{"ring_learn", "cookie sid", "%s", "Set-Cookie: sid=#", "/", "Cookie: sid=#"},
+		{"ring_learn header location /files/([^/]+)$", "{path.1}", "handle_path /api/* {\n%s}\nring_learn cookie other", "Location: http://a/files/a%20#", "/api/files/a%20#", "A: b"},
 	} {
-		p := startProxy(t, "ring_learn "+c.learn+"\n"+fmt.Sprintf(c.around, pinnedBy(c.source, a)))
+		p := startProxy(t, c.learn+"\n"+fmt.Sprintf(c.around, pinnedBy(c.source, a)))
 		for n := range 20 {
 			fill := strings.NewReplacer("#", fmt.Sprint(n)).Replace
 			field, value, _ := strings.Cut(fill(c.header), ": ")
@@ -51,9 +52,62 @@ func TestIDsAreLearnedFromHeadersWhereverTheProxyIs(t *testing.T) {
 	}
 }
 
+func TestOnlyAWrittenRingLearnMovesAKeyThatIsPinnedElsewhere(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 3).addresses
+	for directive, moves := range map[string]bool{"": false, "ring_learn\n": true} {
+		p := startProxy(t, directive+pinnedBy("cookie room", a))
+		p.where("/", "Cookie", "room=hashed")
+		p.where("/", "X-Answer", "Set-Cookie: room=issued")
+		for _, room := range []string{"hashed", "issued"} {
+			home := p.pinOf(room)
+			issuer := p.issueElsewhere(home, "room="+room)
+			if now := p.pinOf(room); moves && now != issuer || !moves && now != home {
+				t.Errorf("%q: room %s was on %s, was set by %s and is on %s", directive, room, home, issuer, now)
+			}
+		}
+	}
+}
+
+// issueElsewhere has a backend other than home set a cookie, and returns that backend.
+func (p *proxy) issueElsewhere(home, cookie string) string {
+	for n := 0; ; n++ {
+		visitor := fmt.Sprint("room=visitor", n)
+		if p.where("/", "Cookie", visitor) != home {
+			return p.where("/", "Cookie", visitor, "X-Answer", "Set-Cookie: "+cookie)
+		}
+	}
+}
+
+func TestARoomThatAnotherCaddyHasPinnedStaysWhenABackendSetsItsCookie(t *testing.T) {
+	t.Parallel()
+	store, site := newStore(t).start(), shared(strings.Replace(ringOf(startPool(t, 3).addresses, "", ""), "header X-Key", "cookie room", 1))
+	f := fleet{store.caddy(site), store.caddy(site)}
+	f.await("the Caddys know each other", func(status report.Status) bool { return len(status.Pins.Store.Peers) == 1 })
+	home := f[0].where("/", "Cookie", "room=blue")
+	f[1].issueElsewhere(home, "room=blue")
+	if now := f[1].where("/", "Cookie", "room=blue"); now != home {
+		t.Errorf("the room has gone from %s to %s", home, now)
+	}
+	issuer := f[1].issueElsewhere(home, "room=new")
+	if now := f[0].pinOf("new"); now != issuer {
+		t.Errorf("%s has issued an id that is pinned to %q", issuer, now)
+	}
+}
+
+func TestRingLearnReadsACookieAsLaterHandlersHaveEditedIt(t *testing.T) {
+	t.Parallel()
+	site := ringOf(startPool(t, 3).addresses, "pin", "header_down Set-Cookie sid= sid=edited-")
+	p := startProxy(t, "ring_learn\n"+strings.Replace(site, "header X-Key", "cookie sid", 1))
+	issuer := p.where("/", "X-Answer", "Set-Cookie: sid=1")
+	if p.pinOf("edited-1") != issuer || p.pinOf("1") != "" {
+		t.Errorf("%+v", p.status().Pins)
+	}
+}
+
 func TestAnIDThatIsDeletedOrReplacedStillRoutesAndHoldsUpNoDrain(t *testing.T) {
 	t.Parallel()
-	p := startProxy(t, "ring_learn\n"+pinnedBy("cookie sid", startPool(t, 3).addresses))
+	p := startProxy(t, pinnedBy("cookie sid", startPool(t, 3).addresses))
 	for i, answer := range []string{"sid=; Path=/old; Max-Age=0", "sid=deleted; Expires=Thu, 01-Jan-70 00:00:01 GMT", "sid=other"} {
 		cookie := fmt.Sprint("sid=", i)
 		home := p.where("/", "X-Answer", "Set-Cookie: "+cookie)
@@ -70,7 +124,7 @@ func TestAnIDThatIsDeletedOrReplacedStillRoutesAndHoldsUpNoDrain(t *testing.T) {
 
 func TestASecondCookieIsRenewedWithTheFirst(t *testing.T) {
 	t.Parallel()
-	p := startProxy(t, "ring_learn\n"+strings.Replace(ringOf(startPool(t, 3).addresses, "key cookie remember\npin 2s", ""), "header X-Key", "cookie sid", 1))
+	p := startProxy(t, strings.Replace(ringOf(startPool(t, 3).addresses, "key cookie remember\npin 2s", ""), "header X-Key", "cookie sid", 1))
 	home := p.where("/", "X-Answer", "Set-Cookie: sid=1", "X-Answer", "Set-Cookie: remember=2")
 	p.where("/", "Cookie", "sid=passer-by")
 	eventually(t, "a later pin has expired", func() bool {
@@ -184,7 +238,6 @@ func TestWhatCannotBeLearnedIsToldWithItsFix(t *testing.T) {
 	wantIn(t, p.metrics(), `unreadable_answers_total{ring="sessions"} 3`)
 
 	for site, want := range map[string]string{
-		"ring_learn\n" + ringOf(a, "", ""):               `add \"pin\"`,
 		"ring_learn body (\n" + ringOf(a, "pin", ""):     "Go's syntax",
 		"ring_learn body sid\n" + ringOf(a, "pin", ""):   "put parentheses",
 		"ring_learn query sid\n" + ringOf(a, "pin", ""):  "cookie <name>",

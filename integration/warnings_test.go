@@ -22,11 +22,7 @@ func TestAConfigThatBreaksUsersIsWarnedOf(t *testing.T) {
 			}
 		}
 	}
-	p := startProxy(t, strings.Replace(site, "ring_learn", "", 1))
-	browse(p.entrance())
-	p.awaitWarning("backends issue the ring's key", `add "ring_learn"`)
-
-	p = startProxy(t, strings.Replace(site, "ring_learn", "ring_learn header Set-Cookie `%3A(\\w+)`", 1))
+	p := startProxy(t, "ring_learn header Set-Cookie `%3A(\\w+)`\n"+pinnedBy("id:{http.request.cookie.connect.sid}", a))
 	browse(p.entrance())
 	p.awaitWarning("ids are learned and none ever returns", "wrong field")
 

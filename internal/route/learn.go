@@ -38,20 +38,29 @@ func (a *Attempt) closeOnMove(use pin.Use, closeStream func()) {
 }
 
 // Learn pins an id to the attempt's backend, and keeps the pin until the attempt ends. It reports whether the id is new.
-// Without overrule, an id that was learned on another backend stays there. closeStream is nil unless the attempt is a stream.
+// Without overrule, an id that is pinned to another backend stays there. closeStream is nil unless the attempt is a stream.
 func (a *Attempt) Learn(id string, overrule bool, closeStream func()) (isNew bool) {
 	pins := a.Pool.Pins
 	r := pin.Record{Digest: pin.DigestOf(a.Pool.ID, id), Member: a.to, From: pin.AnyMember, Flags: pin.Learned | pin.Firm}
 	known, _ := pins.Peek(r.Digest)
 	var use pin.Use
-	switch {
-	case known.Has(pin.Learned) && a.isOn(known.Member):
+	if known.Has(pin.Learned) && a.isOn(known.Member) {
 		r.Member, r.From = known.Member, known.Member
 		use, _ = pins.Swap(r)
-	case known.Has(pin.Learned) && !overrule:
-		return false
-	default:
+	} else {
+		if !overrule {
+			// A shared store lets any learned id overrule a hashed key's pin, so it is asked first.
+			r.From = a.Pool.pinOf(r.Digest).Member
+			if r.From != nobody && !a.isOn(r.From) {
+				return false
+			}
+		}
 		use, _ = pins.SwapEverywhere(r, a.Pool.Pin.Hold)
+		if !a.isOn(use.Member) {
+			// Another request has pinned it meanwhile.
+			use.Release()
+			return false
+		}
 		isNew = true
 		pins.Learned.Add(1)
 	}
@@ -60,6 +69,19 @@ func (a *Attempt) Learn(id string, overrule bool, closeStream func()) (isNew boo
 	a.untilEnd(use.Release)
 	a.closeOnMove(use, closeStream)
 	return isNew
+}
+
+// pinOf finds a key's pin, also in a shared store. The record has no member if there is none.
+func (p *Pool) pinOf(d pin.Digest) pin.Record {
+	known, _ := p.Pins.Peek(d)
+	if known.Member != nobody {
+		return known
+	}
+	stored, _, err := p.Pins.Ask(pin.Record{Digest: d}, 0)
+	if err != nil {
+		return known
+	}
+	return stored
 }
 
 // Retire marks an id as replaced or deleted.

@@ -9,7 +9,7 @@ import (
 
 // Learner is what there is to learn for one ring's sources.
 type Learner struct {
-	// plain has the sources in their plain spelling, and mirrored the rules that a bare ring_learn stands for.
+	// plain has the sources in their plain spelling, and mirrored a rule for each cookie and header among them.
 	plain              []Source
 	mirrored, sessions []*Rule
 	// endedByDelete has an entry for each source.
@@ -30,7 +30,7 @@ func NewLearner(sources []Source, report func(Finding)) *Learner {
 		l.endedByDelete = append(l.endedByDelete, protocol.endedByDelete)
 		l.servesAnyway = l.servesAnyway || source.IsSession() || source.InBody()
 		if plain.Source == "cookie" || plain.Source == "header" {
-			l.mirrored = append(l.mirrored, &Rule{in: plain.Source, name: plain.Name, source: i, sentAs: []Source{plain}})
+			l.mirrored = append(l.mirrored, &Rule{in: plain.Source, name: plain.Name, source: i, yields: true, sentAs: []Source{plain}})
 		}
 		for _, rule := range protocol.rules {
 			rule.source = i
@@ -57,9 +57,12 @@ func (l *Learner) RulesFor(request *http.Request) (rules []*Rule) {
 	return rules
 }
 
+// HasRules reports whether a response can have an id although no ring_learn is written.
+func (l *Learner) HasRules() bool { return l.mirrored != nil || l.sessions != nil }
+
 // Pins is where ids go.
 type Pins interface {
-	// Learn reports whether the id is new. Without overrule, one that another backend has issued stays with that.
+	// Learn reports whether the id is new. Without overrule, one that is pinned to another backend stays there.
 	Learn(id string, overrule bool) (isNew bool)
 	Retire(id string)
 }
@@ -86,7 +89,9 @@ func (r *Response) ReadHeader(rule *Rule) {
 			r.report(NothingToLearn)
 		}
 		for _, mirrored := range r.mirrored {
-			r.ReadHeader(mirrored)
+			written := *mirrored
+			written.yields = false
+			r.ReadHeader(&written)
 		}
 	case "cookie":
 		r.readCookies(rule)
@@ -95,17 +100,12 @@ func (r *Response) ReadHeader(rule *Rule) {
 	}
 }
 
-// Unseen is for a response that no ring_learn sees.
-func (r *Response) Unseen() {
+// ReadOwnKeys learns the ring's cookie and header keys, except those that a written ring_learn reads.
+// That one sees the header after later handlers have edited it, and so knows better what the client gets.
+func (r *Response) ReadOwnKeys(written []*Rule) {
 	for _, rule := range r.mirrored {
-		ids := r.Header.Values(rule.name)
-		carried := r.Sent.Get(rule.name)
-		if rule.in == "cookie" {
-			ids, _ = setCookies(r.Header, rule.name, time.Now())
-			carried = Cookie(r.Sent, rule.name)
-		}
-		if len(ids) > 0 && carried == "" {
-			r.report(NoLearner)
+		if !slices.ContainsFunc(written, rule.isCoveredBy) {
+			r.ReadHeader(rule)
 		}
 	}
 }
@@ -151,7 +151,7 @@ func (r *Response) learn(rule *Rule, id string, before byte) {
 		sentAs = r.plain
 	}
 	for _, learned := range keysFor(sentAs, id, before) {
-		if learned != r.Key && r.Pins.Learn(learned, !rule.quoted) {
+		if learned != r.Key && r.Pins.Learn(learned, !rule.yields) {
 			r.noteIssue(rule, learned)
 		}
 	}

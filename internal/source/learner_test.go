@@ -73,11 +73,13 @@ func (s *site) exchange(request, header, body string) (learned notes) {
 	found := s.chain.Find(r, "")
 	a := &Response{Learner: s.Learner, Pins: &learned, Request: r, Sent: r.Header, Key: found.Text, Source: found.Source, Status: 200, Header: headerOf(strings.Split(header, "|"))}
 	rules, reader := s.RulesFor(r), io.NopCloser(iotest.OneByteReader(strings.NewReader(body)))
-	if a.RetireDeleted(); s.rule == nil {
-		a.Unseen()
-	} else {
-		rules = append(rules, s.rule)
+	a.RetireDeleted()
+	var written []*Rule
+	if s.rule != nil {
+		written = append(written, s.rule)
 	}
+	a.ReadOwnKeys(written)
+	rules = append(rules, written...)
 	for _, rule := range rules {
 		if a.ReadHeader(rule); rule.InBody() {
 			reader = a.ReadBody(rule, reader, -1)
@@ -173,19 +175,20 @@ func TestWarningsTellAWrongConfigFromARightOne(t *testing.T) {
 	}
 	bare := []string{"", "", ""}
 	for name, c := range map[string]struct {
+		source  string
 		learner []string
 		user    func(s *site, id string)
 		want    []Finding
 	}{
-		"no ring_learn":     {nil, func(s *site, id string) { issue(s, id, id) }, []Finding{NoLearner}},
-		"no cookie issued":  {nil, func(s *site, _ string) { s.exchange("GET /", "", "") }, nil},
-		"a second Caddy":    {bare, func(s *site, id string) { issue(s, id, id); s.Returned(id); unknown(s, id) }, []Finding{NeverLearned}},
-		"the wrong field":   {[]string{"body", "", `id=(\w+)`}, func(s *site, id string) { issue(s, id, id); unknown(s, id) }, []Finding{NeverReturned}},
-		"crawlers":          {bare, func(s *site, id string) { issue(s, "crawler", id) }, nil},
-		"users from before": {bare, func(s *site, id string) { issue(s, "crawler", id); unknown(s, "old"+id) }, nil},
-		"old and new users": {bare, func(s *site, id string) { issue(s, id, id); s.Returned(id); unknown(s, "old"+id) }, nil},
+		"no ring_learn":     {"cookie sid", nil, func(s *site, id string) { issue(s, id, id); s.Returned(id) }, nil},
+		"no cookie issued":  {"cookie sid", nil, func(s *site, _ string) { s.exchange("GET /", "", "") }, nil},
+		"a second Caddy":    {"cookie sid", bare, func(s *site, id string) { issue(s, id, id); s.Returned(id); unknown(s, id) }, []Finding{NeverLearned}},
+		"the wrong field":   {"query sid", []string{"body", "", `id=(\w+)`}, func(s *site, id string) { issue(s, id, id); unknown(s, id) }, []Finding{NeverReturned}},
+		"crawlers":          {"cookie sid", bare, func(s *site, id string) { issue(s, "crawler", id) }, nil},
+		"users from before": {"cookie sid", bare, func(s *site, id string) { issue(s, "crawler", id); unknown(s, "old"+id) }, nil},
+		"old and new users": {"cookie sid", bare, func(s *site, id string) { issue(s, id, id); s.Returned(id); unknown(s, "old"+id) }, nil},
 	} {
-		s := newSite(t, "cookie sid", c.learner...)
+		s := newSite(t, c.source, c.learner...)
 		for i := range 40 {
 			c.user(s, fmt.Sprint("user", i))
 		}

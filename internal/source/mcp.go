@@ -30,7 +30,7 @@ func mcp(Source, Options) protocol {
 		rules: []Rule{
 			{in: "header", name: mcpSessionHeader},
 			{in: "body", pattern: mcpEndpoint, sentAs: inQuery, when: opensEvents},
-			{in: "body", pattern: mcpTask, quoted: true, when: mayStartTask},
+			{in: "body", pattern: mcpTask, yields: true, when: mayStartTask},
 		},
 		endedByDelete: true,
 	}

@@ -29,8 +29,8 @@ type Rule struct {
 	// source is the index of the ring's source that the rule is for, or anySource. sentAs has the sources that will read the id.
 	source int
 	sentAs []Source
-	// quoted is set if a response may also quote an id that another backend has issued.
-	quoted bool
+	// yields is set if the value may be one that is at home on another backend, such as a room's name or a quoted id.
+	yields bool
 }
 
 const anySource = -1
@@ -63,6 +63,11 @@ func ParseRule(in, name, pattern string) (r *Rule, err error) {
 
 // InBody reports whether the rule reads a response's body, and not its header.
 func (r *Rule) InBody() bool { return r.in == "body" }
+
+// isCoveredBy reports whether a written ring_learn reads the rule's cookie or header.
+func (r *Rule) isCoveredBy(written *Rule) bool {
+	return written.in == "" || written.in == r.in && written.name == r.name
+}
 
 var inQuery = []Source{{Source: "query"}}
 

@@ -16,8 +16,6 @@ const (
 	Working Finding = iota
 	CompressedBody
 	NothingToLearn
-	// NoLearner means that a backend has issued the ring's key in a response that no ring_learn saw.
-	NoLearner
 	// NeverLearned means that ids keep coming which were issued in responses that this Caddy did not see.
 	NeverLearned
 	// NeverReturned means that clients come back with other ids than those that were learned.
