@@ -1,7 +1,6 @@
 package keeper
 
 import (
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -36,6 +35,7 @@ func (c *Config) sameStore(other *Config) bool {
 }
 
 // Keeper is a ring's pin table with its store. A goroutine of its own talks to the store, so that I/O holds up nothing else.
+// That goroutine ends while there is nothing to keep.
 type Keeper struct {
 	*pin.Table
 	Counts
@@ -46,6 +46,11 @@ type Keeper struct {
 	state  atomic.Pointer[report.Store]
 	// open is replaced in tests.
 	open func(StoreOptions, *pin.Table, string) pin.Store
+
+	// opened is used only by the goroutine, and handed from one to the next through asleep.
+	opened
+	asleep   atomic.Bool
+	nextSave atomic.Pointer[save]
 
 	isLoaded                 atomic.Bool
 	markLoaded               func()
@@ -81,7 +86,7 @@ func New(ring Ring, c Config) *Keeper {
 func (k *Keeper) Run() {
 	k.isLoaded.Store(false)
 	k.end = make(chan struct{})
-	go k.keep()
+	go k.start()
 }
 
 // Configure applies a later config.
@@ -91,14 +96,13 @@ func (k *Keeper) Configure(c Config) {
 	k.Wake()
 }
 
-const syncInterval = 200 * time.Millisecond
-
 // stopLimit keeps a hung volume from hanging a reload.
 const stopLimit = 10 * time.Second
 
 // Stop returns a function that waits for the last save.
 func (k *Keeper) Stop() (saved func()) {
 	close(k.stop)
+	k.Wake()
 	return func() {
 		select {
 		case <-k.end:
@@ -121,112 +125,21 @@ func (k *Keeper) Wake() {
 	case k.woken <- struct{}{}:
 	default:
 	}
+	k.endSleep()
+}
+
+func (k *Keeper) endSleep() {
+	if k.asleep.Load() && k.asleep.CompareAndSwap(true, false) {
+		go k.keep()
+	}
+}
+
+// Swap is that of the table, and has the keeper look after the pin.
+func (k *Keeper) Swap(r pin.Record) (u pin.Use, changed bool) {
+	u, changed = k.Table.Swap(r)
+	k.endSleep()
+	return u, changed
 }
 
 // State describes the store.
 func (k *Keeper) State() report.Store { return *k.state.Load() }
-
-func (k *Keeper) keep() {
-	defer close(k.end)
-	ticker := time.NewTicker(syncInterval)
-	defer ticker.Stop()
-	c, inherited := k.config.Load(), false
-	first := *c
-	overdue := time.AfterFunc(first.loadLimit(), func() {
-		if first.Store == "file" {
-			k.report(&first, report.Store{Kind: first.Store}, fmt.Errorf("%s has not been read after %s; check its volume", first.Folder, first.loadLimit()))
-		}
-		k.markLoaded()
-	})
-	for store := k.openStore(c); ; {
-		next := k.config.Load()
-		if !next.sameStore(c) {
-			k.closeStore(store, c, inherited)
-			store, inherited = k.openStore(next), true
-		}
-		c = next
-		news, state, err := k.exchange(store, c, inherited)
-		overdue.Stop()
-		k.report(c, state, err)
-		if news.Damage != nil {
-			c.Log.Warn("pin file was damaged", zap.Error(news.Damage))
-		}
-		if news.Lost {
-			c.Log.Warn("pin store has lost data; refilling it", zap.String("store", c.Store))
-		}
-		k.Sweep()
-		if c.Fewest {
-			k.ring.CountPins(k)
-		}
-		select {
-		case <-ticker.C:
-		case <-k.woken:
-		case <-k.stop:
-			if last := k.config.Load(); last.sameStore(c) {
-				k.closeStore(store, last, inherited)
-				return
-			}
-			// The store that the config names now has yet to get the pins.
-		}
-	}
-}
-
-func (k *Keeper) openStore(c *Config) pin.Store {
-	store := k.open(c.StoreOptions, k.Table, c.Ring)
-	shared, _ := store.(pin.Shared)
-	k.share(shared)
-	k.state.Store(&report.Store{Kind: c.Store})
-	k.ring.Hear(pin.News{}, 0, true)
-	return store
-}
-
-func (k *Keeper) local(c *Config, inherited bool) (own pin.Local, lastEdit int) {
-	own, lastEdit = k.ring.Local(k.Shared() != nil)
-	own.Running, own.Inherited = c.Running, inherited
-	return own, lastEdit
-}
-
-func (k *Keeper) closeStore(store pin.Store, c *Config, inherited bool) {
-	own, _ := k.local(c, inherited)
-	k.share(nil)
-	if store == nil {
-		return
-	}
-	if err := store.Close(own); err != nil {
-		c.Log.Warn("pin store could not save the last changes", zap.Error(err))
-	}
-}
-
-// exchange does one round with the store, which is nil for "memory".
-func (k *Keeper) exchange(store pin.Store, c *Config, inherited bool) (news pin.News, state report.Store, err error) {
-	own, lastEdit := k.local(c, inherited)
-	news.Drains = own.Drains
-	if store != nil {
-		news, err = store.Sync(own)
-	}
-	cleared, peers := k.ring.Hear(news, lastEdit, err == nil)
-	if len(cleared) > 0 {
-		ended := k.EndAll(cleared)
-		if ended > 0 {
-			c.Log.Info("pins ended by a drain", zap.Strings("upstreams", cleared), zap.Int("pins", ended))
-		}
-	}
-	refilling := !k.checkComplete() && err == nil
-	state = report.Store{Kind: c.Store, Latency: news.Latency.Seconds(), Peers: peers, Full: news.Full, Refilling: refilling}
-	return news, state, err
-}
-
-// report lets go of those who wait for the store's first answer: after status has it, and before the log, which may be slow.
-func (k *Keeper) report(c *Config, state report.Store, err error) {
-	if err != nil {
-		state.Error = err.Error()
-	}
-	wasAway := k.state.Swap(&state).Error != ""
-	k.markLoaded()
-	switch {
-	case err != nil && !wasAway:
-		c.Log.Error("pin store is away; keeping pins in memory meanwhile", zap.String("store", state.Kind), zap.Error(err))
-	case err == nil && wasAway:
-		c.Log.Info("pin store is back", zap.String("store", state.Kind), zap.Duration("latency", time.Duration(state.Latency*float64(time.Second))))
-	}
-}

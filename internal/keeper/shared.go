@@ -100,12 +100,14 @@ func (k *Keeper) Ask(r pin.Record, hold time.Duration) (stored pin.Record, chang
 	return stored, changed, err
 }
 
-// SwapEverywhere is Swap for the whole fleet, as far as that can be reached.
+// SwapEverywhere is Swap for the whole fleet, as far as that can be reached, or else for the next process that reads the pin file.
 func (k *Keeper) SwapEverywhere(r pin.Record, hold time.Duration) (u pin.Use, changed bool) {
 	if stored, changed, err := k.Ask(r, hold); err == nil {
 		return k.Accept(stored), changed
 	}
-	return k.Swap(r)
+	u, changed = k.Swap(r)
+	k.awaitSave()
+	return u, changed
 }
 
 // CountFleet returns a shared store's pins for backends of these names, or nil if there is no such store, or no answer.

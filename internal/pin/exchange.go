@@ -23,7 +23,10 @@ func (t *Table) renew(s *shard, e *entry, now int64) {
 
 // Changes takes what the store has yet to hear of one shard, or with all every pin of it too.
 func (t *Table) Changes(shard int, all bool) (records []Record) {
-	s := &t.shards[shard]
+	s := t.shards[shard].Load()
+	if s == nil {
+		return nil
+	}
 	s.mu.Lock()
 	unsaved := s.unsaved
 	if len(unsaved) == 0 {
@@ -32,6 +35,9 @@ func (t *Table) Changes(shard int, all bool) (records []Record) {
 		s.unsaved = map[Digest]Member{}
 	}
 	s.mu.Unlock()
+	if unsaved == nil && !all {
+		return nil
+	}
 
 	now := t.Now()
 	leased := func(e *entry, from Member) Record {
@@ -127,8 +133,8 @@ func (t *Table) Restore(r Record, origin Origin, now int64) {
 
 // Reorder puts the pins in the order of last use, which a file's records are not in.
 func (t *Table) Reorder() {
-	for i := range t.shards {
-		t.shards[i].reorder()
+	for s := range t.eachShard {
+		s.reorder()
 	}
 }
 

@@ -13,11 +13,19 @@ type Digest [16]byte
 // DigestOf gives one key a digest of its own in each pool. The prefix keeps it
 // from equalling a hash that the application itself accepts or stores.
 func DigestOf(pool, key string) Digest {
-	var sum [sha256.Size]byte
+	const prefix = "consistent_ring pin 1\x00"
 	var buffer [256]byte
-	hash := sha256.New()
+	if len(prefix)+len(pool)+1+len(key) <= len(buffer) {
+		text := append(buffer[:0], prefix...)
+		text = append(text, pool...)
+		text = append(text, 0)
+		sum := sha256.Sum256(append(text, key...))
+		return Digest(sum[:])
+	}
 	// A key may be as long as a body, and is not copied whole.
-	for _, text := range [...]string{"consistent_ring pin 1\x00", pool, "\x00", key} {
+	var sum [sha256.Size]byte
+	hash := sha256.New()
+	for _, text := range [...]string{prefix, pool, "\x00", key} {
 		for text != "" {
 			n := copy(buffer[:], text)
 			hash.Write(buffer[:n])

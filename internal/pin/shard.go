@@ -83,12 +83,17 @@ type shard struct {
 	moves, ends history
 }
 
-func (s *shard) init(sizes *[classes]atomic.Int64) {
-	s.sizes = sizes
+func newShard(sizes *[classes]atomic.Int64) *shard {
+	s := &shard{sizes: sizes, byMember: map[Member]int{}, traffic: map[int32]*traffic{}, unsaved: map[Digest]Member{}}
+	s.reset()
+	return s
+}
+
+// reset gives back the memory of a shard that has no pins.
+func (s *shard) reset() {
 	s.index = map[Digest]int32{}
-	s.byMember = map[Member]int{}
-	s.traffic = map[int32]*traffic{}
-	s.unsaved = map[Digest]Member{}
+	s.entries = make([]entry, 0, lists+2)
+	s.free = 0
 	for list := range lists {
 		s.entries = append(s.entries, entry{prev: list, next: list})
 		s.noteFront(list)

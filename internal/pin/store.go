@@ -9,10 +9,17 @@ import (
 
 // Store keeps the pins and drains of one ring. It takes changes from a Table and puts its own into it. One goroutine uses it.
 type Store interface {
-	// Sync exchanges changes, and is called several times a second. What it returns with an error still counts.
+	// Sync exchanges changes, and is called every second at least, unless the store is idle. What it returns with an error still counts.
 	Sync(own Local) (News, error)
 	// Close saves what is left.
 	Close(own Local) error
+}
+
+// Sleeper is a store that needs no rounds while it is Idle.
+type Sleeper interface {
+	Store
+	// Sleep has wake called if another process stores something before the next Sync or Close.
+	Sleep(wake func())
 }
 
 // Shared is a store that several Caddys use at once. Its own methods are for any goroutine, and fail at once while it is away.
@@ -53,4 +60,6 @@ type News struct {
 	Damage error
 	// Lost is set when the store is found to have lost data, and Full while it has no room for new pins.
 	Lost, Full bool
+	// Idle is set if the store holds nothing, has nothing to write, and has nothing open.
+	Idle bool
 }

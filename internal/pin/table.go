@@ -18,20 +18,20 @@ type Table struct {
 	// Expired counts the pins that lapsed, and Dropped the live ones that went for want of room.
 	Expired, Dropped atomic.Uint64
 
-	start     time.Time
-	idle, max atomic.Int64
-	saved     atomic.Bool
-	origins   atomic.Uint32
-	sizes     [classes]atomic.Int64
-	shards    [Shards]shard
+	start      time.Time
+	startMilli int64
+	idle, max  atomic.Int64
+	saved      atomic.Bool
+	origins    atomic.Uint32
+	sizes      [classes]atomic.Int64
+	// Each shard is made when a key first needs it.
+	shards [Shards]atomic.Pointer[shard]
 }
 
 // NewTable returns an empty table.
 func NewTable(l Limits) *Table {
 	t := &Table{start: time.Now()}
-	for i := range t.shards {
-		t.shards[i].init(&t.sizes)
-	}
+	t.startMilli = t.start.UnixMilli()
 	t.Configure(l)
 	return t
 }
@@ -44,7 +44,7 @@ func (t *Table) Configure(l Limits) {
 }
 
 // Now is in Unix milliseconds, and does not jump when the clock is set.
-func (t *Table) Now() int64 { return t.start.UnixMilli() + time.Since(t.start).Milliseconds() }
+func (t *Table) Now() int64 { return t.startMilli + time.Since(t.start).Milliseconds() }
 
 // Idle is in milliseconds.
 func (t *Table) Idle() int64 { return t.idle.Load() }
@@ -63,9 +63,23 @@ func (t *Table) Size() (size int64) {
 }
 
 func (t *Table) lock(d Digest) *shard {
-	s := &t.shards[int(d[0])%Shards]
+	slot := &t.shards[d[0]%Shards]
+	if slot.Load() == nil {
+		slot.CompareAndSwap(nil, newShard(&t.sizes))
+	}
+	s := slot.Load()
 	s.mu.Lock()
 	return s
+}
+
+// eachShard yields the shards that have been made.
+func (t *Table) eachShard(yield func(*shard) bool) {
+	for i := range t.shards {
+		s := t.shards[i].Load()
+		if s != nil && !yield(s) {
+			return
+		}
+	}
 }
 
 // Find returns a key's pin if this process knows it, and notes that the key has come back. That revives a retired pin.
@@ -155,8 +169,7 @@ func (t *Table) Retire(d Digest) {
 // EndAll ends the pins of a member that goes by any of the names, and closes their streams. It counts those that were live.
 func (t *Table) EndAll(names []string) (ended int) {
 	now := t.Now()
-	for i := range t.shards {
-		s := &t.shards[i]
+	for s := range t.eachShard {
 		s.each(func(i int32) {
 			if e := &s.entries[i]; slices.Contains(names, e.member.String()) {
 				if e.live() {
@@ -189,8 +202,7 @@ func (t *Table) Peek(d Digest) (r Record, left time.Duration) {
 // ByMember counts the pins that are not retired.
 func (t *Table) ByMember() map[string]int {
 	counts := map[string]int{}
-	for i := range t.shards {
-		s := &t.shards[i]
+	for s := range t.eachShard {
 		s.mu.Lock()
 		for member, pins := range s.byMember {
 			counts[member.String()] += pins

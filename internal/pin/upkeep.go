@@ -11,8 +11,8 @@ const batch = 512
 
 // Sweep expires idle pins, and renews the leases of those with an open request.
 func (t *Table) Sweep() {
-	for i := range t.shards {
-		for t.sweepBatch(&t.shards[i]) {
+	for s := range t.eachShard {
+		for t.sweepBatch(s) {
 			// A request that waits for the lock would otherwise lose it to the next batch.
 			runtime.Gosched()
 		}
@@ -40,6 +40,9 @@ func (t *Table) sweepBatch(s *shard) (more bool) {
 			t.renew(s, e, now)
 		}
 	}
+	if len(s.index) == 0 && s.free != 0 {
+		s.reset()
+	}
 	return false
 }
 
@@ -59,7 +62,7 @@ func (s *shard) each(visit func(i int32)) {
 				visit(i)
 			}
 		}
-		done = int(i) == len(s.entries)
+		done = int(i) >= len(s.entries)
 		s.mu.Unlock()
 	}
 }
@@ -105,9 +108,10 @@ func (t *Table) dropFront(s *shard, list int32) bool {
 // oldest returns the shard that has the longest idle pin of a class, or nil.
 func (t *Table) oldest(class int32) (s *shard, used int64) {
 	used = math.MaxInt64
-	for i := range t.shards {
-		if front := t.shards[i].oldest[class].Load(); front < used {
-			s, used = &t.shards[i], front
+	for other := range t.eachShard {
+		front := other.oldest[class].Load()
+		if front < used {
+			s, used = other, front
 		}
 	}
 	return s, used

@@ -23,9 +23,15 @@ import (
 )
 
 const (
-	saveEvery = time.Second
+	// Changes are written at every round, which is enough to outlast the process. Waiting
+	// for the disk, and trying again after a failure, take longer and are done only so often.
+	flushEvery = 500 * time.Millisecond
+	// A file that has held nothing for so long is removed. By then any process that follows it has read its end.
+	emptyLife = time.Minute
 	// The file is written afresh once it holds twice as many records as there are pins, and this many more.
 	spareRecords = 20_000
+	// A frame's head takes about as long to read as this many records. It counts too, since each login may write a frame.
+	recordsPerHead = 2
 )
 
 // Store appends changes to its file.
@@ -34,6 +40,8 @@ type Store struct {
 	origin pin.Origin
 	path   string
 	lock   *flock.Flock
+	// watch is set while the store sleeps.
+	watch *watch
 
 	// Until this process has the lock, it follows what the holder writes. followed is the file
 	// that it has read so far, which stays open so that no later file can be taken for it.
@@ -48,9 +56,13 @@ type Store struct {
 	// whole is set while the file holds every pin but for the table's changes.
 	whole   bool
 	records int64
-	next    time.Time
-	latency time.Duration
-	failure error
+	// unflushed is set while the disk may lack some of the file, and next is when it may be flushed again.
+	unflushed bool
+	next      time.Time
+	// emptySince is zero while there is something to keep.
+	emptySince time.Time
+	latency    time.Duration
+	failure    error
 }
 
 var unsafeInFileName = regexp.MustCompile(`[^a-z0-9_-]`)
@@ -67,15 +79,23 @@ func Open(t *pin.Table, ring, folder string) *Store {
 
 // Sync implements pin.Store.
 func (f *Store) Sync(own pin.Local) (news pin.News, err error) {
+	f.stopWatching()
+	empty := f.table.Size() == 0 && len(own.Drains) == 0
+	if f.unneeded(empty, own.Running) {
+		return pin.News{Drains: own.Drains, Idle: true}, f.release()
+	}
 	if !f.loaded {
 		f.failure = f.load(own)
 		own.Drains = f.mergeDrains(own)
 		news.Drains = own.Drains
 	}
-	if f.loaded && own.Running && !time.Now().Before(f.next) {
-		f.next = time.Now().Add(saveEvery)
+	due := !time.Now().Before(f.next)
+	if f.loaded && own.Running && (due || f.failure == nil) {
 		news.Damage = f.setAside()
-		f.failure = f.save(own)
+		f.failure = f.save(own, due)
+		if due {
+			f.next = time.Now().Add(flushEvery)
+		}
 		if f.failure == nil {
 			news.Drains = own.Drains
 		}
@@ -84,10 +104,42 @@ func (f *Store) Sync(own pin.Local) (news pin.News, err error) {
 	return news, f.failure
 }
 
+// unneeded reports whether there is no file, and no need of one. It removes a file that has long been empty.
+func (f *Store) unneeded(empty, running bool) bool {
+	switch {
+	case !empty:
+		f.emptySince = time.Time{}
+		return false
+	case !f.loaded:
+		_, err := os.Stat(f.path)
+		return errors.Is(err, fs.ErrNotExist)
+	case f.emptySince.IsZero():
+		f.emptySince = time.Now()
+	}
+	if !running || time.Since(f.emptySince) < emptyLife {
+		return false
+	}
+	err := os.Remove(f.path)
+	return err == nil || errors.Is(err, fs.ErrNotExist)
+}
+
+// release makes the store as it was when it was opened. The lock's file stays, since another process may have it open.
+func (f *Store) release() error {
+	f.stopFollowing()
+	*f = Store{table: f.table, origin: f.origin, edited: map[string]bool{}, path: f.path, lock: f.lock}
+	return f.lock.Close()
+}
+
 // Close implements pin.Store.
 func (f *Store) Close(own pin.Local) (err error) {
+	f.stopWatching()
+	if !f.loaded && own.Running && f.table.Size()+int64(len(own.Drains)) > 0 {
+		// The first pin may have come after the last round.
+		_, _ = f.Sync(own)
+		own.Drains = f.mergeDrains(own)
+	}
 	if f.loaded && own.Running {
-		err = errors.Join(f.setAside(), f.save(own))
+		err = errors.Join(f.setAside(), f.save(own, true))
 	}
 	f.stopFollowing()
 	return errors.Join(err, f.lock.Close())
@@ -195,12 +247,15 @@ func (f *Store) setAside() error {
 	return errors.Join(fmt.Errorf("%w; what comes before the damage is kept, and the file is set aside as %s", damage, aside), os.Rename(f.path, aside))
 }
 
-func (f *Store) save(own pin.Local) (err error) {
+func (f *Store) save(own pin.Local, flush bool) (err error) {
 	start := time.Now()
 	if f.whole && f.records < 2*f.table.Size()+spareRecords {
 		err = f.append(own)
 	} else {
 		err = f.rewrite(own)
+	}
+	if err == nil && flush && f.unflushed {
+		err = f.flush()
 	}
 	f.whole = err == nil
 	f.latency = time.Since(start)
@@ -221,13 +276,26 @@ func (f *Store) append(own pin.Local) error {
 	}
 	before, err := file.Stat()
 	if err == nil {
-		err = cmp.Or(writeFrame(file, own.Drains, nil), f.write(file, records))
+		if len(own.Edited) > 0 {
+			err = writeFrame(file, own.Drains, nil)
+		}
+		err = cmp.Or(err, f.write(file, records))
 		if err != nil {
 			// Half a frame would pass for damage at the next start.
 			_ = os.Truncate(f.path, before.Size())
 		}
 	}
-	return cmp.Or(err, file.Sync(), file.Close())
+	f.unflushed = true
+	return cmp.Or(err, file.Close())
+}
+
+func (f *Store) flush() error {
+	file, err := os.OpenFile(f.path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	f.unflushed = false
+	return cmp.Or(file.Sync(), file.Close())
 }
 
 func (f *Store) write(file *os.File, records []pin.Record) error {
@@ -235,8 +303,8 @@ func (f *Store) write(file *os.File, records []pin.Record) error {
 		if err := writeFrame(file, nil, frame); err != nil {
 			return err
 		}
+		f.records += int64(len(frame)) + recordsPerHead
 	}
-	f.records += int64(len(records))
 	return nil
 }
 

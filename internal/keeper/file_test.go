@@ -1,0 +1,145 @@
+package keeper
+
+import (
+	"os"
+	"path/filepath"
+	"strconv"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+)
+
+func fileConfig(folder string) Config {
+	c := Config{Ring: "sessions", Log: zap.NewNop(), Running: true}
+	c.Options = Options{Idle: time.Hour, Max: 1000, StoreOptions: StoreOptions{Store: "file", Folder: folder}}
+	return c
+}
+
+func runWith(t *testing.T, c Config) *Keeper {
+	k := New(loneRing{}, c)
+	k.Run()
+	t.Cleanup(func() {
+		if !k.stopped() {
+			k.Stop()()
+		}
+	})
+	k.AwaitLoad()
+	synctest.Wait()
+	return k
+}
+
+func login(n int) pin.Record {
+	return pin.Record{Digest: pin.DigestOf("", strconv.Itoa(n)), Member: pin.Named("a:1"), From: pin.AnyMember, Flags: pin.Learned}
+}
+
+func logIn(k *Keeper, n int) {
+	use, _ := k.SwapEverywhere(login(n), 0)
+	use.Release()
+}
+
+func exists(path ...string) bool {
+	_, err := os.Stat(filepath.Join(path...))
+	return err == nil
+}
+
+func TestARingHasAGoroutineAndAFileOnlyWhileItHasPins(t *testing.T) {
+	for _, store := range []string{"file", "memory"} {
+		synctest.Test(t, func(t *testing.T) {
+			c := fileConfig(filepath.Join(t.TempDir(), "pins"))
+			c.Store = store
+			k := runWith(t, c)
+			if !k.asleep.Load() || exists(c.Folder) {
+				t.Fatalf("%s: a ring with no pin is awake, or has a folder", store)
+			}
+			for n := range 2 {
+				use, _ := k.Swap(login(n))
+				use.Release()
+				time.Sleep(2 * calmRounds)
+				if k.asleep.Load() || exists(c.Folder, "sessions.pins") != (store == "file") {
+					t.Fatalf("%s: the pin is not kept", store)
+				}
+				time.Sleep(c.Idle + 2*time.Minute)
+				if !k.asleep.Load() || exists(c.Folder, "sessions.pins") || k.State().Error != "" {
+					t.Fatalf("%s: it has not gone quiet, with %+v", store, k.State())
+				}
+			}
+		})
+	}
+}
+
+func TestAnIdleProcessSeesWhatAnotherWritesLaterAndTakesOver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := fileConfig(filepath.Join(t.TempDir(), "pins"))
+		first, second := runWith(t, c), runWith(t, c)
+		time.Sleep(time.Hour)
+		logIn(first, 0)
+		time.Sleep(time.Second)
+		if second.Size() != 1 {
+			t.Fatal("the second process has not seen the pin")
+		}
+		first.Stop()()
+		time.Sleep(time.Second)
+		logIn(second, 1)
+		second.Stop()()
+		if size := runWith(t, c).Size(); size != 2 {
+			t.Errorf("the file has %d pins", size)
+		}
+	})
+}
+
+func TestAStopSavesAPinThatNoRoundHasSeen(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := fileConfig(t.TempDir())
+		k := runWith(t, c)
+		k.Swap(login(0))
+		k.Stop()()
+		if runWith(t, c).Size() != 1 {
+			t.Error("the pin is lost")
+		}
+	})
+}
+
+func TestALearnedIDIsInTheFileBeforeItsResponseGoesOn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, start := fileConfig(t.TempDir()), time.Now()
+		k := runWith(t, c)
+		for _, total := range []int{100, 200} {
+			var requests sync.WaitGroup
+			for n := range 100 {
+				requests.Go(func() { logIn(k, total+n) })
+			}
+			requests.Wait()
+			if size := runWith(t, c).Size(); size != int64(total) || time.Since(start) > 0 {
+				t.Errorf("the file has %d of %d pins after %v", size, total, time.Since(start))
+			}
+		}
+	})
+}
+
+// hangingFile is no shared store.
+type hangingFile struct{ pin.Store }
+
+func TestAVolumeThatHangsHoldsLoginsUpOnlyAtFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store := new(sharedStore)
+		k := New(loneRing{}, fileConfig(""))
+		k.open = func(StoreOptions, *pin.Table, string) pin.Store { return hangingFile{store} }
+		k.Run()
+		synctest.Wait()
+		store.hung.Store(true)
+		start := time.Now()
+		for n := range 100 {
+			logIn(k, n)
+		}
+		if waited := time.Since(start); waited != 2*saveLimit {
+			t.Errorf("100 logins waited %v", waited)
+		}
+		store.hung.Store(false)
+		k.Stop()()
+	})
+}

@@ -1,0 +1,196 @@
+package keeper
+
+import (
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+)
+
+// Rounds are brisk while other processes or "place fewest" depend on them.
+const (
+	briskRounds = 200 * time.Millisecond
+	calmRounds  = time.Second
+)
+
+// opened is the store that the keeper uses.
+type opened struct {
+	// current is nil for "memory".
+	current pin.Store
+	// under is the config of the last round.
+	under *Config
+	// inherited is set if the pins were live before the store was opened.
+	inherited bool
+	// overdue lets requests go on if the store's first answer takes too long.
+	overdue *time.Timer
+}
+
+func (k *Keeper) start() {
+	c := k.config.Load()
+	k.overdue = time.AfterFunc(c.loadLimit(), func() {
+		if c.Store == "file" {
+			err := fmt.Errorf("%s has not been read after %s; check its volume", c.Folder, c.loadLimit())
+			k.report(c, report.Store{Kind: c.Store}, err)
+		}
+		k.markLoaded()
+	})
+	k.openStore(c)
+	idle := k.round()
+	k.tidy()
+	if !idle || !k.fallAsleep() {
+		k.keep()
+	}
+}
+
+// keep does rounds until the keeper is stopped, or has nothing to keep.
+func (k *Keeper) keep() {
+	upkeep := time.NewTimer(k.interval())
+	defer upkeep.Stop()
+	for {
+		select {
+		case <-upkeep.C:
+			k.tidy()
+			upkeep.Reset(k.interval())
+		case <-k.woken:
+		case <-k.stop:
+			last := k.config.Load()
+			// Otherwise the store that the config names now has yet to get the pins.
+			if last.sameStore(k.under) {
+				k.closeStore(last)
+				close(k.end)
+				return
+			}
+		}
+		idle := k.round()
+		if idle && k.fallAsleep() {
+			return
+		}
+	}
+}
+
+func (k *Keeper) interval() time.Duration {
+	if k.Shared() != nil || k.under.Fewest || k.State().Error != "" {
+		return briskRounds
+	}
+	return calmRounds
+}
+
+func (k *Keeper) tidy() {
+	k.Sweep()
+	if k.under.Fewest {
+		k.ring.CountPins(k)
+	}
+}
+
+// fallAsleep reports whether the goroutine is to end. Once asleep is set, Wake may start the next.
+func (k *Keeper) fallAsleep() bool {
+	if store, sleeps := k.current.(pin.Sleeper); sleeps {
+		store.Sleep(k.Wake)
+	}
+	k.asleep.Store(true)
+	// Whoever came just before that has not woken the keeper.
+	if k.Size() > 0 || len(k.woken) > 0 || k.stopped() {
+		return !k.asleep.CompareAndSwap(true, false)
+	}
+	return true
+}
+
+func (k *Keeper) stopped() bool {
+	select {
+	case <-k.stop:
+		return true
+	default:
+		return false
+	}
+}
+
+// round exchanges changes with the store, and reports whether there is nothing to keep.
+func (k *Keeper) round() (idle bool) {
+	if awaited := k.nextSave.Swap(nil); awaited != nil {
+		defer close(awaited.done)
+	}
+	c := k.config.Load()
+	if !c.sameStore(k.under) {
+		k.closeStore(k.under)
+		k.openStore(c)
+		k.inherited = true
+	}
+	k.under = c
+	news, state, err := k.exchange()
+	k.overdue.Stop()
+	k.report(c, state, err)
+	if news.Damage != nil {
+		c.Log.Warn("pin file was damaged", zap.Error(news.Damage))
+	}
+	if news.Lost {
+		c.Log.Warn("pin store has lost data; refilling it", zap.String("store", c.Store))
+	}
+	if news.Idle {
+		k.inherited = false
+	}
+	return news.Idle
+}
+
+func (k *Keeper) openStore(c *Config) {
+	k.current = k.open(c.StoreOptions, k.Table, c.Ring)
+	k.under = c
+	shared, _ := k.current.(pin.Shared)
+	k.share(shared)
+	k.state.Store(&report.Store{Kind: c.Store})
+	k.ring.Hear(pin.News{}, 0, true)
+}
+
+func (k *Keeper) local(c *Config) (own pin.Local, lastEdit int) {
+	own, lastEdit = k.ring.Local(k.Shared() != nil)
+	own.Running, own.Inherited = c.Running, k.inherited
+	return own, lastEdit
+}
+
+func (k *Keeper) closeStore(c *Config) {
+	own, _ := k.local(c)
+	k.share(nil)
+	if k.current == nil {
+		return
+	}
+	if err := k.current.Close(own); err != nil {
+		c.Log.Warn("pin store could not save the last changes", zap.Error(err))
+	}
+}
+
+func (k *Keeper) exchange() (news pin.News, state report.Store, err error) {
+	c := k.under
+	own, lastEdit := k.local(c)
+	if k.current == nil {
+		news = pin.News{Drains: own.Drains, Idle: k.Size() == 0}
+	} else {
+		news, err = k.current.Sync(own)
+	}
+	cleared, peers := k.ring.Hear(news, lastEdit, err == nil)
+	if len(cleared) > 0 {
+		ended := k.EndAll(cleared)
+		if ended > 0 {
+			c.Log.Info("pins ended by a drain", zap.Strings("upstreams", cleared), zap.Int("pins", ended))
+		}
+	}
+	refilling := !k.checkComplete() && err == nil
+	state = report.Store{Kind: c.Store, Latency: news.Latency.Seconds(), Peers: peers, Full: news.Full, Refilling: refilling}
+	return news, state, err
+}
+
+// report lets go of those who wait for the store's first answer: after status has it, and before the log, which may be slow.
+func (k *Keeper) report(c *Config, state report.Store, err error) {
+	if err != nil {
+		state.Error = err.Error()
+	}
+	wasAway := k.state.Swap(&state).Error != ""
+	k.markLoaded()
+	switch {
+	case err != nil && !wasAway:
+		c.Log.Error("pin store is away; keeping pins in memory meanwhile", zap.String("store", state.Kind), zap.Error(err))
+	case err == nil && wasAway:
+		c.Log.Info("pin store is back", zap.String("store", state.Kind), zap.Duration("latency", time.Duration(state.Latency*float64(time.Second))))
+	}
+}
