@@ -83,7 +83,11 @@ func (u *users) join(step string, n int) placement {
 
 func startApp(t *testing.T, app, address string) *rig.Process {
 	_, port, _ := net.SplitHostPort(address)
-	cmd := node(t, "apps/server.js", app, port, t.TempDir())
+	return runApp(t, node(t, "apps/server.js", app, port, t.TempDir()), address)
+}
+
+// runApp keeps the program's input open, since it ends with that.
+func runApp(t *testing.T, cmd *exec.Cmd, address string) *rig.Process {
 	_, err := cmd.StdinPipe()
 	must(t, err)
 	process, err := rig.Run(cmd, address)

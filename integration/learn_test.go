@@ -122,6 +122,18 @@ func TestAnIDThatIsDeletedOrReplacedStillRoutesAndHoldsUpNoDrain(t *testing.T) {
 	}
 }
 
+func TestAPageWithTheUploadsPrefixInItsPathGoesByTheCookie(t *testing.T) {
+	t.Parallel()
+	p := startProxy(t, recipe(t, recipes, "Several on one site", "caddyfile", startPool(t, 3).addresses))
+	for n := range 20 {
+		cookie := fmt.Sprint("connect.sid=", n)
+		home := p.where("/", "X-Answer", "Set-Cookie: "+cookie)
+		if got := p.where("/projects/7/files/readme.txt", "Cookie", cookie); got != home {
+			t.Fatalf("a user of %s went to %s", home, got)
+		}
+	}
+}
+
 func TestASecondCookieIsRenewedWithTheFirst(t *testing.T) {
 	t.Parallel()
 	p := startProxy(t, strings.Replace(ringOf(startPool(t, 3).addresses, "key cookie remember\npin 2s", ""), "header X-Key", "cookie sid", 1))

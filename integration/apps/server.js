@@ -82,7 +82,8 @@ const apps = {
       });
       return mcp;
     });
-    server.on('request', toNodeHandler(handler));
+    const handle = toNodeHandler(handler);
+    server.on('request', (req, res) => handle(req, res.setHeader('Backend', backend)));
   },
 
   // No server that stores responses runs without a GPU or an account, so this one stands in for it.

@@ -50,9 +50,24 @@ const apps = {
     const { z } = await import('zod');
     const client = new Client({ name: 'test', version: '1' }, { versionNegotiation: { mode: { pin: '2026-07-28' } } });
     client.acceptResultType('tools/call', 'task');
-    await client.connect(new StreamableHTTPClientTransport(new URL(`${url}/mcp`)));
+    let listener;
+    const noteListener = async (target, init) => {
+      const response = await fetch(target, init);
+      if (new Headers(init.headers).get('Mcp-Method') === 'subscriptions/listen') listener = response.headers.get('Backend');
+      return response;
+    };
+    await client.connect(new StreamableHTTPClientTransport(new URL(`${url}/mcp`), { fetch: noteListener }));
     const { taskId } = await client.request({ method: 'tools/call', params: { name: 'work' } }, z.looseObject({}));
-    return { check: async () => (await client.request({ method: 'tasks/get', params: { taskId } }, z.looseObject({}))).statusMessage, leave: () => client.close() };
+    return {
+      async check() {
+        const { statusMessage: backend } = await client.request({ method: 'tasks/get', params: { taskId } }, z.looseObject({}));
+        const subscription = await client.listen({ taskIds: [taskId] });
+        await subscription.close();
+        if (listener !== backend) throw new Error(`the task is on ${backend} and its listener on ${listener}`);
+        return backend;
+      },
+      leave: () => client.close(),
+    };
   },
 
   async responses(user) {
@@ -138,6 +153,33 @@ const apps = {
           });
           upload.start();
         }),
+    };
+  },
+
+  // Odd users upload in three parts at once, and every other pair gets ids with a slash. Each check is a download.
+  async tusd(user) {
+    const { Upload } = await import('tus-js-client');
+    const file = `${user} `.repeat(3000);
+    const metadata = user & 2 ? { project: 'project1' } : {};
+    const uploadUrl = await new Promise((resolve, reject) => {
+      const upload = new Upload(Buffer.from(file), {
+        endpoint: `${url}/files/`,
+        headers: { 'User-Agent': `user ${user}` },
+        parallelUploads: user & 1 ? 3 : 1,
+        metadata,
+        metadataForPartialUploads: metadata,
+        retryDelays: null,
+        onError: reject,
+        onSuccess: () => resolve(upload.url),
+      });
+      upload.start();
+    });
+    return {
+      async check() {
+        const response = await fetch(uploadUrl);
+        if ((await response.text()) !== file) throw new Error(`${uploadUrl} gave ${response.status} and not the file`);
+        return response.headers.get('Backend');
+      },
     };
   },
 

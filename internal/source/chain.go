@@ -26,6 +26,9 @@ type Chain struct {
 	// Browser and Prompt are the indexes of those sources, or NoSource.
 	Browser, Prompt int
 
+	// IsIssued reports whether an id was learned from a backend. If it is nil, none was.
+	IsIssued func(r *http.Request, id string) bool
+
 	steps   []step
 	maxBody int
 }
@@ -69,25 +72,33 @@ type Found struct {
 }
 
 // Find puts back what it reads of the body. browserID is the id in the request's browser cookie, or "".
-func (c *Chain) Find(r *http.Request, browserID string) (found Found) {
+func (c *Chain) Find(r *http.Request, browserID string) Found {
+	found := Found{Source: NoSource}
 	if c.Prompt != NoSource {
 		found.Prompt = readPrompt(r, c.maxBody)
 	}
-	for _, s := range c.steps {
-		found.Source = s.source
+	for i := range c.steps {
+		s, text := &c.steps[i], ""
 		switch {
 		case s.read != nil:
-			found.Text = s.keyOf(r)
+			text = s.keyOf(r)
 		case s.source == c.Browser:
-			found.Text = browserID
+			text = browserID
 		case found.Prompt != nil:
-			found.Text = found.Prompt.Key
+			text = found.Prompt.Key
 		}
-		if found.Text != "" {
-			return found
+		if text == "" {
+			continue
+		}
+		decides := !s.ambiguous || c.IsIssued != nil && c.IsIssued(r, text)
+		if decides || found.Text == "" {
+			found.Text, found.Source = text, s.source
+		}
+		if decides {
+			break
 		}
 	}
-	return Found{Source: NoSource}
+	return found
 }
 
 // Read returns the request's key, or "" if it has none.

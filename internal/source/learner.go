@@ -120,14 +120,20 @@ func (r *Response) RetireDeleted() {
 func (r *Response) readField(rule *Rule) {
 	lines := r.Header.Values(rule.name)
 	for _, line := range lines {
-		if rule.pattern == nil {
+		switch {
+		case rule.extract != nil:
+			r.learn(rule, rule.extract(r.Request, line), 0)
+		case rule.pattern != nil:
+			match := rule.pattern.FindStringSubmatchIndex(line)
+			if match != nil && match[2] >= 0 {
+				r.learn(rule, line[match[2]:match[3]], line[max(match[2]-1, 0)])
+			}
+		default:
 			r.learn(rule, textproto.TrimString(line), 0)
-		} else if match := rule.pattern.FindStringSubmatchIndex(line); match != nil && match[2] >= 0 {
-			r.learn(rule, line[match[2]:match[3]], line[max(match[2]-1, 0)])
 		}
 	}
-	carried := r.Sent.Get(rule.name)
-	if rule.pattern == nil && carried != "" && len(lines) > 0 && !slices.Contains(lines, carried) {
+	carried, isWholeLine := r.Sent.Get(rule.name), rule.extract == nil && rule.pattern == nil
+	if isWholeLine && carried != "" && len(lines) > 0 && !slices.Contains(lines, carried) {
 		r.Pins.Retire(carried)
 	}
 }

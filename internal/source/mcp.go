@@ -12,20 +12,25 @@ const mcpSessionHeader = "Mcp-Session-Id"
 
 var (
 	// mcpEndpoint is the first event of the older SSE transport, with the URL that the client is to post to.
-	mcpEndpoint = regexp.MustCompile(`(?m)^data: ?\S*[?&]session(?:Id|_id)=([^&\s]+)`)
+	mcpEndpoint = regexp.MustCompile(`(?m)^data: ?\S*[?&]session(?:Id|_id|id)=([^&\s]+)`)
 	mcpTask     = regexp.MustCompile(`"taskId"\s*:\s*"((?:[^"\\]|\\.)+)"`)
 )
 
-func mcp(Source, Options) protocol {
+func mcp(_ Source, o Options) protocol {
+	// A stream can have only one backend, so the first task decides.
+	firstTask := jsonReader(o.MaxBody, valueAt([]string{"params", "notifications", "taskIds", "0"}))
 	sessionless := func(r *http.Request) bool { return r.Header.Get(mcpSessionHeader) == "" }
 	opensEvents := func(r *http.Request) bool { return sessionless(r) && asksForEvents(r) }
 	mayStartTask := func(r *http.Request) bool { return sessionless(r) && r.Method == http.MethodPost }
 	return protocol{
 		places: []place{
 			{read: headerReader(mcpSessionHeader, false)},
+			// The SDKs for TypeScript, Python and Go each spell it in their own way.
 			{read: queryReader("sessionId")},
 			{read: queryReader("session_id")},
+			{read: queryReader("sessionid"), ambiguous: true},
 			{read: mcpTaskName},
+			{read: firstTask, when: isMCPListen, inBody: true},
 		},
 		rules: []Rule{
 			{in: "header", name: mcpSessionHeader},

@@ -24,6 +24,8 @@ type Rule struct {
 	pattern  *regexp.Regexp
 	// find stands in for a pattern where an id is known by its place in JSON. It returns "" until it has the whole id.
 	find func(start []byte) string
+	// extract stands in for a pattern where an id in a header depends on the request.
+	extract func(r *http.Request, line string) string
 	// when is nil for a rule that is for every request.
 	when func(*http.Request) bool
 	// source is the index of the ring's source that the rule is for, or anySource. sentAs has the sources that will read the id.

@@ -41,6 +41,9 @@ type place struct {
 	// when is nil for a place that every request has.
 	when   func(*http.Request) bool
 	inBody bool
+	// ambiguous is set if the site's other requests may have something else there, as a page may have ?id=7.
+	// Such a key counts if a backend has issued it, or else only if the request has no other.
+	ambiguous bool
 }
 
 func (p *place) keyOf(r *http.Request) string {

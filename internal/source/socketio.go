@@ -5,7 +5,8 @@ import (
 	"regexp"
 )
 
-var engineIOHandshake = regexp.MustCompile(`"sid"\s*:\s*"([^"]+)"`)
+// In JSONP the handshake is inside a string, with a backslash before each quote.
+var engineIOHandshake = regexp.MustCompile(`"sid\\?"\s*:\s*\\?"([^"]+?)\\?"`)
 
 func socketIO(Source, Options) protocol {
 	isEngineIO := func(r *http.Request) bool { return Query(r, "EIO") != "" }
