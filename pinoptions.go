@@ -30,6 +30,7 @@ const (
 // Pin holds the options of a ring's pins.
 type Pin struct {
 	// How long a pin lasts after its key's last request. Default: 30m, or 24h with the `browser` source.
+	// If it is not set, a pin that is learned from a cookie also lasts as long as that cookie.
 	Idle caddy.Duration `json:"idle,omitempty"`
 
 	// The most pins that this process holds. Default: 1,000,000.
@@ -123,6 +124,7 @@ func (s *Selection) pinOptions(sources []source.Source, replicas int) (*keeper.O
 func (p *Pin) applyRules(o *keeper.Options) (err error) {
 	place := strings.ToLower(strings.TrimSpace(p.Place))
 	o.Idle = cmp.Or(time.Duration(p.Idle), o.Idle)
+	o.IdleOnly = p.Idle != 0
 	o.Linger = time.Duration(p.Linger)
 	o.Strict = p.Strict
 	o.Fewest = place == "fewest"

@@ -12,7 +12,9 @@ import (
 // Options is what a config says about a ring's pins.
 type Options struct {
 	Idle time.Duration
-	Max  int
+	// IdleOnly is set if the config has an idle time, which then also ends pins whose cookie lasts longer.
+	IdleOnly bool
+	Max      int
 	StoreOptions
 	// Hold is how long a request waits for its session, and Linger how long a member on its way out keeps its pins.
 	Hold, Linger   time.Duration
@@ -31,7 +33,7 @@ type StoreOptions struct {
 }
 
 func (o *Options) limits() pin.Limits {
-	return pin.Limits{Idle: o.Idle, Max: o.Max, Saved: o.Store != "memory"}
+	return pin.Limits{Idle: o.Idle, IdleOnly: o.IdleOnly, Max: o.Max, Saved: o.Store != "memory"}
 }
 
 // open returns nil for "memory". It does no I/O.

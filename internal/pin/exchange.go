@@ -46,7 +46,7 @@ func (t *Table) Changes(shard int, all bool) (records []Record) {
 			used = now
 		}
 		e.leased = used + t.lease()
-		return Record{Digest: e.digest, Member: e.member, From: from, Used: e.leased, Flags: e.Flags}
+		return Record{Digest: e.digest, Member: e.member, From: from, Used: e.leased, Until: t.until(e), Flags: e.Flags}
 	}
 	for d, from := range unsaved {
 		s.mu.Lock()
@@ -82,7 +82,11 @@ func (t *Table) Adopt(r Record) {
 	defer s.mu.Unlock()
 	i, found := s.find(r.Digest)
 	from, unsaved := s.unsaved[r.Digest]
-	switch e := &s.entries[i]; {
+	e := &s.entries[i]
+	if found {
+		t.prolong(e, r, t.Now())
+	}
+	switch {
 	case !found, unsaved && from != e.member:
 	case unsaved && r.Member == e.member:
 		// It was retired or revived here, and the store will hear of that.
@@ -96,7 +100,7 @@ func (t *Table) Adopt(r Record) {
 	default:
 		delete(s.unsaved, r.Digest)
 		s.noteMove(e, Overruled, t.Now())
-		s.set(i, r.Member, e.Flags&(Returning|Learned)|r.Flags|Firm)
+		s.set(i, r.Member, e.Flags&(Returning|Learned|Resting)|r.Flags|Firm)
 	}
 }
 
@@ -115,7 +119,7 @@ func (t *Table) Restore(r Record, origin Origin, now int64) {
 	i, found := s.find(r.Digest)
 	_, unsaved := s.unsaved[r.Digest]
 	e := &s.entries[i]
-	lapsed := r.Member == (Member{}) || r.Used+t.idle.Load() <= now
+	lapsed := r.Member == (Member{}) || max(r.Used+t.idle.Load(), t.Until(r)) <= now
 	switch {
 	case !found && (unsaved || lapsed):
 	case found && e.origin != origin && (lapsed || e.Has(Firm) || !r.Has(Learned)):
@@ -125,7 +129,12 @@ func (t *Table) Restore(r Record, origin Origin, now int64) {
 		i = s.findOrAdd(r.Digest, 0)
 		e = &s.entries[i]
 		e.used, e.leased = max(e.used, min(r.Used, now)), r.Used
-		s.set(i, r.Member, e.Flags&Returning|r.Flags|Firm)
+		t.prolong(e, r, now)
+		flags := e.Flags&Returning | r.Flags | Firm
+		if e.open == 0 && e.used+t.idle.Load() <= now && t.Until(r) > now {
+			flags |= Resting
+		}
+		s.set(i, r.Member, flags)
 		s.relink(i)
 		e.origin = origin
 	}

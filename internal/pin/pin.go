@@ -59,7 +59,9 @@ var AnyMember = Named("\x00")
 // Limits is what a config says about a table.
 type Limits struct {
 	Idle time.Duration
-	Max  int
+	// IdleOnly is set if no pin is to outlast the idle time, whatever its Life.
+	IdleOnly bool
+	Max      int
 	// Saved is set if a store takes the table's changes.
 	Saved bool
 }
@@ -81,6 +83,9 @@ const (
 	Moved
 	// Unanswered marks a guess whose member has yet to answer, so that there is no session to wait for.
 	Unanswered
+	// Resting marks a pin that has been idle for the idle time, and lasts only by its Life. It still
+	// routes, but holds up no drain and counts for no member until it is used again.
+	Resting
 )
 
 // Has reports whether any of the flags is set.
@@ -93,7 +98,9 @@ type Record struct {
 	Member, From Member
 	// Used is no earlier than the pin's last use, in Unix milliseconds.
 	Used int64
-	// Life is how long the pin lasts after its last use, if that is to be longer than the idle time. 0 is the idle time.
+	// Life is how long from now a learned pin lasts even if it is idle, such as the Max-Age of the app's cookie.
 	Life time.Duration
+	// Until is the end of that life as stores have it, in Unix milliseconds, or 0.
+	Until int64
 	Flags
 }

@@ -14,6 +14,8 @@ const (
 	guessedReturning
 	learnedOnce
 	learnedReturning
+	restingOnce
+	restingReturning
 	inUse
 	lists
 
@@ -26,7 +28,9 @@ type entry struct {
 	member Member
 	// used is the last use, and leased the last use that the store was told of, which may lie ahead.
 	used, leased int64
-	prev, next   int32
+	// until is the end of the pin's own life in Unix seconds, or 0.
+	until      uint32
+	prev, next int32
 	// open counts requests, and strays those of them that went to a member that the pin has since left.
 	open   int32
 	strays uint16
@@ -42,6 +46,8 @@ func (e *entry) class() int32 {
 	switch {
 	case !e.live():
 		return retired
+	case e.Has(Resting):
+		class = restingOnce
 	case e.Has(Learned):
 		class = learnedOnce
 	}
@@ -74,7 +80,9 @@ type shard struct {
 	index   map[Digest]int32
 	entries []entry
 	// free is the first unused entry, or 0. Each names the following in next.
-	free     int32
+	free int32
+	// swept is the entry that sweepResting has come to.
+	swept    int32
 	byMember map[Member]int
 	traffic  map[int32]*traffic
 	// unsaved has the pins that the store has yet to hear of, each with the member that the store holds.
@@ -164,7 +172,7 @@ func (s *shard) remove(i int32) {
 func (s *shard) count(i int32, change int) {
 	e := &s.entries[i]
 	s.sizes[e.class()].Add(int64(change))
-	if e.live() {
+	if e.live() && !e.Has(Resting) {
 		s.byMember[e.member] += change
 		if s.byMember[e.member] == 0 {
 			delete(s.byMember, e.member)

@@ -18,12 +18,12 @@ type Table struct {
 	// Expired counts the pins that lapsed, and Dropped the live ones that went for want of room.
 	Expired, Dropped atomic.Uint64
 
-	start      time.Time
-	startMilli int64
-	idle, max  atomic.Int64
-	saved      atomic.Bool
-	origins    atomic.Uint32
-	sizes      [classes]atomic.Int64
+	start           time.Time
+	startMilli      int64
+	idle, max       atomic.Int64
+	saved, idleOnly atomic.Bool
+	origins         atomic.Uint32
+	sizes           [classes]atomic.Int64
 	// Each shard is made when a key first needs it.
 	shards [Shards]atomic.Pointer[shard]
 }
@@ -41,6 +41,7 @@ func (t *Table) Configure(l Limits) {
 	t.idle.Store(max(l.Idle.Milliseconds(), 1))
 	t.max.Store(int64(l.Max))
 	t.saved.Store(l.Saved)
+	t.idleOnly.Store(l.IdleOnly)
 }
 
 // Now is in Unix milliseconds, and does not jump when the clock is set.
@@ -49,7 +50,7 @@ func (t *Table) Now() int64 { return t.startMilli + time.Since(t.start).Millisec
 // Idle is in milliseconds.
 func (t *Table) Idle() int64 { return t.idle.Load() }
 
-// Life is the longest that a store need keep a pin, in milliseconds.
+// Life is the longest that a store need keep a pin with no life of its own, in milliseconds.
 func (t *Table) Life() int64 { return t.idle.Load() + t.lease() }
 
 func (t *Table) lease() int64 { return t.idle.Load() / leaseShare }
@@ -141,10 +142,11 @@ func (t *Table) put(r Record, stored bool) (u Use, changed bool) {
 		}
 		s.set(i, r.Member, flags)
 	}
+	prolonged := e.member == r.Member && t.prolong(e, r, now)
 	if stored {
 		delete(s.unsaved, r.Digest)
 		e.leased = now + t.lease()
-	} else if changed || e.Flags != before {
+	} else if changed || prolonged || e.Flags != before {
 		t.noteChange(s, r.Digest, was)
 	}
 	u = t.use(s, i)
@@ -196,10 +198,11 @@ func (t *Table) Peek(d Digest) (r Record, left time.Duration) {
 	if e.open == 0 {
 		milliseconds = max(milliseconds+e.used-t.Now(), 0)
 	}
+	milliseconds = max(milliseconds, t.until(e)-t.Now())
 	return Record{Digest: d, Member: e.member, Used: e.used, Flags: e.Flags}, time.Duration(milliseconds) * time.Millisecond
 }
 
-// ByMember counts the pins that are not retired.
+// ByMember counts the pins that are neither retired nor resting.
 func (t *Table) ByMember() map[string]int {
 	counts := map[string]int{}
 	for s := range t.eachShard {

@@ -25,16 +25,26 @@ func (t *Table) sweepBatch(s *shard) (more bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now, expired := t.Now(), 0
-	for list := range classes {
-		for front := s.entries[list].next; front != list && s.entries[front].used+t.idle.Load() <= now; front = s.entries[list].next {
-			s.forget(front, Lapsed, now)
-			t.Expired.Add(1)
+	for list := range restingOnce {
+		for {
+			front := s.entries[list].next
+			e := &s.entries[front]
+			if front == list || e.used+t.idle.Load() > now {
+				break
+			}
+			if t.until(e) > now && e.live() {
+				s.set(front, e.member, e.Flags|Resting)
+			} else {
+				s.forget(front, Lapsed, now)
+				t.Expired.Add(1)
+			}
 			expired++
 			if expired == batch {
 				return true
 			}
 		}
 	}
+	t.sweepResting(s, now)
 	for i := s.entries[inUse].next; i != inUse && t.saved.Load(); i = s.entries[i].next {
 		if e := &s.entries[i]; e.member != (Member{}) {
 			t.renew(s, e, now)
@@ -67,17 +77,18 @@ func (s *shard) each(visit func(i int32)) {
 	}
 }
 
-// evict drops one pin if the table is over its max, and reports whether it did. Retired pins go
-// first, then guessed ones. Learned ones go only if they alone are too many, so no guess pushes one out.
+// evict drops one pin if the table is over its max, and reports whether it did. Retired pins go first, then resting ones that
+// never came back, then guessed ones. Other learned ones go only if they alone are too many, so no guess pushes one out.
 func (t *Table) evict() bool {
 	for t.Size() > t.max.Load() {
-		list := retired
-		s, _ := t.oldest(retired)
+		s, list := t.firstOf(retired, restingOnce)
 		if s == nil {
-			s, list = t.nextToGo(guessedOnce)
+			s, list = t.nextToGo(guessedOnce, guessedReturning)
 		}
-		if s == nil && t.sizes[learnedOnce].Load()+t.sizes[learnedReturning].Load() > t.max.Load() {
-			s, list = t.nextToGo(learnedOnce)
+		learned := t.sizes[learnedOnce].Load() + t.sizes[learnedReturning].Load() + t.sizes[restingReturning].Load()
+		if s == nil && learned > t.max.Load() {
+			_, users := t.firstOf(restingReturning, learnedReturning)
+			s, list = t.nextToGo(learnedOnce, users)
 		}
 		if s == nil {
 			return false
@@ -97,12 +108,23 @@ func (t *Table) dropFront(s *shard, list int32) bool {
 		return false
 	}
 	s.forget(front, Dropped, t.Now())
-	if list == retired {
+	// Nobody will miss these, so they are no cause for a warning.
+	if list == retired || list == restingOnce {
 		t.Expired.Add(1)
 	} else {
 		t.Dropped.Add(1)
 	}
 	return true
+}
+
+// firstOf is oldest for the first of two classes, or for the second if the first has no idle pin.
+func (t *Table) firstOf(first, second int32) (s *shard, class int32) {
+	s, _ = t.oldest(first)
+	if s != nil {
+		return s, first
+	}
+	s, _ = t.oldest(second)
+	return s, second
 }
 
 // oldest returns the shard that has the longest idle pin of a class, or nil.
@@ -125,17 +147,17 @@ const (
 	leastStale  = time.Minute
 )
 
-func (t *Table) nextToGo(once int32) (*shard, int32) {
+func (t *Table) nextToGo(once, returning int32) (*shard, int32) {
 	newcomer, came := t.oldest(once)
-	user, left := t.oldest(once + 1)
+	user, left := t.oldest(returning)
 	if newcomer == nil {
-		return user, once + 1
+		return user, returning
 	}
 	now := t.Now()
 	stale := max(staleFactor*(now-came), min(leastStale.Milliseconds(), t.lease()))
 	fewNewcomers := 2*t.sizes[once].Load() <= t.max.Load()+1
 	if user != nil && now-left > stale && fewNewcomers {
-		return user, once + 1
+		return user, returning
 	}
 	return newcomer, once
 }

@@ -12,6 +12,9 @@ type Use struct {
 
 func (t *Table) use(s *shard, i int32) Use {
 	e := &s.entries[i]
+	if e.Has(Resting) {
+		s.set(i, e.member, e.Flags&^Resting)
+	}
 	e.open++
 	if e.open == 1 {
 		s.relink(i)

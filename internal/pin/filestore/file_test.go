@@ -236,6 +236,16 @@ func FuzzAnyFile(f *testing.F) {
 	})
 }
 
+// The frame is spelled out, since it is a stored format.
+func TestAFrameWithLivesStillOpens(t *testing.T) {
+	var until []int64
+	frame := `{"members":["a:1"],"until":[0,1900000000]}` + "\n" + strings.Repeat("\x00", 2*recordSize)
+	_, err := readFrame([]byte(frame), func(r pin.Record) { until = append(until, r.Until) })
+	if err != nil || !reflect.DeepEqual(until, []int64{0, 1_900_000_000_000}) {
+		t.Error(until, err)
+	}
+}
+
 // The fixture was written at the start of 2000, which is where a bubble's clock begins. It must never be written again.
 func TestFormat1StillOpens(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {

@@ -37,6 +37,8 @@ type frameHead struct {
 	Members []string `json:"members,omitempty"`
 	// Drains replaces all earlier drains, unless it is nil.
 	Drains map[string]fleet.Drain `json:"drains,omitzero"`
+	// Until has the end of each record's own life in Unix seconds, or 0. It is left out if no record has one.
+	Until []int64 `json:"until,omitempty"`
 }
 
 var (
@@ -48,6 +50,11 @@ func writeFrame(w io.Writer, drains map[string]fleet.Drain, records []pin.Record
 	head := frameHead{Drains: drains}
 	indexes := map[pin.Member]uint32{}
 	body := make([]byte, 0, len(records)*recordSize)
+	if slices.ContainsFunc(records, func(r pin.Record) bool { return r.Until != 0 }) {
+		for _, r := range records {
+			head.Until = append(head.Until, r.Until/1000)
+		}
+	}
 	for _, r := range records {
 		index, listed := indexes[r.Member]
 		if !listed {
@@ -127,6 +134,7 @@ func readFrame(content []byte, visit func(pin.Record)) (head frameHead, err erro
 	for i, name := range head.Members {
 		members[i] = pin.Named(name)
 	}
+	until := head.Until
 	for raw := range slices.Chunk(body, recordSize) {
 		fields := raw[len(pin.Digest{}):]
 		index := binary.LittleEndian.Uint32(fields)
@@ -136,6 +144,10 @@ func readFrame(content []byte, visit func(pin.Record)) (head frameHead, err erro
 		r := pin.Record{Digest: pin.Digest(raw), Member: members[index]}
 		r.Used = int64(binary.LittleEndian.Uint64(fields[4:]))
 		r.Flags = pin.Flags(fields[12]) & storedFlags
+		if len(until) > 0 {
+			r.Until = until[0] * 1000
+			until = until[1:]
+		}
 		visit(r)
 	}
 	return head, nil

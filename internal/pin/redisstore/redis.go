@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
-	"slices"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -127,26 +126,36 @@ type swapped struct {
 }
 
 func (s *Store) swapAll(ctx context.Context, l *link, records []pin.Record) ([]swapped, error) {
-	args, now := make([]string, 0, 5*len(records)), s.table.Now()
+	args, now := make([]string, 0, 6*len(records)), s.table.Now()
 	for _, r := range records {
 		life := s.table.Life()
 		if r.Used != 0 {
 			life = min(life, r.Used+s.table.Idle()-now)
 		}
-		args = append(args, hex.EncodeToString(r.Digest[:]), r.From.String(), r.Member.String(), markOf(r), strconv.FormatInt(life, 10))
+		args = append(args, hex.EncodeToString(r.Digest[:]), r.From.String(), r.Member.String(), markOf(r))
+		ownLife := max(s.table.Until(r)-now, 0)
+		args = append(args, strconv.FormatInt(life, 10), strconv.FormatInt(ownLife, 10))
 	}
 	answers, err := s.run(ctx, l, swapScript, args...).AsStrSlice()
 	if err != nil {
 		return nil, err
 	}
-	if len(answers) != 1+len(records) || slices.ContainsFunc(answers[1:], func(answer string) bool { return len(answer) < 2 }) {
-		return nil, fmt.Errorf("the store gave %d answers for %d pins", len(answers)-1, len(records))
+	if len(answers) != 1+2*len(records) {
+		return nil, fmt.Errorf("the store gave %d answers for %d pins", len(answers)/2, len(records))
 	}
 	calls, _ := strconv.ParseInt(answers[0], 10, 64)
 	l.confirm(calls)
 	pins := make([]swapped, len(records))
-	for i, answer := range answers[1:] {
-		pins[i] = swapped{recordOf(records[i].Digest, answer[1:2], answer[2:]), answer[0] == '1', answer[0] == '2'}
+	for i, r := range records {
+		answer := answers[1+2*i]
+		if len(answer) < 2 {
+			return nil, fmt.Errorf("the store gave the answer %q for a pin", answer)
+		}
+		pins[i] = swapped{recordOf(r.Digest, answer[1:2], answer[2:]), answer[0] == '1', answer[0] == '2'}
+		ownLife, _ := strconv.ParseInt(answers[2+2*i], 10, 64)
+		if ownLife > 0 {
+			pins[i].Until = now + ownLife
+		}
 		if pins[i].refused {
 			s.refusedAt.Store(now)
 		}

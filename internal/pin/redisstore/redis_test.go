@@ -1,6 +1,7 @@
 package redisstore_test
 
 import (
+	"flag"
 	"os"
 	"strings"
 	"testing"
@@ -19,8 +20,10 @@ type server struct {
 	t *testing.T
 }
 
+var storeProgram = flag.String("store", "redis-server", "the server to test with, such as valkey-server")
+
 func startServer(t *testing.T, settings ...string) *server {
-	program, err := rig.Find("redis-server")
+	program, err := rig.Find(*storeProgram)
 	if err != nil && os.Getenv("CI") == "" {
 		t.Skip(err)
 	}
@@ -248,4 +251,35 @@ func TestARefusedCommandIsNamed(t *testing.T) {
 	if _, err := storetest.Start(t, s.open, time.Hour).Round(); err == nil || !strings.Contains(err.Error(), "ZADD") || !strings.Contains(err.Error(), "allow the user") {
 		t.Error(err)
 	}
+}
+
+func TestARestingPinHoldsUpNoDrainAndIsRefilledMovedAndCleared(t *testing.T) {
+	t.Parallel()
+	const idle = 500 * time.Millisecond
+	s := startServer(t, `save ""`)
+	start := func() caddy { return caddy{storetest.Start(t, s.open, idle).Sync(), t} }
+	first := start()
+	first.Learn(0, a, time.Hour)
+	first.Learn(1, a, time.Hour)
+	settle(first)
+	// This Caddy has not seen the cookie, and its move must keep the life.
+	start().claim(1, a, b, pin.Learned)
+	settle(first)
+	for _, lose := range []bool{false, true} {
+		if lose {
+			s.do("FLUSHALL")
+			settle(first)
+		}
+		time.Sleep(2 * idle)
+		first.Sweep()
+		start().Want(a, b)
+		if pins := first.count(a) + first.count(b); pins > 0 {
+			t.Errorf("%d resting pins count", pins)
+		}
+	}
+	other := start()
+	other.Drains.Add("a:1", []string{"a:1"}, nil)
+	other.Drains.Clear("a:1", time.Now())
+	settle(other)
+	other.Want(none, b)
 }

@@ -6,7 +6,8 @@ local life, left = tonumber(ARGV[4]), 250
 for i = 5, #ARGV do
   local pins = ring .. ':member:' .. ARGV[i]
   for _, digest in ipairs(call('ZRANGEBYSCORE', pins, '(' .. (now + life), '+inf', 'LIMIT', 0, left)) do
-    call('PEXPIRE', ring .. ':pin:' .. digest, life)
+    local own_end = tonumber(call('ZSCORE', ring .. ':lasting:' .. ARGV[i], digest) or 0)
+    call('PEXPIRE', ring .. ':pin:' .. digest, math.max(life, own_end - now))
     call('ZADD', pins, now + life, digest)
     call('ZADD', ring .. ':spare', 'XX', now + life, digest)
     left = left - 1

@@ -112,14 +112,18 @@ func (s *Store) findPinsToClear() error {
 	ctx, cancel := context.WithTimeout(context.Background(), CallLimit)
 	defer cancel()
 	for ; len(s.clearing) > 0; s.clearing = s.clearing[1:] {
-		listed, err := s.client.Do(ctx, s.client.B().Zpopmin().Key(s.key+":member:"+s.clearing[0]).Count(pinsPerWrite).Build()).AsZScores()
-		for _, entry := range listed {
-			if d, valid := parseDigest(entry.Member); valid {
-				s.backlog = append(s.backlog, pin.Record{Digest: d, From: pin.Named(s.clearing[0])})
+		// A resting pin is only in the second set.
+		for _, set := range [...]string{":member:", ":lasting:"} {
+			pop := s.client.B().Zpopmin().Key(s.key + set + s.clearing[0]).Count(pinsPerWrite).Build()
+			listed, err := s.client.Do(ctx, pop).AsZScores()
+			for _, entry := range listed {
+				if d, valid := parseDigest(entry.Member); valid {
+					s.backlog = append(s.backlog, pin.Record{Digest: d, From: pin.Named(s.clearing[0])})
+				}
 			}
-		}
-		if err != nil || len(listed) > 0 {
-			return err
+			if err != nil || len(listed) > 0 {
+				return err
+			}
 		}
 	}
 	return nil

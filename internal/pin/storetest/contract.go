@@ -109,6 +109,7 @@ func Contract(t *testing.T, fresh func(*testing.T) Opener) {
 	for name, test := range map[string]func(*testing.T, Opener){
 		"pins, moves and ends outlast the process": outlastsTheProcess, "drains outlast the process": keepsDrains, "a pin in use is renewed": renews,
 		"nothing is written before the config runs": waitsForTheConfig, "what is live outranks what is stored": yieldsToWhatIsLive,
+		"a pin's own life outlasts the idle time": keepsLives,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -166,6 +167,40 @@ func renews(t *testing.T, open Opener) {
 	p = Start(t, open, idle).Sync()
 	defer p.Stop()
 	p.Want(A, none)
+}
+
+// Learn pins an id with a life of its own in the table alone.
+func (p *Process) Learn(n int, to pin.Member, life time.Duration) {
+	use, _ := p.Swap(pin.Record{Digest: Digest(n), Member: to, From: pin.AnyMember, Flags: pin.Learned | pin.Firm, Life: life})
+	use.Release()
+}
+
+func keepsLives(t *testing.T, open Opener) {
+	const idle, life = time.Second, 14 * 24 * time.Hour
+	p := Start(t, open, idle).Sync()
+	p.Learn(0, A, life)
+	p.Learn(1, A, 0)
+	p.Learn(2, A, 0)
+	p.Learn(3, A, life)
+	p.Learn(4, A, life)
+	p.Sync()
+	p.Learn(2, A, life)
+	p.Put(3, A, B, 0)
+	p.Retire(Digest(4))
+	p.Stop()
+	time.Sleep(idle + idle/2)
+
+	p = Start(t, open, idle).Sync()
+	defer p.Stop()
+	p.Sweep()
+	p.Want(A, none, A, B, none)
+	if counts := p.ByMember(); len(counts) > 0 {
+		t.Errorf("resting pins count: %v", counts)
+	}
+	p.Accept(p.Find(3))
+	if _, left := p.Peek(Digest(3)); left < life-time.Minute || left > life+time.Minute {
+		t.Errorf("a pin has %v left", left)
+	}
 }
 
 func waitsForTheConfig(t *testing.T, open Opener) {
