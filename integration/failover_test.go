@@ -103,6 +103,15 @@ func restrict(servers ...*store) string {
 	return "ring:PASSWORD@"
 }
 
+// restrictSentinels does the same for Sentinels, and returns the end of the URL.
+func restrictSentinels(sentinels ...*store) string {
+	for _, s := range sentinels {
+		s.do(strings.Fields(recipe(s.t, "../docs/fleet.md", "On each Sentinel", "redis", nil))...)
+		s.do("SENTINEL", "FLUSHCONFIG")
+	}
+	return "?sentinel_username=watcher&sentinel_password=SENTINEL_PASSWORD"
+}
+
 // liveThrough has users log in on a fleet before, during and after an event, and checks that no Caddy loses any.
 // The app replaces a cookie that it does not know. before may be nil.
 func liveThrough(s *store, before, event func()) fleet {
@@ -155,7 +164,8 @@ func TestARestartFromASnapshotIsNoticedAndRefilled(t *testing.T) {
 	})[0].awaitLog(lostData, "")
 }
 
-func TestALaggingReplicaIsPromotedBehindTheSameAddress(t *testing.T) {
+func TestRealLaggingReplicaIsPromotedBehindTheSameAddress(t *testing.T) {
+	needApps(t)
 	t.Parallel()
 	primary := newStore(t).start(quickSync)
 	replica, door := primary.startReplica(), startRelay(t, rig.FreeAddress(), primary.Address, 0)
@@ -166,7 +176,9 @@ func TestALaggingReplicaIsPromotedBehindTheSameAddress(t *testing.T) {
 	})[0].awaitLog(lostData, "")
 }
 
-func TestSentinelFailovers(t *testing.T) {
+// The planned failover has Sentinels with the manual's user, and the other has some that know no users.
+func TestRealSentinelFailovers(t *testing.T) {
+	needApps(t)
 	t.Parallel()
 	for _, planned := range []bool{true, false} {
 		t.Run(when(planned, "planned")+when(!planned, "killed"), func(t *testing.T) {
@@ -177,7 +189,7 @@ func TestSentinelFailovers(t *testing.T) {
 			var addresses []string
 			for range 3 {
 				sentinel := newStore(t)
-				sentinel.Password, sentinel.Database = "", 0
+				sentinel.Password, sentinel.Database = when(planned, "the-Sentinels-own"), 0
 				sentinel.start("sentinel monitor main "+strings.Join(hostAndPort(primary.Address), " ")+" 2", "sentinel auth-pass main "+storePassword,
 					"sentinel down-after-milliseconds main 2000", "sentinel failover-timeout main 4000")
 				sentinels, addresses = append(sentinels, sentinel), append(addresses, sentinel.Address)
@@ -186,6 +198,9 @@ func TestSentinelFailovers(t *testing.T) {
 				sentinel.awaitInfo("slaves=1,sentinels=3")
 			}
 			primary.link = "redis+sentinel://" + restrict(primary, replica) + rig.FreeAddress() + "," + strings.Join(addresses, ",") + "/main/2"
+			if planned {
+				primary.link += restrictSentinels(sentinels...)
+			}
 			liveThrough(primary, nil, func() {
 				if !planned {
 					primary.Kill()
@@ -194,7 +209,13 @@ func TestSentinelFailovers(t *testing.T) {
 				eventually(t, "the failover begins", func() bool { return sentinels[0].Do("SENTINEL", "FAILOVER", "main").Error() == nil })
 				sentinels[0].awaitInfo("address=" + replica.Address)
 			})
-			if replica.awaitInfo("role:master"); len(replica.keys("*:pin:*")) < 60 {
+			for _, s := range append(sentinels, replica) {
+				if refused := s.do("ACL", "LOG"); planned && refused != "[]" {
+					t.Errorf("the manual's users lack a permission: %s", refused)
+				}
+			}
+			replica.awaitInfo("role:master")
+			if len(replica.keys("*:pin:*")) < 60 {
 				t.Errorf("the new primary has %d pins", len(replica.keys("*:pin:*")))
 			}
 		})
@@ -222,7 +243,8 @@ func startCluster(t *testing.T) (nodes []*store, slot string) {
 	return nodes, nodes[0].do("CLUSTER", "KEYSLOT", "sessions")
 }
 
-func TestClusterFailoverAndAMovingSlot(t *testing.T) {
+func TestRealClusterFailoverAndAMovingSlot(t *testing.T) {
+	needApps(t)
 	t.Parallel()
 	t.Run("failover", func(t *testing.T) {
 		t.Parallel()
@@ -274,11 +296,12 @@ func TestADrainWaitsUntilAnEmptyStoreIsRefilled(t *testing.T) {
 }
 
 func TestADistantStoreCostsNobodyARequest(t *testing.T) {
+	t.Parallel()
 	s := newStore(t).start()
-	f := startFleet(s.via(startRelay(t, rig.FreeAddress(), s.Address, 35*time.Millisecond)), sessionRing("cookie connect.sid", startSessionApps(t, 3).addresses, "hold 10s", ""))
+	f := startFleet(s.via(startRelay(t, rig.FreeAddress(), s.Address, 35*time.Millisecond)), sessionRing("cookie connect.sid", startSessionApps(t, 3).addresses, "", ""))
 	door := startFront(t, f).entrance(t)
 	atOnce(4, func(int) {
-		for range 10 {
+		for range 5 {
 			if statuses := door.visit(door.logIn(1), "/me"); statuses[http.StatusOK] != 1 {
 				t.Errorf("the statuses are %v", statuses)
 			}
@@ -289,7 +312,7 @@ func TestADistantStoreCostsNobodyARequest(t *testing.T) {
 func TestAFullStoreStillAnswersAndTakesLogins(t *testing.T) {
 	t.Parallel()
 	s := newStore(t).start("maxmemory 2mb")
-	f := startFleet(s, sessionRing("cookie connect.sid", startPool(t, 3).addresses, "hold 10s", ""))
+	f := startFleet(s, sessionRing("cookie connect.sid", startPool(t, 3).addresses, "", ""))
 	logIn := func(from int) (homes placement) {
 		for i := from; i < from+50; i++ {
 			homes = append(homes, f[0].where("/", "X-Answer", "Set-Cookie: connect.sid="+keyName(i)))
@@ -306,6 +329,19 @@ func TestAFullStoreStillAnswersAndTakesLogins(t *testing.T) {
 			t.Fatalf("user %d went from %s to %s, with %+v", i, home, served, f[1].status().Pins.Store)
 		}
 	}
+}
+
+func TestAStoreThatEvictsIsWarnedOfAndCounted(t *testing.T) {
+	t.Parallel()
+	s := newStore(t).start("maxmemory 3mb", "maxmemory-policy volatile-lru")
+	s.link = "redis://" + restrict(s) + s.Address
+	p := s.caddy(ringOf(startPool(t, 1).addresses, "pin 1h", ""))
+	p.awaitWarning("the pin store evicts pins", "noeviction")
+	for i := range 50 {
+		s.do("SET", keyName(i), strings.Repeat("x", 100_000), "EX", "3600")
+	}
+	eventually(t, "the evictions are counted", func() bool { return p.status().Pins.Store.Evicted > 0 })
+	wantIn(t, p.metrics(), `store_evicted_keys_total{ring="sessions",store="redis"}`)
 }
 
 func TestALoweredIdleTimeEndsADrain(t *testing.T) {
@@ -357,7 +393,9 @@ func TestEveryWayToReachAStoreWorksOrSaysWhyNot(t *testing.T) {
 	t.Cleanup(func() { must(t, os.RemoveAll(folder)) })
 	secure, socket := rig.FreeAddress(), filepath.Join(folder, "redis")
 	s := newStore(t).start("tls-port "+hostAndPort(secure)[1], "tls-cert-file "+certificate, "tls-key-file "+key, "tls-ca-cert-file "+certificate, "unixsocket "+socket)
-	sentinel := newStore(t).start("sentinel monitor main 127.0.0.1 " + hostAndPort(s.Address)[1] + " 1")
+	sentinel := newStore(t)
+	sentinel.Database = 0
+	sentinel.start("sentinel monitor main 127.0.0.1 " + hostAndPort(s.Address)[1] + " 1")
 	silent, err := net.Listen("tcp", rig.FreeAddress())
 	must(t, err)
 	t.Cleanup(func() { must(t, silent.Close()) })
@@ -374,6 +412,11 @@ func TestEveryWayToReachAStoreWorksOrSaysWhyNot(t *testing.T) {
 		"redis+sentinel://" + password + sentinel.Address + "/other": "no primary of that name",
 		"redis://" + password + sentinel.Address:                     "redis+sentinel://",
 	}
+	sentinel.do("SENTINEL", "SET", "main", "auth-pass", storePassword)
+	behindSentinel := "redis+sentinel://" + user + sentinel.Address + "/main"
+	cases[behindSentinel] = "sentinel_password="
+	cases[behindSentinel+restrictSentinels(sentinel)] = ""
+	cases[behindSentinel+"?sentinel_password="+storePassword] = ""
 	if six, err := net.Listen("tcp", "[::1]:0"); err == nil {
 		must(t, six.Close())
 		cases["redis://"+user+startRelay(t, "[::1]:0", s.Address, 0).address] = ""

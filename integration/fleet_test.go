@@ -10,12 +10,14 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
-const noHold = "pin 1h {\nhold off\n}"
+const (
+	noHold    = "pin 1h {\nhold off\n}"
+	shortHold = "pin 1h {\nhold 1s\n}"
+)
 
 // unlike gives each Caddy another placement, so that only the store can make them agree.
 func (f fleet) unlike(upstreams []string, options, extra string) {
@@ -24,38 +26,27 @@ func (f fleet) unlike(upstreams []string, options, extra string) {
 	}
 }
 
-// storeWait is how long a request waits for the store. A machine that stalls for longer lets each Caddy choose for itself.
-const storeWait = 100 * time.Millisecond
-
-// This test does not run beside the others, so that few of its keys meet a stall.
 func TestAFleetGivesEachNewKeyOneMember(t *testing.T) {
+	t.Parallel()
+	const keys = 300
 	a := startPool(t, 4).addresses
 	f := startFleet(newStore(t).start(), ringOf(a, "pin 1h", ""))
 	f.unlike(a, "pin 1h", "")
-	var prompt, stalled uint64
-	for start := time.Now(); prompt < 1000 && stalled < 100; start = time.Now() {
-		key, served := fmt.Sprint("user-", prompt+stalled), make(placement, 3)
-		agree := func() bool {
-			atOnce(3, func(i int) { served[i] = f[i].served("X-Key", key) })
-			return len(served.counts()) == 1 && slices.Contains(a, served[0])
-		}
-		switch agreed := agree(); {
-		case time.Since(start) >= storeWait:
-			stalled++
-			eventually(t, "the store's pin stands", agree)
-			f.await("the store is in use", func(status report.Status) bool { return status.Pins.Store.Error == "" })
-		case agreed:
-			prompt++
-		default:
-			t.Fatalf("%s went to %v", key, served)
+	for key := range keys {
+		served := make(placement, len(f))
+		atOnce(len(f), func(i int) { served[i] = f[i].served("X-Key", keyName(key)) })
+		if len(served.counts()) != 1 || !slices.Contains(a, served[0]) {
+			t.Fatalf("%s went to %v", keyName(key), served)
 		}
 	}
-	if made := f[0].status().Pins.Made + f[1].status().Pins.Made + f[2].status().Pins.Made; prompt < 1000 || made < prompt+stalled || made > prompt+3*stalled {
-		t.Errorf("%d pins were made for %d keys, and for %d more that met a stall", made, prompt, stalled)
+	made := f[0].status().Pins.Made + f[1].status().Pins.Made + f[2].status().Pins.Made
+	if made != keys {
+		t.Errorf("%d pins were made for %d keys", made, keys)
 	}
 }
 
 func TestNoRequestHasToConnectToTheStore(t *testing.T) {
+	t.Parallel()
 	s := newStore(t).start()
 	p := s.caddy(ringOf(startPool(t, 3).addresses, "pin 1h", ""))
 	// Caddy has one connection, and the test's own comes and goes.
@@ -88,8 +79,9 @@ func TestAStoreThatAnswersTooLateIsWarnedOf(t *testing.T) {
 }
 
 func TestAFleetFollowsMovesAndDrains(t *testing.T) {
+	t.Parallel()
 	backends, s := startPool(t, 4), newStore(t).start()
-	a, site := backends.addresses, ringOf(backends.addresses, noHold, "lb_retries 1")
+	a, site := backends.addresses, ringOf(backends.addresses, shortHold, "lb_retries 1")
 	f := startFleet(s, site)
 	before := f.agreed(100)
 	backends.backends[0].Kill()
@@ -128,6 +120,7 @@ func TestAFleetFollowsMovesAndDrains(t *testing.T) {
 }
 
 func TestAnOpenSocketKeepsItsRoomForTheWholeFleet(t *testing.T) {
+	t.Parallel()
 	a, s := startPool(t, 3).addresses, newStore(t).start()
 	f := startFleet(s, ringOf(a, "pin 3s", ""))
 	home := f[0].socket("room").Header.Get("Backend")
@@ -140,6 +133,7 @@ func TestAnOpenSocketKeepsItsRoomForTheWholeFleet(t *testing.T) {
 }
 
 func TestAFleetRidesOutItsStore(t *testing.T) {
+	t.Parallel()
 	for name, outage := range map[string]func(*store) (end func()){
 		"killed and restarted empty": func(s *store) func() {
 			s.Kill()
@@ -152,8 +146,8 @@ func TestAFleetRidesOutItsStore(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, s := startPool(t, 4).addresses, newStore(t).start()
-			f := startFleet(s, ringOf(a, noHold, ""))
-			f.unlike(a, noHold, "")
+			f := startFleet(s, ringOf(a, shortHold, ""))
+			f.unlike(a, shortHold, "")
 			known := f[0].place(100)
 			f[0].ring("drain", a[0])
 			f.await("the drain is known", func(status report.Status) bool { return status.Drains != nil })
@@ -198,12 +192,13 @@ func TestAStoreThatIsMissingAtTheStartOrRefusesThePassword(t *testing.T) {
 }
 
 func TestKeysDoNotBounceWhenCaddysDisagree(t *testing.T) {
+	t.Parallel()
 	a := startPool(t, 4).addresses
 	// A backend fails the health checks that name it.
 	checks := func(sick string) string { return activeChecks + "health_headers {\nX-Sick " + sick + "\n}" }
 	for name, sites := range map[string][2]string{
-		"health": {ringOf(a, noHold, checks(a[0])), ringOf(a, noHold, checks(a[1]))},
-		"pool":   {ringOf(a[1:], noHold, ""), ringOf([]string{a[0], a[2], a[3]}, noHold, "")},
+		"health": {ringOf(a, shortHold, checks(a[0])), ringOf(a, shortHold, checks(a[1]))},
+		"pool":   {ringOf(a[1:], shortHold, ""), ringOf([]string{a[0], a[2], a[3]}, shortHold, "")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := startFleet(newStore(t).start(), ringOf(a, "pin 1h", ""))
@@ -225,6 +220,7 @@ func TestKeysDoNotBounceWhenCaddysDisagree(t *testing.T) {
 }
 
 func TestACaddyWithALapsedDNSAnswerHoldsNobodyBack(t *testing.T) {
+	t.Parallel()
 	a, names := startPool(t, 3).addresses, startResolver(t)
 	names.set("app.test", a[:2]...)
 	f := startFleet(newStore(t).start(), names.ringOf(names.srv("app.test"), "pin 1h", ""))

@@ -177,6 +177,7 @@ func (k *Keeper) exchange() (news pin.News, state report.Store, err error) {
 	}
 	refilling := !k.checkComplete() && err == nil
 	state = report.Store{Kind: c.Store, Latency: news.Latency.Seconds(), Peers: peers, Full: news.Full, Refilling: refilling}
+	state.Evicted, state.Warning = news.Evicted, news.Warning
 	return news, state, err
 }
 

@@ -40,18 +40,10 @@ func (t *Table) Changes(shard int, all bool) (records []Record) {
 	}
 
 	now := t.Now()
-	leased := func(e *entry, from Member) Record {
-		used := e.used
-		if e.open > 0 {
-			used = now
-		}
-		e.leased = used + t.lease()
-		return Record{Digest: e.digest, Member: e.member, From: from, Used: e.leased, Until: t.until(e), Flags: e.Flags}
-	}
 	for d, from := range unsaved {
 		s.mu.Lock()
 		if i, found := s.find(d); found {
-			records = append(records, leased(&s.entries[i], from))
+			records = append(records, t.leasedRecord(&s.entries[i], from, now))
 		} else {
 			records = append(records, Record{Digest: d, From: from})
 		}
@@ -60,11 +52,36 @@ func (t *Table) Changes(shard int, all bool) (records []Record) {
 	if all {
 		s.each(func(i int32) {
 			if _, taken := unsaved[s.entries[i].digest]; !taken {
-				records = append(records, leased(&s.entries[i], s.entries[i].member))
+				records = append(records, t.leasedRecord(&s.entries[i], s.entries[i].member, now))
 			}
 		})
 	}
 	return records
+}
+
+// PinsWith returns the pins of one shard that have any of the flags and are not retired, for a store that may have lost them.
+func (t *Table) PinsWith(shard int, flags Flags) (records []Record) {
+	s := t.shards[shard].Load()
+	if s == nil {
+		return nil
+	}
+	now := t.Now()
+	s.each(func(i int32) {
+		if e := &s.entries[i]; e.live() && e.Has(flags) {
+			records = append(records, t.leasedRecord(e, e.member, now))
+		}
+	})
+	return records
+}
+
+// leasedRecord is an entry as it is written to a store, which begins a new lease.
+func (t *Table) leasedRecord(e *entry, from Member, now int64) Record {
+	used := e.used
+	if e.open > 0 {
+		used = now
+	}
+	e.leased = used + t.lease()
+	return Record{Digest: e.digest, Member: e.member, From: from, Used: e.leased, Until: t.until(e), Flags: e.Flags}
 }
 
 // Resend has a pin written again at its next use.

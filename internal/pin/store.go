@@ -60,6 +60,9 @@ type News struct {
 	Damage error
 	// Lost is set when the store is found to have lost data, and Full while it has no room for new pins.
 	Lost, Full bool
+	// Evicted counts the keys that the server has evicted since the store was opened, and Warning is set if it may evict.
+	Evicted uint64
+	Warning string
 	// Idle is set if the store holds nothing, has nothing to write, and has nothing open.
 	Idle bool
 }

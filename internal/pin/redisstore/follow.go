@@ -32,6 +32,7 @@ const (
 type follower struct {
 	link
 	writer
+	evictions
 	// version counts changes of peers and drains, and last is the last move that was applied.
 	version, last int64
 	peers         map[string]fleet.Peer
@@ -89,10 +90,14 @@ func (s *Store) Sync(own pin.Local) (news pin.News, err error) {
 		if !s.failed {
 			s.usable.Store(new(s.link))
 		}
-		if own.Running {
-			err = s.write(own, time.Now().Add(writeTime))
-		}
+		err = s.checkMemory()
 	}
+	if err == nil && own.Running {
+		s.mendEvictions()
+		err = s.write(own, time.Now().Add(writeTime))
+		s.mendEvictions()
+	}
+	news.Evicted, news.Warning = s.evicted, s.warning
 	s.failed = err != nil
 	if s.failed {
 		// The address may lead to another server by now, so the next round connects afresh.
@@ -120,6 +125,7 @@ func (s *Store) Close(own pin.Local) (err error) {
 
 func (s *Store) disconnect() {
 	s.usable.Store(nil)
+	s.countIsKnown = false
 	if s.client != nil {
 		// Closing waits for a server that may be frozen.
 		go s.client.Close()

@@ -32,9 +32,14 @@ var (
 	countSource string
 	//go:embed shorten.lua
 	shortenSource string
+	//go:embed memory.lua
+	memorySource string
 
-	swapScript, heartbeatScript = valkey.NewLuaScript(commonSource + swapSource), valkey.NewLuaScript(commonSource + heartbeatSource)
-	countScript, shortenScript  = valkey.NewLuaScript(commonSource + countSource), valkey.NewLuaScript(commonSource + shortenSource)
+	swapScript      = valkey.NewLuaScript(commonSource + swapSource)
+	heartbeatScript = valkey.NewLuaScript(commonSource + heartbeatSource)
+	countScript     = valkey.NewLuaScript(commonSource + countSource)
+	shortenScript   = valkey.NewLuaScript(commonSource + shortenSource)
+	memoryScript    = valkey.NewLuaScript(commonSource + memorySource)
 
 	errAway = errors.New("the store is away")
 	errFull = errors.New("the store has no room for the pin")

@@ -3,6 +3,7 @@ package redisstore_test
 import (
 	"flag"
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -282,4 +283,52 @@ func TestARestingPinHoldsUpNoDrainAndIsRefilledMovedAndCleared(t *testing.T) {
 	other.Drains.Clear("a:1", time.Now())
 	settle(other)
 	other.Want(none, b)
+}
+
+func TestEvictedPinsAreNoticedAndWrittenAgain(t *testing.T) {
+	t.Parallel()
+	const users = 100
+	s := startServer(t, "maxmemory 4mb", "maxmemory-policy volatile-lru", `rename-command CONFIG ""`)
+	c := s.caddy()
+	if news, _ := c.Round(); !strings.Contains(news.Warning, "volatile-lru") || news.Evicted > 0 {
+		t.Errorf("before any loss: %+v", news)
+	}
+	for n := range users {
+		c.claim(n, none, a, pin.Learned)
+	}
+	stored := func() int {
+		keys, _ := s.Do("KEYS", "*:pin:*").AsStrSlice()
+		return len(keys)
+	}
+	// Losing any other key would set off a refill, which is not what is to mend this loss.
+	keys, _ := s.Do("KEYS", "*").AsStrSlice()
+	for _, key := range keys {
+		if !strings.Contains(key, ":pin:") {
+			s.do("PERSIST", key)
+		}
+	}
+	var cached []string
+	for n := 0; stored() == users && n < 1000; n++ {
+		cached = append(cached, "cache:"+strconv.Itoa(n))
+		s.do("SET", cached[n], strings.Repeat("x", 20_000), "EX", "3600")
+	}
+	if stored() == users {
+		t.Fatal("the server has evicted no pin")
+	}
+	s.do(append([]string{"DEL"}, cached...)...)
+	var news pin.News
+	for deadline := time.Now().Add(30 * time.Second); stored() < users || news.Evicted == 0; time.Sleep(50 * time.Millisecond) {
+		news, _ = c.Round()
+		if time.Now().After(deadline) || news.Lost {
+			t.Fatalf("%d pins are stored, with %+v", stored(), news)
+		}
+	}
+}
+
+func TestAUserWhoMayNotAskForINFOStillHasAStore(t *testing.T) {
+	s := startServer(t)
+	s.do("ACL", "SETUSER", "default", "-info")
+	if s.caddy().claim(0, none, a, 0) != a {
+		t.Error("the pin was not stored")
+	}
 }

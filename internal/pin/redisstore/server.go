@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -27,10 +28,11 @@ type Server struct {
 
 // errURL never repeats any part of the URL, which may hold a password.
 var errURL = errors.New("the URL is not of the form redis://[user:password@]host[:port][/database], " +
-	"redis+sentinel://[user:password@]host:port,.../primary[/database], redis+cluster://[user:password@]host:port,... or unix://path; " +
-	"write rediss for TLS, and percent-encode any / ? # or % in the password")
+	"redis+sentinel://[user:password@]host:port,.../primary[/database][?sentinel_username=user&sentinel_password=password], " +
+	"redis+cluster://[user:password@]host:port,... or unix://path; " +
+	"write rediss for TLS, and percent-encode any / ? # & or % in a password")
 
-var urlParts = regexp.MustCompile(`^(?i:(?:redis|valkey)(s?)(\+sentinel|\+cluster)?|(unix))://([^/?#]*@)?([^/?#]*)([^?#]*)$`)
+var urlParts = regexp.MustCompile(`^(?i:(?:redis|valkey)(s?)(\+sentinel|\+cluster)?|(unix))://([^/?#]*@)?([^/?#]*)([^?#]*)(\?[^#]*)?$`)
 
 // options reads no file.
 func (s Server) options() (o valkey.ClientOption, err error) {
@@ -48,6 +50,13 @@ func (s Server) options() (o valkey.ClientOption, err error) {
 		o.Username, o.Password = u.User.Username(), password
 	} else {
 		o.Password = u.User.Username()
+	}
+	o.Sentinel.Username, o.Sentinel.Password = o.Username, o.Password
+	if parts[7] != "" {
+		o.Sentinel.Username, o.Sentinel.Password, err = sentinelLogin(parts[7][1:])
+		if err != nil || kind != "+sentinel" {
+			return o, errURL
+		}
 	}
 	if secure {
 		o.TLSConfig = &tls.Config{MinVersion: tls.VersionTLS12}
@@ -87,6 +96,26 @@ func (s Server) options() (o valkey.ClientOption, err error) {
 		o.InitAddress = append(o.InitAddress, net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port)))
 	}
 	return o, nil
+}
+
+// sentinelLogin reads a URL's query. Unlike url.ParseQuery it leaves a "+" as it is, as in the URL's other password.
+func sentinelLogin(query string) (user, password string, err error) {
+	for parameter := range strings.SplitSeq(query, "&") {
+		name, escaped, _ := strings.Cut(parameter, "=")
+		value, err := url.PathUnescape(escaped)
+		switch {
+		case err == nil && name == "sentinel_username" && user == "":
+			user = value
+		case err == nil && name == "sentinel_password" && password == "":
+			password = value
+		default:
+			return "", "", errURL
+		}
+	}
+	if password == "" {
+		return "", "", errURL
+	}
+	return user, password, nil
 }
 
 // CheckURL is as much of Check as needs no file.
@@ -135,7 +164,7 @@ func (s Server) connect() (valkey.Client, error) {
 	o.ReadBufferEachConn, o.WriteBufferEachConn = 32<<10, 32<<10
 	o.ConnWriteTimeout = 4 * CallLimit
 	o.Dialer.Timeout, o.ClusterOption.MaxMovedRedirections = CallLimit, 3
-	o.Sentinel.Dialer, o.Sentinel.TLSConfig, o.Sentinel.Username, o.Sentinel.Password = o.Dialer, o.TLSConfig, o.Username, o.Password
+	o.Sentinel.Dialer, o.Sentinel.TLSConfig = o.Dialer, o.TLSConfig
 	client, err := newClient(o)
 	if err != nil && o.Sentinel.MasterSet != "" && strings.Contains(err.Error(), "WRONGPASS") {
 		// Sentinels often know no users, where their servers do.
@@ -166,7 +195,8 @@ var fixes = []struct {
 	{regexp.MustCompile(`(?i)no such master|valkey nil message`), "the Sentinels know no primary of that name; correct the end of the URL"},
 	{regexp.MustCompile(`READONLY|read only replica`), "the server is a replica; unless a failover is under way, name the primary, or write redis+sentinel://"},
 	{regexp.MustCompile(`TRYAGAIN`), "the ring's slot is being moved, and is served again once that is done"},
-	{regexp.MustCompile(`WRONGPASS|NOAUTH`), "correct the user and password in the URL"},
+	{regexp.MustCompile(`WRONGPASS|NOAUTH`), "correct the user and password in the URL; Sentinels with their own get them from ?sentinel_username=user&sentinel_password=password"},
+	{regexp.MustCompile(`(?i)NOPERM.*(sentinel|subscribe|channel)`), "allow the Sentinels' user that command, and their channels"},
 	{regexp.MustCompile(`NOPERM|ACL failure|user executing the script`), "allow the user that command, and the keys ~consistent_ring:*"},
 	{regexp.MustCompile(`unknown authority`), "name the server's authority with tls_ca"},
 	{regexp.MustCompile(`certificate required|bad certificate`), "give a certificate that the server trusts with tls_client"},
@@ -186,8 +216,14 @@ func (s Server) explain(err error) error {
 		}
 	}
 	// A server may quote a command that it does not know.
-	if o, _ := s.options(); o.Password != "" {
-		text = strings.ReplaceAll(text, o.Password, "[password]")
+	o, _ := s.options()
+	passwords := []string{o.Password, o.Sentinel.Password}
+	// The longer goes first, in case it contains the other.
+	slices.SortFunc(passwords, func(a, b string) int { return len(b) - len(a) })
+	for _, password := range slices.Compact(passwords) {
+		if password != "" {
+			text = strings.ReplaceAll(text, password, "[password]")
+		}
 	}
 	return errors.New(text)
 }

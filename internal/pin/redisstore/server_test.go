@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -26,6 +27,8 @@ func TestURLs(t *testing.T) {
 	for _, text := range []string{
 		"", "host:6379", "http://host", "redis://", "redis://:s3cret@a,b", "redis://:s3cret/x@host", "redis://:s3cret%@host", "redis://host/x", "redis://host/-1",
 		"redis://host?db=1", "redis://host:port", "redis+sentinel://:s3cret@a", "redis+cluster://a/1", "redis+cluster://a,", "unix://",
+		"redis://host?sentinel_password=s3cret", "redis+sentinel://a/main?", "redis+sentinel://a/main?sentinel_username=s3cret",
+		"redis+sentinel://a/main?sentinel_password=s3cret&x", "redis+sentinel://a/main?sentinel_password=s3cret%",
 	} {
 		if err := (Server{URL: text}).CheckURL(); err == nil || strings.Contains(err.Error(), "s3cret") {
 			t.Errorf("%s gave %v", text, err)
@@ -42,6 +45,44 @@ func TestTLSFilesAreChecked(t *testing.T) {
 	} {
 		if err := server.Check(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%+v gave %v", server, err)
+		}
+	}
+}
+
+func TestSentinelsHaveALoginOfTheirOwnOrTheServers(t *testing.T) {
+	for query, want := range map[string]string{
+		"":                                "u:s3cret",
+		"?sentinel_password=s3cret+%26=2": ":s3cret+&=2",
+		"/2?sentinel_password=0ther&sentinel_username=watcher": "watcher:0ther",
+	} {
+		server := Server{URL: "redis+sentinel://u:s3cret@a/main" + query}
+		o, err := server.options()
+		if got := o.Sentinel.Username + ":" + o.Sentinel.Password; err != nil || got != want || o.Password != "s3cret" || o.Sentinel.MasterSet != "main" {
+			t.Errorf("%q gave %s, %v", query, got, err)
+		}
+		if err := server.explain(errors.New(o.Sentinel.Password)); err.Error() != "[password]" {
+			t.Errorf("an error says %q", err)
+		}
+	}
+}
+
+func TestWhatAServerSaysOfItsMemory(t *testing.T) {
+	var e evictions
+	for _, step := range []struct {
+		info    string
+		evicted uint64
+		warns   bool
+	}{
+		{"", 0, false},
+		{"maxmemory:0 maxmemory_policy:volatile-lru evicted_keys:7", 0, false},
+		{"maxmemory_policy:volatile-lru evicted_keys:9", 2, true},
+		{"maxmemory_policy:volatile-lru evicted_keys:0", 2, true},
+		{"maxmemory:100 maxmemory_policy:noeviction evicted_keys:0", 2, false},
+		{"evicted_keys:1", 3, true},
+	} {
+		e.noteMemory(strings.ReplaceAll(step.info, " ", "\r\n"))
+		if e.evicted != step.evicted || (e.warning != "") != step.warns {
+			t.Errorf("after %q: %d evicted, and the warning %q", step.info, e.evicted, e.warning)
 		}
 	}
 }

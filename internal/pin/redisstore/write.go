@@ -60,8 +60,7 @@ func (s *Store) write(own pin.Local, deadline time.Time) error {
 		}
 		if len(s.backlog) == 0 {
 			for ; shards > 0 && len(s.backlog) < pinsPerWrite; shards-- {
-				s.backlog = append(s.backlog, s.table.Changes(s.turn, s.unoffered > 0)...)
-				s.turn, s.unoffered, s.owed = (s.turn+1)%pin.Shards, max(s.unoffered-1, 0), max(s.owed-1, 0)
+				s.backlog = append(s.backlog, s.takeShard()...)
 			}
 		}
 		if err := s.writeSome(); err != nil {
@@ -69,6 +68,19 @@ func (s *Store) write(own pin.Local, deadline time.Time) error {
 		}
 	}
 	return nil
+}
+
+// takeShard returns what is to be written of the next shard.
+func (s *Store) takeShard() []pin.Record {
+	records := s.table.Changes(s.turn, s.unoffered > 0)
+	if s.unoffered == 0 && s.unmendedShards > 0 {
+		records = append(records, s.table.PinsWith(s.turn, missed)...)
+	}
+	s.turn = (s.turn + 1) % pin.Shards
+	s.unoffered = max(s.unoffered-1, 0)
+	s.owed = max(s.owed-1, 0)
+	s.unmendedShards = max(s.unmendedShards-1, 0)
+	return records
 }
 
 func (s *Store) writeSome() error {
