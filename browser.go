@@ -24,7 +24,7 @@ func (e *exchange) readBrowser() {
 }
 
 func (e *exchange) setCookie(response *http.Response) {
-	if e.Basis != route.ByCookie && !e.lacksCookie {
+	if e.Basis != route.ByCookie && !e.lacksCookie || !e.MakesHome(len(response.Header["Set-Cookie"]) > 0) {
 		return
 	}
 	// The client's header also goes out when handle_response replaces the response.

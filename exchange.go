@@ -2,18 +2,17 @@ package consistentring
 
 import (
 	"context"
-	"errors"
 	"math/rand/v2"
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
@@ -45,6 +44,21 @@ type exchange struct {
 	excluded []string
 	// fallingBack is set while the fallback is asked, and delegated if an inner ring has chosen in this try.
 	fallingBack, delegated bool
+
+	// body is nil for a request without one.
+	body            *body.Body
+	readsDuringWait bool
+	// refusal is the response for a request that no backend is to get.
+	refusal *http.Response
+
+	// tries counts the calls of Select. started is when the first came, if lb_try_duration needs that.
+	tries   int
+	started time.Time
+	// goesElsewhere is set if the ring wants the try that has just failed routed again.
+	goesElsewhere bool
+	// setAside is an error response that the client gets after all if no other backend responds. setAsideNow is set if it is this try's.
+	setAside    *http.Response
+	setAsideNow bool
 
 	// sent is set once the transport has taken the try, and responded once it has a response.
 	sent, responded bool
@@ -97,6 +111,7 @@ func (e *exchange) read(vars map[string]any) {
 	if s.learner != nil {
 		e.rules = s.learner.RulesFor(r)
 	}
+	e.awaitMemory()
 	if s.revision.Browser == nil {
 		e.key = s.keys.Find(r, "")
 	} else {
@@ -104,7 +119,10 @@ func (e *exchange) read(vars map[string]any) {
 	}
 	e.Context, e.Prompt, e.Dice = r.Context(), e.key.Prompt, rand.Uint64()
 	e.Stream = isMarkedAsStream(vars) || source.IsStream(r)
-	e.Fallback, e.HasFallback = e, s.fallback != nil
+	e.Caller, e.HasFallback, e.IsGet = e, s.fallback != nil, r.Method == http.MethodGet
+	if s.proxy != nil && s.proxy.LoadBalancing.TryDuration > 0 {
+		e.started = time.Now()
+	}
 	text := e.key.Text
 	switch e.key.Source {
 	case source.NoSource:
@@ -115,22 +133,7 @@ func (e *exchange) read(vars map[string]any) {
 		e.Basis = route.ByPrompt
 	}
 	e.Key = ring.NewKey(text)
-	e.noteBody()
-}
-
-func (e *exchange) noteBody() {
-	held, unread := body.ReadAhead(e.request)
-	if errors.Is(unread, body.ErrNoMemory) {
-		e.policy.revision.Note(cluster.NoMemory)
-	} else if unread != nil {
-		e.policy.revision.Note(cluster.TooDeep)
-	}
-	// Caddy gives a proxy in handle_errors the request that ring_learn has, whose body would now lack its start.
-	if held != nil && !e.policy.buffersBodies {
-		if learners := learnersOf(e.Context); learners != nil {
-			learners.request.Body = held
-		}
-	}
+	e.noteUnread()
 }
 
 func providePlaceholders(r *http.Request, vars map[string]any) {

@@ -10,8 +10,8 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 )
 
-// Choose implements route.Fallback.
-func (e *exchange) Choose(excluded []string) backend.Upstream {
+// FallBack implements route.Caller.
+func (e *exchange) FallBack(excluded []string) backend.Upstream {
 	e.fallingBack, e.excluded = true, excluded
 	chosen := e.askFallback()
 	e.fallingBack = false

@@ -3,10 +3,12 @@ package consistentring
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
@@ -25,7 +27,10 @@ type generation struct {
 	// servesLearners is set once the config is known to have a ring that ring_learn is of use to.
 	servesLearners bool
 	// learnedIn has the servers and subroutes in which a ring_learn has been provisioned so far.
-	learnedIn map[scope]bool
+	learnedIn       map[scope]bool
+	responseMatcher *caddyhttp.MatchExpression
+	// keepers has the proxies whose sockets the rings keep through a reload.
+	keepers []*proxy
 	// events and queue are nil for a policy that is provisioned outside a config.
 	events *caddyevents.App
 	queue  chan func()
@@ -53,7 +58,7 @@ func generationOf(ctx caddy.Context) (*generation, error) {
 	shared, _, err := generations.LoadOrNew(events, func() (caddy.Destructor, error) {
 		// The queue has room for a whole pool being replaced at once.
 		g := &generation{Stage: cluster.Process.NewStage(), learnedIn: map[scope]bool{}, events: events, queue: make(chan func(), 2*ring.MaxMembers)}
-		return g, events.On("started", g)
+		return g, errors.Join(events.On("started", g), events.On("stopping", g))
 	})
 	if err != nil {
 		return nil, fmt.Errorf("subscribing to the config's start: %w", err)
@@ -61,10 +66,14 @@ func generationOf(ctx caddy.Context) (*generation, error) {
 	return shared.(*generation), nil
 }
 
-// Handle receives the "started" event, which neither validation nor a failed load emits.
+// Handle receives the "started" event, which neither validation nor a failed load emits, and "stopping".
 func (g *generation) Handle(ctx context.Context, event caddy.Event) error {
 	if event.Origin() != nil {
 		// Some module's event of the same name.
+		return nil
+	}
+	if event.Name() == "stopping" {
+		g.returnSockets()
 		return nil
 	}
 	origin.Forget()
@@ -81,6 +90,16 @@ func (g *generation) Handle(ctx context.Context, event caddy.Event) error {
 		}
 	}()
 	return nil
+}
+
+// returnSockets lets Caddy say goodbye on each socket if the whole process is stopping.
+func (g *generation) returnSockets() {
+	if !caddy.Exiting() {
+		return
+	}
+	for _, p := range g.keepers {
+		p.StreamCloseDelay = 0
+	}
 }
 
 func (g *generation) emit(ctx caddy.Context, logger *zap.Logger, ring string, t report.Transition) {

@@ -19,6 +19,9 @@ const (
 // verdictMargin covers the scheduling of the last probe.
 const verdictMargin = 250 * time.Millisecond
 
+// relapseMargin covers a reload, and the first probe after it.
+const relapseMargin = time.Second
+
 func activeChecks(parent *reverseproxy.Handler) *reverseproxy.ActiveHealthChecks {
 	if checks := parent.HealthChecks; checks != nil && checks.Active != nil && checks.Active.IsEnabled() {
 		return checks.Active
@@ -32,6 +35,12 @@ func checksOf(parent *reverseproxy.Handler) (c backend.Checks) {
 		probes := max(checks.Fails, 1) + max(checks.Passes, 1) - 1
 		lastProbe := caddy.Duration(probes-1) * cmp.Or(checks.Interval, defaultProbeInterval)
 		c.Window = time.Duration(lastProbe+cmp.Or(checks.Timeout, defaultProbeTimeout)) + verdictMargin
+		interval := time.Duration(cmp.Or(checks.Interval, defaultProbeInterval))
+		c.Relapse = time.Duration(max(checks.Fails, 1)-1)*interval + relapseMargin
+		if checks.Fails <= 1 || checks.Passes > 1 {
+			c.OneCheck = time.Duration(max(checks.Passes, 1))*interval + time.Duration(cmp.Or(checks.Timeout, defaultProbeTimeout)) + verdictMargin
+		}
+		c.Tripped = func() bool { return parent.CB != nil && !parent.CB.OK() }
 	}
 	if checks := parent.HealthChecks; checks != nil && checks.Passive != nil && checks.Passive.FailDuration > 0 {
 		c.FailDuration, c.MaxFails = time.Duration(checks.Passive.FailDuration), max(checks.Passive.MaxFails, 1)

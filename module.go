@@ -5,6 +5,7 @@ package consistentring
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
@@ -80,7 +81,7 @@ type Selection struct {
 	// Show keys in logs and reports, and not only their hashes.
 	LogKeys bool `json:"log_keys,omitempty"`
 
-	// The most bytes of a request's body that are read to find its key. Default: 8 MiB.
+	// The most bytes of a request's body that are read to find its key. Default: 64 MiB.
 	MaxBody *int `json:"max_body,omitempty"`
 
 	// Keeps each key on the upstream that it first went to, until that fails or is removed. A session source implies it.
@@ -92,8 +93,8 @@ type Selection struct {
 	keys source.Chain
 	// learner is nil for a ring without pins.
 	learner *source.Learner
-	// These describe the proxy that the policy is in.
-	buffersBodies, holdsWithoutRetries bool
+	// sessionInBody is set if the ring has pins, and a source that may find their key in a body.
+	sessionInBody bool
 	// fallback is nil unless one is configured.
 	fallback   reverseproxy.Selector
 	generation *generation
@@ -198,7 +199,11 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 	}
 	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
 		s.describeServer(server, &definition)
-		s.cautionOfCutBodies(ctx, server, &definition)
+		if s.proxy != nil {
+			if err := s.proxy.protectErrorRoutes(ctx, server, definition.InNamedRoute); err != nil {
+				return err
+			}
+		}
 	}
 	if s.FallbackRaw != nil {
 		module, err := ctx.LoadModule(s, "FallbackRaw")
@@ -210,13 +215,26 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 	return s.join(ctx, definition)
 }
 
-// attach adds what the policy needs of its proxy beyond the pool.
-func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *cluster.Definition) error {
-	retries := parent.LoadBalancing.Retries > 0 || parent.LoadBalancing.TryDuration > 0
-	s.buffersBodies, s.holdsWithoutRetries = parent.RequestBuffers != 0, d.Pin != nil && d.Pin.Hold > 0 && !retries
-	var err error
+// attach wraps the proxy's transport, and gives the proxy the defaults that the ring needs. What the operator has written wins.
+func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *cluster.Definition) (err error) {
 	s.proxy, err = wrapTransport(ctx, parent)
-	d.Dialer = s.proxy.dialer
+	if err != nil {
+		return err
+	}
+	d.Dialer, d.VariesByRequest = s.proxy.dialer, variesByRequest
+	if d.Pin != nil {
+		s.proxy.keepSockets()
+	}
+	if s.proxy.keepsSockets {
+		s.generation.keepers = append(s.generation.keepers, s.proxy)
+	}
+	if !d.FailsOver() {
+		return nil
+	}
+	anyResponse, err := s.generation.anyResponse(ctx)
+	if err == nil {
+		s.proxy.steerRetries(anyResponse)
+	}
 	return err
 }
 
@@ -229,6 +247,7 @@ func (s *Selection) define(parent *reverseproxy.Handler) (cluster.Definition, er
 	s.keys = source.Compile(sources, source.Options{Verbatim: definition.Placement.Layout != "native", MaxBody: s.maxBody()})
 	definition.NoKeyCause, definition.OneKeyCause = s.keys.NoKeyCause(), s.keys.OneKeyCause()
 	definition.CookiesOnly, definition.Prompts = len(sources) == 1 && s.keys.Browser == 0, s.keys.Prompt != source.NoSource
+	s.sessionInBody = definition.Pin != nil && slices.ContainsFunc(sources, source.Source.InBody)
 	err = s.describePool(parent, &definition)
 	return definition, err
 }

@@ -25,7 +25,8 @@ const (
 	maxHeadroom = 1_000_000
 	maxText     = 256
 
-	defaultMaxBody = 8 << 20
+	// defaultMaxBody lies above what LLM APIs accept in one request.
+	defaultMaxBody = body.Memory / 2
 )
 
 // compile checks every option as far as that takes no pool, and fills in the defaults.

@@ -46,7 +46,7 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Defini
 		d.Scope, d.Source = strings.Join(s.scope, " "), digest(parent.DynamicUpstreamsRaw)
 		d.Refresh, d.Grace = sourceTimes(parent.DynamicUpstreamsRaw)
 		if activeChecks(parent) != nil {
-			d.Cautions = append(d.Cautions, "active health checks do not cover dynamic upstreams; use fail_duration and lb_retries for them")
+			d.Cautions = append(d.Cautions, "active health checks do not cover dynamic upstreams; remove them, since the ring finds a backend that is down by itself")
 		}
 		return d.Placement.CheckDynamic()
 	}
@@ -101,6 +101,10 @@ func requestPlaceholders(source json.RawMessage) (names []string) {
 	}
 	slices.Sort(names)
 	return slices.Compact(names)
+}
+
+func variesByRequest(dial string) bool {
+	return strings.Contains(dial, "{") && requestPlaceholders([]byte(dial)) != nil
 }
 
 func (s *Selection) isListed(pool reverseproxy.UpstreamPool) bool {

@@ -4,54 +4,135 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
 	"net/http"
+	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 // roundTrip also carries health checks, and tries that another policy has routed.
 func (p *proxy) roundTrip(r *http.Request) (*http.Response, error) {
 	first := latestExchange(r.Context())
-	if first == nil || first.policy.proxy != p || first.sent || first.Upstream == nil {
-		return p.inner.RoundTrip(r)
+	if first == nil || first.policy.proxy != p || first.sent || first.Upstream == nil && first.refusal == nil {
+		response, err := p.inner.RoundTrip(r)
+		return response, p.final(err)
+	}
+	// The innermost ring has chosen the backend, and so decides what follows.
+	var last *exchange
+	for last = range first.rings {
+		last.sent, last.responded = true, false
+		if last.refusal != nil {
+			return last.refusal, nil
+		}
 	}
 	for e := range first.rings {
-		e.sent, e.responded = true, false
 		e.Begin(!e.delegated)
 	}
-	response, err := p.inner.RoundTrip(r)
-	result := resultOf(r, response, err)
-	for e := range first.rings {
-		if err == nil {
-			e.Finish(result, response.StatusCode)
-			e.take(response)
-			continue
+	for {
+		o := p.send(first, last, r)
+		step := route.Done
+		if o.result != backend.Answered {
+			step = last.Next(p.optionsAfter(first, o))
 		}
-		e.Finish(result, 0)
-		if e.policy.holdsWithoutRetries && e.Outcome == balance.Pinned && result != backend.ClientsFault {
-			e.policy.revision.Note(cluster.NoRetries)
+		if step != route.Again {
+			first.goesElsewhere = step == route.Elsewhere
+			return conclude(first, o)
 		}
 	}
-	return response, err
 }
 
-func resultOf(r *http.Request, response *http.Response, err error) backend.Result {
+// outcome is how one sending of a request has ended.
+type outcome struct {
+	response *http.Response
+	err      error
+	result   backend.Result
+	// rejected is set if lb_retry_match matches the response.
+	rejected bool
+}
+
+// send names the result once, for all rings that have had a part in the try.
+func (p *proxy) send(first, last *exchange, r *http.Request) (o outcome) {
+	began := time.Now()
+	o.response, o.err = p.inner.RoundTrip(last.withBody(r))
 	switch {
-	case err == nil && response.StatusCode >= http.StatusInternalServerError:
+	case o.err == nil:
+		o.rejected = p.matched && p.rejects(r, o.response, time.Since(began))
+		o.result = resultOf(o.response.StatusCode, o.rejected)
+	case r.Context().Err() != nil || last.body.Broken():
+		o.result = backend.ClientsFault
+	case errors.As(o.err, new(reverseproxy.DialError)):
+		o.result = backend.Refused
+	default:
+		o.result = backend.Cut
+	}
+	for e := range first.rings {
+		e.Report(o.result, began)
+	}
+	return o
+}
+
+func resultOf(status int, rejected bool) backend.Result {
+	switch {
+	case rejected, status >= http.StatusBadGateway && status <= http.StatusGatewayTimeout:
+		return backend.Unserved
+	case status >= http.StatusInternalServerError:
 		return backend.Erred
-	case err == nil:
-		return backend.Answered
-	case r.Context().Err() != nil:
-		return backend.ClientsFault
 	}
-	if _, refused := errors.AsType[reverseproxy.DialError](err); refused {
-		return backend.Refused
+	return backend.Answered
+}
+
+func (p *proxy) optionsAfter(e *exchange, o outcome) route.Options {
+	timeout, isNetwork := errors.AsType[net.Error](o.err)
+	return route.Options{
+		Repeatable:   (e.IsGet || o.result == backend.Refused) && e.body.Whole(),
+		Retry:        p.canRetry(e),
+		CaddyRetries: !p.own,
+		HandBack:     p.LoadBalancing.TryDuration > 0,
+		TimedOut:     isNetwork && timeout.Timeout(),
 	}
-	return backend.Cut
+}
+
+// conclude gives Caddy what the client is to get, or what makes Caddy route the request again.
+func conclude(first *exchange, o outcome) (*http.Response, error) {
+	if o.err == nil && first.setAside != nil {
+		_ = first.setAside.Body.Close()
+		first.setAside = nil
+	}
+	if o.err == nil && !o.rejected && !first.goesElsewhere {
+		if first.body != nil {
+			first.body.Keep(0)
+		}
+		for e := range first.rings {
+			e.Accept(o.response.StatusCode)
+			e.take(o.response)
+		}
+		return o.response, nil
+	}
+	for e := range first.rings {
+		e.Fail()
+	}
+	switch {
+	case o.rejected:
+		return o.response, nil
+	case o.err == nil:
+		first.setAside, first.setAsideNow = o.response, true
+		headOnly := *o.response
+		headOnly.Body = http.NoBody
+		return &headOnly, nil
+	case first.Context.Err() != nil:
+		// Any other error would count as a passive failure.
+		return nil, context.Canceled
+	case first.goesElsewhere:
+		return nil, o.err
+	case first.setAside != nil:
+		return first.setAside, nil
+	}
+	first.giveUpBody()
+	return nil, first.policy.proxy.final(o.err)
 }
 
 // take is called with the response that ends a try. The try lasts until the response's body ends.
@@ -68,6 +149,9 @@ func (e *exchange) take(response *http.Response) {
 	if upgraded || len(e.policy.proxy.HandleResponse) > 0 {
 		context.AfterFunc(e.Context, e.End)
 	}
+	if upgraded && e.policy.proxy.keepsSockets && !e.delegated {
+		context.AfterFunc(e.Context, e.policy.revision.KeepSocket(e.Upstream.String(), e.closeResponse))
+	}
 	if !upgraded {
 		e.Timer().Pause()
 		e.response.ReadCloser, response.Body = response.Body, &e.response
@@ -79,9 +163,10 @@ func (e *exchange) streamCloser() func() {
 	if !e.Stream {
 		return nil
 	}
-	stream := e.response.backends
-	return func() { _ = stream.Close() }
+	return e.closeResponse
 }
+
+func (e *exchange) closeResponse() { _ = e.response.backends.Close() }
 
 // responseBody ends its try when it ends.
 type responseBody struct {

@@ -3,6 +3,7 @@ package consistentring
 import (
 	"context"
 	"fmt"
+	"math"
 	"net"
 	"net/http"
 	"net/url"
@@ -20,6 +21,11 @@ type proxy struct {
 	*reverseproxy.Handler
 	// inner is the transport that the config asks for.
 	inner http.RoundTripper
+	retries
+	// hasSpare is set if a proxy in handle_errors may get the requests that fail here, and sealsBodies if their bodies cannot be restored for it.
+	hasSpare, sealsBodies bool
+	// keepsSockets is set if the ring, and not Caddy, closes sockets after a reload.
+	keepsSockets bool
 }
 
 // wrapTransport lets the policy see how each attempt ends, of which Caddy tells it nothing. A client trace
@@ -39,6 +45,7 @@ func wrapTransport(ctx caddy.Context, parent *reverseproxy.Handler) (*proxy, err
 		parent.Transport = standard
 	}
 	p := &proxy{Handler: parent, inner: parent.Transport}
+	p.matched = len(parent.LoadBalancing.RetryMatchRaw) > 0
 	if transport, isHTTP := p.inner.(*reverseproxy.HTTPTransport); isHTTP {
 		parent.Transport = watchedHTTP{transport, p}
 	} else {
@@ -47,15 +54,25 @@ func wrapTransport(ctx caddy.Context, parent *reverseproxy.Handler) (*proxy, err
 	return p, nil
 }
 
+// keepSockets keeps Caddy from closing the proxy's sockets at a reload, unless the operator has said when.
+func (p *proxy) keepSockets() {
+	if p.StreamCloseDelay == 0 {
+		p.StreamCloseDelay, p.keepsSockets = math.MaxInt64, true
+	}
+}
+
 // dialer returns nil if a plain connection to an upstream would say nothing about the backend.
 func (p *proxy) dialer(upstream string) backend.Dialer {
 	address, err := caddy.ParseNetworkAddress(caddy.NewReplacer().ReplaceAll(upstream, ""))
-	if err != nil || requestPlaceholders([]byte(upstream)) != nil {
+	if err != nil || variesByRequest(upstream) {
 		return nil
 	}
 	dial := new(net.Dialer).DialContext
 	transport, isHTTP := p.inner.(*reverseproxy.HTTPTransport)
+	own, dials := p.inner.(contextDialer)
 	switch {
+	case dials:
+		dial = own.DialContext
 	case !isHTTP && caddy.GetModuleID(p.inner) == "http.reverse_proxy.transport.fastcgi":
 	case !isHTTP, slices.Contains(transport.Versions, "3"), isForwarded(transport, address):
 		return nil
@@ -68,6 +85,11 @@ func (p *proxy) dialer(upstream string) backend.Dialer {
 	return func(ctx context.Context) (net.Conn, error) {
 		return dial(ctx, address.Network, address.JoinHostPort(0))
 	}
+}
+
+// contextDialer is a plugin's transport that says how to reach its backends.
+type contextDialer interface {
+	DialContext(ctx context.Context, network, address string) (net.Conn, error)
 }
 
 // isForwarded reports whether requests reach an address through a forward proxy.

@@ -185,20 +185,59 @@ func TestKeysThatGoWrongAreWarnedOf(t *testing.T) {
 	}
 }
 
-func TestAProxyInHandleErrorsGetsTheBodyWhole(t *testing.T) {
+func TestAProxyInHandleErrorsGetsTheBodyWholeOrNotAtAll(t *testing.T) {
 	t.Parallel()
-	site := strings.Replace(ringOf([]string{rig.FreeAddress()}, "", ""), "header X-Key", "json user", 1) + "handle_errors {\nreverse_proxy " + startPool(t, 1).addresses[0] + "\n}"
+	cutter := &rig.Server{Address: rig.FreeAddress(), Handler: http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		_, _ = io.CopyN(io.Discard, r.Body, 150_000)
+		panic(http.ErrAbortHandler)
+	})}
+	must(t, cutter.Start())
+	t.Cleanup(cutter.Kill)
+	ring := func(upstream, extra string) string {
+		return strings.Replace(ringOf([]string{upstream}, "", extra), "header X-Key", "json user", 1)
+	}
+	dead, spare := rig.FreeAddress(), "handle_errors {\nreverse_proxy "+startPool(t, 1).addresses[0]+"\n}\n"
+	site := spare + route("/dead", ring(dead, "")) + route("/cut", ring(cutter.Address, "")) + route("/buffered", ring(dead, "request_buffers 10kB"))
 	p := startProxy(t, site)
-	p.awaitWarning("if this proxy fails", `add "ring_learn"`)
-	p.reload("ring_learn\n" + site)
-	for _, size := range []int{10, 200_000} {
-		body := fmt.Sprintf(`{"a": %q, "user": "ann", "z": %[1]q}`, strings.Repeat("x", size))
-		wantWhole(t, p.post("/", body), body)
-		wantWhole(t, p.send("/", io.MultiReader(strings.NewReader(body))), body)
+	wantWholeAt := func(path string, mayFail bool) {
+		for _, size := range []int{10, 10_000, 200_000} {
+			text := fmt.Sprintf(`{"a": %q, "user": "ann", "z": %[1]q}`, strings.Repeat("x", size))
+			for _, body := range []io.Reader{strings.NewReader(text), io.MultiReader(strings.NewReader(text))} {
+				request, _ := http.NewRequest(http.MethodPost, "http://"+p.Site+path, body)
+				if reply, _ := rig.Fetch(p.client, request); !mayFail || reply.Header.Get("Seen-Body") != "" {
+					wantWhole(t, reply, text)
+				}
+			}
+		}
 	}
-	if p.status().Warnings != nil || p.status().Requests.Keyless > 0 {
-		t.Errorf("%+v", p.status())
+	wantWholeAt("/dead", false)
+	wantWholeAt("/cut", false)
+	wantWholeAt("/buffered", true)
+
+	p.reload(spare + "invoke app\n}\n&(app) {\n" + ring(dead, ""))
+	wantWholeAt("/", false)
+}
+
+func TestASessionsRequestIsRefusedRatherThanSentAstray(t *testing.T) {
+	t.Parallel()
+	backends := startPool(t, 3)
+	p := startProxy(t, strings.Replace(ringOf(backends.addresses, "", ""), "header X-Key", "responses", 1))
+	followUp := func(size int) string {
+		return fmt.Sprintf(`{"input": %q, "previous_response_id": "resp_1"}`, strings.Repeat("x", size))
 	}
+	home := strings.TrimPrefix(p.send("/v1/responses", strings.NewReader("{}"), "X-Say", `{"id": "resp_1"}`).Body, `{"id": "resp_1"}`)
+	for range 3 {
+		if served := p.post("/v1/responses", followUp(9<<20)).Body; served != home {
+			t.Errorf("a follow-up with an image went to %s, not %s", served, home)
+		}
+	}
+	p.reload(strings.Replace(ringOf(backends.addresses, "max_body 10kB", ""), "header X-Key", "responses", 1))
+	request, _ := http.NewRequest(http.MethodPost, "http://"+p.Site+"/v1/responses", strings.NewReader(followUp(20_000)))
+	reply, err := rig.Fetch(p.client, request)
+	if must(t, err); reply.Status != http.StatusRequestEntityTooLarge || !strings.Contains(reply.Body, "max_body") {
+		t.Errorf("%+v", reply)
+	}
+	p.awaitWarning("request bodies have no key within max_body")
 }
 
 // beginBody sends the start of a chunked body, and then nothing.

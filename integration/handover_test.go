@@ -173,7 +173,7 @@ func TestARingAsARingsFallbackSeesNoChangeInARetry(t *testing.T) {
 	p.where("/", "X-Inner", before.keyOf(backends.addresses[0]))
 	p.awaitLog(reassigned, "retry")
 	for _, status := range p.statuses() {
-		if len(status.Members) != 4 || len(p.logged(left, joined)) > 0 {
+		if len(status.Members) != 4 || slices.ContainsFunc(status.Transitions, func(t report.Transition) bool { return t.Reason != "unhealthy" }) {
 			t.Errorf("%s has %d members, and the log %+v", status.Name, len(status.Members), p.logged(left, joined))
 		}
 	}
@@ -218,9 +218,11 @@ func TestARetryDuringADNSOutageKeepsThePoolForItsGracePeriod(t *testing.T) {
 		wantOnlyMoved(t, before, p.place(45), backends.addresses[0])
 		p.awaitWarning("the dynamic source gives no members")
 		names.down.Store(false)
-		names.set("app.test", backends.addresses[1:]...)
-		p.where("/", "X-Key", before.keyOf(backends.addresses[0]))
-		p.awaitMembers(backends.addresses[1:]...)
+		// Only another retry makes Caddy ask again before the grace period is over.
+		names.set("app.test", backends.addresses[2:]...)
+		backends.backends[1].Kill()
+		p.where("/", "X-Key", before.keyOf(backends.addresses[1]))
+		p.awaitMembers(backends.addresses[2:]...)
 	}
 }
 

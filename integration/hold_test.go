@@ -17,7 +17,7 @@ import (
 var sessionSources = []string{"cookie connect.sid", "browser"}
 
 func sessionRing(source string, upstreams []string, pinOptions, extra string) string {
-	return fmt.Sprintf("ring_learn\nreverse_proxy %s {\nlb_policy consistent_ring %s {\npin 1h {\n%s\n}\n}\nlb_retries 1\n%s\n}", strings.Join(upstreams, " "), source, pinOptions, extra)
+	return fmt.Sprintf("reverse_proxy %s {\nlb_policy consistent_ring %s {\npin 1h {\n%s\n}\n}\n%s\n}", strings.Join(upstreams, " "), source, pinOptions, extra)
 }
 
 // shop is a site whose first backend is about to stumble.
@@ -82,7 +82,7 @@ func TestHoldRidesOutARestartACutAndAFailedCheck(t *testing.T) {
 		}))
 
 		s.app.Sick.Store(true)
-		eventually(t, "the check fails", func() bool { return memberOf(s.status(), s.app.Address).State == "unhealthy" })
+		eventually(t, "the check fails", func() bool { return memberOf(s.status(), s.app.Address).WaitedFor })
 		s.wantAllServed(s.whileWaiting(func() { s.app.Sick.Store(false) }))
 		s.wantNobodyMoved()
 	})
@@ -90,7 +90,7 @@ func TestHoldRidesOutARestartACutAndAFailedCheck(t *testing.T) {
 
 func TestHoldOverrulesPassiveChecks(t *testing.T) {
 	withShops(t, "hold 1m", "fail_duration 1m", func(t *testing.T, s shop) {
-		s.want(http.StatusOK, s.its[:1], "/cut")
+		s.want(http.StatusBadGateway, s.its[:1], "/abort")
 		if s.wantNobodyMoved(); memberOf(s.status(), s.app.Address).State != "unhealthy" {
 			t.Errorf("%+v", s.status().Members)
 		}
@@ -98,7 +98,7 @@ func TestHoldOverrulesPassiveChecks(t *testing.T) {
 }
 
 func TestWithoutHoldPinsStayIfNoMemberAnswers(t *testing.T) {
-	withShops(t, "hold off", "", func(t *testing.T, s shop) {
+	withShops(t, "hold off", "lb_retries 1", func(t *testing.T, s shop) {
 		s.want(http.StatusBadGateway, s.its, "/abort")
 		for _, app := range s.apps.all {
 			app.Kill()
@@ -111,7 +111,6 @@ func TestWithoutHoldPinsStayIfNoMemberAnswers(t *testing.T) {
 
 		s.want(http.StatusUnauthorized, s.its[:1], "/cut")
 		s.entrance.wantLoggedIn(s.its[1:])
-		s.awaitWarning("pins have left an upstream that was back", "hold 10s")
 	})
 }
 
@@ -139,7 +138,7 @@ func TestUsersOfABackendThatIsGoneMoveAfterHoldAndNoRequestFails(t *testing.T) {
 	}{
 		"dead":   {"", func(s shop) { s.app.Kill() }},
 		"closes": {"", func(s shop) { s.app.Kill(); closeEveryConnection(s.t, s.app.Address) }},
-		"hangs": {activeChecks + "health_timeout 1s", func(s shop) {
+		"hangs": {activeChecks + "health_timeout 500ms", func(s shop) {
 			s.app.Hung.Store(true)
 			s.awaitLog(left, "unhealthy")
 		}},
@@ -195,7 +194,7 @@ func TestAWaitOutlastsAReloadAndEndsWithItsClientOrCaddy(t *testing.T) {
 		_, _ = rig.Fetch(p.client, request)
 	})
 	eventually(t, "the crowd waits", func() bool { return memberOf(p.status(), s.app.Address).Waiting == crowd })
-	if probes := strings.Count(p.ask(http.MethodGet, "/debug/pprof/goroutine?debug=2", "", "").Body, "startProbing.func1()"); probes != 1 {
+	if probes := strings.Count(p.ask(http.MethodGet, "/debug/pprof/goroutine?debug=2", "", "").Body, ".keepProbing("); probes < 1 || probes > len(apps.all) {
 		t.Errorf("%d probes", probes)
 	}
 	hangUp()
@@ -257,7 +256,7 @@ func TestARoomIsNeverInTwoPlaces(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 3)
 	a := backends.addresses
-	p := startProxy(t, ringOf(a, "pin {\nlinger 1h\n}", "stream_close_delay 1h"))
+	p := startProxy(t, ringOf(a, "pin {\nlinger 1h\n}", ""))
 	rooms := p.place(30)
 	for i := range rooms {
 		p.socket(keyName(i))
@@ -265,12 +264,12 @@ func TestARoomIsNeverInTwoPlaces(t *testing.T) {
 		must(t, err)
 		t.Cleanup(events.Close)
 	}
-	p.reload(ringOf(a[1:], "pin {\nlinger 1h\n}", "stream_close_delay 1h"))
+	p.reload(ringOf(a[1:], "pin {\nlinger 1h\n}", ""))
 	if wantSame(t, rooms, p.place(30)); p.status().Lingering[0].InFlight != 2*rooms.counts()[a[0]] {
 		t.Errorf("a lingering member has %+v", p.status().Lingering)
 	}
 
-	p.reload(ringOf(a, "pin", "stream_close_delay 1h\n"+activeChecks))
+	p.reload(ringOf(a, "pin {\nhold off\n}", activeChecks))
 	backends.backends[1].sick.Store(true)
 	p.awaitLog(left, "unhealthy")
 	p.place(30)
@@ -303,12 +302,4 @@ func TestPlaceFewestFillsANewBackendFirst(t *testing.T) {
 		}
 		p.wantLoggedIn(before)
 	}
-}
-
-func TestHoldWithoutRetriesIsWarnedOf(t *testing.T) {
-	t.Parallel()
-	apps := startSessionApps(t, 1)
-	p := startProxy(t, strings.Replace(sessionRing("browser", apps.addresses, "", ""), "lb_retries 1", "", 1))
-	p.entrance().want(http.StatusBadGateway, p.logIn(1), "/cut")
-	p.awaitWarning("a request has failed that hold could have saved", "lb_retries 1")
 }

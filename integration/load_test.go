@@ -77,7 +77,7 @@ func TestAWebSocketOverHTTP2IsAStream(t *testing.T) {
 func TestARestartedMemberGetsOnlyItsOwnKeys(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 3)
-	p := startProxy(t, ringOf(backends.addresses, "", "lb_retries 1"))
+	p := startProxy(t, ringOf(backends.addresses, "", ""))
 	before := p.place(1000)
 	// The sockets end up where they would after they have reconnected.
 	backends.backends[0].Kill()
@@ -85,6 +85,7 @@ func TestARestartedMemberGetsOnlyItsOwnKeys(t *testing.T) {
 		p.socket(keyName(i))
 	}
 	must(t, backends.backends[0].Start())
+	p.awaitLog(joined, "recovered")
 	wantSame(t, before, p.place(1000))
 }
 

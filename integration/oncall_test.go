@@ -23,7 +23,7 @@ func TestEveryLogoutIsInTheLogAndInLookupWithItsCause(t *testing.T) {
 		pinOptions, extra string
 		happen            func(s shop, without string)
 	}{
-		"failed_attempt": {"hold off", "", func(s shop, _ string) { s.app.Kill() }},
+		"failed_attempt": {"hold off", "lb_retries 1", func(shop, string) {}},
 		"refused":        {"hold 300ms", "", func(s shop, _ string) { s.app.Kill() }},
 		"left_pool":      {"", "", func(s shop, without string) { s.reload(without) }},
 		"drain_now":      {"", "", func(s shop, _ string) { s.ring("drain", s.app.Address, "--now", "--wait") }},
@@ -31,7 +31,7 @@ func TestEveryLogoutIsInTheLogAndInLookupWithItsCause(t *testing.T) {
 			s.app.Sick.Store(true)
 			s.awaitLog(left, "unhealthy")
 		}},
-		"passive_checks": {"hold off", "fail_duration 1m", func(s shop, _ string) {
+		"passive_checks": {"hold off", "fail_duration 1m\nlb_retries 1", func(s shop, _ string) {
 			s.visit(s.logInAt(s.app.Address), "/cut")
 			s.awaitLog(left, "unhealthy")
 		}},
@@ -43,7 +43,7 @@ func TestEveryLogoutIsInTheLogAndInLookupWithItsCause(t *testing.T) {
 					keys = append(keys, cmp.Or(v.Cookies["ring_sessions"], v.Cookies["connect.sid"]))
 				}
 				c.happen(s, sessionRing(source, s.apps.addresses[1:], c.pinOptions, c.extra))
-				s.want(http.StatusUnauthorized, s.its, "/me")
+				s.want(http.StatusUnauthorized, s.its, cmp.Or(when(cause == "failed_attempt", "/cut"), "/me"))
 				for _, key := range keys {
 					found := s.lookup(key)
 					if e := found.Earlier; e == nil || e.Cause != cause || e.Time.Before(start.Truncate(time.Second)) {
@@ -99,7 +99,7 @@ func TestAPlaceholderSaysWhatBecameOfThePin(t *testing.T) {
 	placed := p.place(60)
 	p.wantPin("", "X-Key", "ann")
 
-	p.reload(ringOf(a, "pin", "lb_retries 1\n"+showPin))
+	p.reload(ringOf(a, "pin {\nhold 200ms\n}", showPin))
 	p.wantPin("")
 	p.wantPin("made", "X-Key", placed.keyOf(a[0]))
 	p.wantPin("kept", "X-Key", placed.keyOf(a[0]))
@@ -122,7 +122,7 @@ func TestAPlaceholderSaysWhatBecameOfThePin(t *testing.T) {
 
 func TestAPinIsUnconfirmedUntilTheStoreHasAnswered(t *testing.T) {
 	s := newStore(t)
-	p := s.caddy(ringOf(startPool(t, 3).addresses, "pin 1h", showPin))
+	p := s.caddy(ringOf(startPool(t, 3).addresses, "pin 1h {\nhold off\n}", showPin))
 	p.wantPin("unconfirmed", "X-Key", "ann")
 	p.wantPin("unconfirmed", "X-Key", "ann")
 	s.start()
@@ -131,9 +131,7 @@ func TestAPinIsUnconfirmedUntilTheStoreHasAnswered(t *testing.T) {
 	p.wantPin("made", "X-Key", "bob")
 }
 
-const crowded = "an upstream has over twice its share of pins: "
-
-func TestPinsOnABackupOrCrowdedOnOneMemberAreWarnedOf(t *testing.T) {
+func TestPinsOnABackupAreWarnedOf(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 4)
 	a := backends.addresses
@@ -148,10 +146,6 @@ func TestPinsOnABackupOrCrowdedOnOneMemberAreWarnedOf(t *testing.T) {
 	fleet{p}.await("the remedy has worked", func(status report.Status) bool {
 		return !strings.Contains(fmt.Sprint(status.Warnings), "backup")
 	})
-
-	p.reload(ringOf(a, "pin", ""))
-	p.awaitWarning(crowded+a[0], "place fewest")
-	p.reload(ringOf(a, "pin {\nplace fewest\n}", ""))
-	p.place(130)
-	fleet{p}.await("the remedy has worked", func(status report.Status) bool { return !strings.Contains(fmt.Sprint(status.Warnings), "twice") })
 }
+
+const crowded = "an upstream has over twice its share of pins: "

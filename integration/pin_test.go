@@ -76,14 +76,14 @@ func TestAPinMovesOnceAndIsSeenEverywhere(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 4)
 	a := backends.addresses
-	p := startProxy(t, ringOf(a, "pin 1h", "lb_retries 1"))
+	p := startProxy(t, ringOf(a, "pin 1h {\nhold 200ms\n}", ""))
 	before := p.place(100)
 	backends.backends[0].Kill()
 	moved := p.place(100)
 	wantOnlyMoved(t, before, moved, a[0])
 	must(t, backends.backends[0].Start())
 	wantSame(t, moved, p.place(100))
-	if e := p.awaitLog(reassigned, "retry"); !e.PinMoved || e.From != a[0] {
+	if e := p.awaitLog(reassigned, "unhealthy"); !e.PinMoved || e.From != a[0] {
 		t.Errorf("logged %+v", e)
 	}
 

@@ -40,3 +40,20 @@ groups:
         for: 5m
         annotations:
           summary: Backend {{ $labels.upstream }} of ring {{ $labels.ring }} stays unhealthy. Repair it, or remove it.
+
+      # An error that all backends share is the app's or a client's, and no reason to look at one of them.
+      - alert: RingMemberErring
+        expr: |
+          (sum by (job, ring, upstream) (rate(caddy_consistent_ring_member_errors_total{kind!="refused"}[5m]))
+            / sum by (job, ring, upstream) (rate(caddy_consistent_ring_member_requests_total[5m])) > 0.25)
+          and on (job, ring) min by (job, ring) (
+            sum by (job, ring, upstream) (rate(caddy_consistent_ring_member_errors_total[5m]))
+              / sum by (job, ring, upstream) (rate(caddy_consistent_ring_member_requests_total[5m]) > 0)) < 0.1
+        for: 5m
+        annotations:
+          summary: Backend {{ $labels.upstream }} of ring {{ $labels.ring }} fails over a quarter of its requests while another answers.
+
+      - alert: RingStoreEvicts
+        expr: sum by (job, ring) (increase(caddy_consistent_ring_store_evicted_keys_total[10m])) > 0
+        annotations:
+          summary: The store of ring {{ $labels.ring }} evicts keys. Set its maxmemory-policy to noeviction, or give it more memory.

@@ -129,3 +129,39 @@ tests:
             exp_annotations:
               summary: Backend c:1 of ring r stays unhealthy. Repair it, or remove it.
       - {eval_time: 14m, alertname: RingMemberUnhealthy, exp_alerts: []}
+
+  - name: one backend errs, beside a ring in which all do, and a store that evicts
+    interval: 1m
+    input_series:
+      - series: caddy_consistent_ring_member_requests_total{job="shop", ring="r", upstream="a:1"}
+        values: 0+60x30
+      - series: caddy_consistent_ring_member_errors_total{job="shop", ring="r", upstream="a:1", kind="erred"}
+        values: 0+50x30
+      - series: caddy_consistent_ring_member_requests_total{job="shop", ring="r", upstream="b:1"}
+        values: 0+600x30
+      - series: caddy_consistent_ring_member_errors_total{job="shop", ring="r", upstream="b:1", kind="erred"}
+        values: 0+1x30
+      - series: caddy_consistent_ring_member_requests_total{job="shop", ring="all", upstream="a:1"}
+        values: 0+60x30
+      - series: caddy_consistent_ring_member_errors_total{job="shop", ring="all", upstream="a:1", kind="erred"}
+        values: 0+50x30
+      - series: caddy_consistent_ring_member_requests_total{job="shop", ring="all", upstream="b:1"}
+        values: 0+60x30
+      - series: caddy_consistent_ring_member_errors_total{job="shop", ring="all", upstream="b:1", kind="erred"}
+        values: 0+50x30
+      - series: caddy_consistent_ring_store_evicted_keys_total{job="shop", ring="r", store="redis"}
+        values: 0x15 40x15
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: RingMemberErring
+        exp_alerts:
+          - exp_labels: {job: shop, ring: r, upstream: "a:1"}
+            exp_annotations:
+              summary: Backend a:1 of ring r fails over a quarter of its requests while another answers.
+      - {eval_time: 10m, alertname: RingStoreEvicts, exp_alerts: []}
+      - eval_time: 20m
+        alertname: RingStoreEvicts
+        exp_alerts:
+          - exp_labels: {job: shop, ring: r}
+            exp_annotations:
+              summary: The store of ring r evicts keys. Set its maxmemory-policy to noeviction, or give it more memory.

@@ -2,7 +2,6 @@
 package backend
 
 import (
-	"context"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -45,6 +44,8 @@ const (
 	Cleared
 	// Refusing marks a backend whose port is known to take no connection.
 	Refusing
+	// Erring marks a backend that cuts or errs for many keys.
+	Erring
 	// Suspect marks a backend that was unhealthy before a reload and has not been judged since.
 	Suspect
 	// HeldBack marks a backend that another Caddy of the fleet cannot use yet. It gets no new key.
@@ -69,7 +70,8 @@ type Streams struct {
 type Backend struct {
 	Streams *Streams
 	// Pins is the count that "place fewest" goes by.
-	Pins atomic.Int64
+	Pins   atomic.Int64
+	Counts Counts
 	Record
 
 	flags     atomic.Uint32
@@ -82,7 +84,10 @@ type Backend struct {
 	mu      sync.Mutex
 	verdict verdict
 	outage  outage
+	errors  errorLog
 	prober  prober
+	// nextTrial is when a request may next go to it although it is avoided.
+	nextTrial time.Time
 	// changed is closed when waiting requests should look again. It is nil while none waits.
 	changed chan struct{}
 }
@@ -180,19 +185,8 @@ func (b *Backend) Update(slowStart time.Duration, now time.Time) {
 	}
 }
 
-// Await blocks until a time, or until the request ends or one of the channels is closed. b may be nil.
-func (b *Backend) Await(ctx context.Context, until time.Time, changed, replaced <-chan struct{}) {
-	if b != nil {
-		b.waiting.Add(1)
-		defer b.waiting.Add(-1)
-	}
-	select {
-	case <-time.After(time.Until(until)):
-	case <-changed:
-	case <-replaced:
-	case <-ctx.Done():
-	}
-}
+// CountWaiting adds to the requests that wait for the backend.
+func (b *Backend) CountWaiting(change int) { b.waiting.Add(int32(change)) }
 
 // Waiting counts the requests that wait for the backend.
 func (b *Backend) Waiting() int { return int(b.waiting.Load()) }

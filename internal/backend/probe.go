@@ -3,16 +3,19 @@ package backend
 import (
 	"context"
 	"errors"
-	"io"
 	"net"
 	"os"
 	"time"
 )
 
 const (
-	// While requests may wait for a backend it is probed every probeInterval, and after that every slowProbeInterval.
+	// In an outage a backend is probed every probeInterval. After busyProbing that is slowProbeInterval, unless requests wait for it.
 	probeInterval, slowProbeInterval = 100 * time.Millisecond, time.Second
-	probeTimeout                     = time.Second
+	busyProbing                      = 10 * time.Second
+	// leastPause bounds the probes that requests can ask for.
+	leastPause = 20 * time.Millisecond
+	// ProbeLimit is the longest that a probe takes, and Caddy's default dial_timeout.
+	ProbeLimit = 3 * time.Second
 	// A port proxy, as Docker's, accepts a connection for a backend that is down, and then closes it within closeTime.
 	closeTime = 50 * time.Millisecond
 	// Probes end once no pool has listed the backend, and no request has waited for it, for this long.
@@ -23,70 +26,101 @@ const (
 type Dialer func(context.Context) (net.Conn, error)
 
 func (dial Dialer) accepts() bool {
-	ctx, cancel := context.WithTimeout(context.Background(), probeTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), ProbeLimit)
 	defer cancel()
 	conn, err := dial(ctx)
 	if err != nil {
 		return false
 	}
-	defer func() { _ = conn.Close() }()
-	_ = conn.SetReadDeadline(time.Now().Add(closeTime))
-	_, err = io.ReadFull(conn, make([]byte, 1))
+	// With read_timeout, Caddy's connections set a deadline of their own at every Read. So a timer ends the wait.
+	closer := time.AfterFunc(closeTime, func() { _ = conn.Close() })
+	_, err = conn.Read(make([]byte, 1))
+	if !closer.Stop() {
+		return true
+	}
+	_ = conn.Close()
 	return err == nil || errors.Is(err, os.ErrDeadlineExceeded)
 }
 
 // prober is the one probe that all requests for a backend share. The backend's mutex guards it.
 type prober struct {
-	probing bool
-	dial    Dialer
-	// probedAt is when the last finished probe began. neededUntil is when a pool last had the backend, or the latest wait for it ends.
-	probedAt, neededUntil time.Time
+	dial Dialer
+	// wanted holds a wish for a probe that has yet to begin. It is nil while no goroutine probes.
+	wanted chan struct{}
+	// probedAt is when the last finished probe began, and neededAt when the backend was last listed or asked about.
+	probedAt, neededAt time.Time
 }
 
-func (p *prober) needUntil(t time.Time) {
-	if t.After(p.neededUntil) {
-		p.neededUntil = t
-	}
+// Probe has a probe begin soon. dial is nil if the backend cannot be probed.
+func (b *Backend) Probe(dial Dialer) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.probeSoon(dial)
 }
 
-func (b *Backend) startProbing(dial Dialer, hold time.Duration, now time.Time) {
-	b.prober.needUntil(now)
-	b.prober.dial = dial
-	if b.prober.probing {
+// ProbeIsDue reports whether a backend that vouches for the others' trouble should be probed again.
+func (b *Backend) ProbeIsDue(now time.Time) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.prober.wanted == nil && now.Sub(b.prober.probedAt) >= slowProbeInterval
+}
+
+func (b *Backend) probeSoon(dial Dialer) {
+	p := &b.prober
+	if dial == nil {
 		return
 	}
-	b.prober.probing = true
-	go func() {
-		for pause, again := time.Duration(0), true; again; pause, again = b.probe(hold) {
-			time.Sleep(pause)
-		}
-	}()
+	p.dial, p.neededAt = dial, time.Now()
+	if p.wanted == nil {
+		p.wanted = make(chan struct{}, 1)
+		go b.keepProbing(p.wanted)
+		return
+	}
+	select {
+	case p.wanted <- struct{}{}:
+	default:
+	}
 }
 
-func (b *Backend) probe(hold time.Duration) (pause time.Duration, again bool) {
+func (b *Backend) keepProbing(wanted <-chan struct{}) {
+	for {
+		pause, again := b.probe()
+		if !again {
+			return
+		}
+		time.Sleep(leastPause)
+		select {
+		case <-time.After(pause - leastPause):
+		case <-wanted:
+		}
+	}
+}
+
+func (b *Backend) probe() (pause time.Duration, again bool) {
+	p, o := &b.prober, &b.outage
 	b.mu.Lock()
-	dial, start := b.prober.dial, time.Now()
+	dial, began := p.dial, time.Now()
 	b.mu.Unlock()
 	accepts := dial.accepts()
 
 	b.mu.Lock()
 	defer b.unlock()
-	o := &b.outage
-	refusing, forgotten := !o.refusingSince.IsZero(), time.Since(b.prober.neededUntil) > unneededLimit
-	b.prober.probedAt = start
-	switch {
-	case accepts || forgotten:
-		if refusing {
-			// The attempts that failed belong to the outage that has now ended.
-			o.failures, o.refusingSince = 0, time.Time{}
-		}
-		b.wakeWaiters()
-		b.prober.probing = !forgotten && o.lastFailure.After(start)
-		return 0, b.prober.probing
-	case !refusing:
-		o.refusingSince = start
-	case time.Since(o.refusingSince) > hold:
-		return slowProbeInterval, true
+	p.probedAt = began
+	if accepts {
+		b.foundOpen(began)
+	} else {
+		b.refused(began)
 	}
-	return probeInterval, true
+	b.wakeWaiters()
+	if time.Since(p.neededAt) > unneededLimit && b.Waiting() == 0 {
+		b.endOutage(time.Now())
+	}
+	switch {
+	case o.since.IsZero() && len(p.wanted) == 0:
+		p.wanted = nil
+		return 0, false
+	case accepts || b.Waiting() > 0 || time.Since(o.since) < busyProbing:
+		return probeInterval, true
+	}
+	return slowProbeInterval, true
 }

@@ -6,9 +6,15 @@ import "time"
 type Checks struct {
 	// Window is how long a new config's active checks may need to judge a backend. It is 0 without active checks.
 	Window time.Duration
+	// Relapse is how long they need to find it unhealthy again, if each of them fails at once.
+	Relapse time.Duration
+	// OneCheck is the longest that a single failed check keeps a backend unhealthy.
+	OneCheck time.Duration
 	// FailDuration is how long passive checks remember a failure, and MaxFails how many make a verdict. Both are 0 without them.
 	FailDuration time.Duration
 	MaxFails     int
+	// Tripped reports whether a circuit breaker is open. It may be nil.
+	Tripped func() bool
 }
 
 // Finding is what Caddy says about a backend at one moment.
@@ -18,6 +24,7 @@ type Finding uint8
 const (
 	Healthy Finding = iota
 	FailsActiveChecks
+	// FailsPassiveChecks stands for any verdict that clients can cause, so also for a circuit breaker's.
 	FailsPassiveChecks
 )
 
@@ -28,7 +35,7 @@ func (c *Checks) Poll(u Upstream) Finding {
 	switch {
 	case u.Healthy():
 		return Healthy
-	case c.MaxFails > 0 && max(fails, u.Fails()) >= c.MaxFails:
+	case c.Window == 0, c.MaxFails > 0 && max(fails, u.Fails()) >= c.MaxFails, c.Tripped != nil && c.Tripped():
 		return FailsPassiveChecks
 	}
 	return FailsActiveChecks
@@ -40,40 +47,53 @@ const maxRenewal = time.Minute
 
 // verdict is what Caddy's checks have found. Caddy forgets that at a reload, and this does not.
 type verdict struct {
-	// finding is the latest that was against the backend. It has held from since, and was last seen at seen.
-	finding     Finding
-	since, seen time.Time
+	// finding is the last that was against the backend, and seen when Caddy last had it.
+	finding Finding
+	seen    time.Time
 	// suspectUntil is when a new config's checks will have judged the backend.
 	suspectUntil time.Time
+	// failingSince is zero unless it fails active checks. confirmed is set once more than one of them has failed.
+	failingSince, recoveredAt time.Time
+	confirmed                 bool
 }
 
-func (v *verdict) note(f Finding, now time.Time) {
-	if v.finding == Healthy || v.finding == FailsPassiveChecks && f == FailsActiveChecks {
-		v.finding, v.since = f, now
-	}
-	v.seen = now
-}
+func (v *verdict) isAgainst() bool { return v.finding != Healthy }
 
-// Observe takes in a finding of the running config. It reports whether the backend is back from failing active checks.
-func (b *Backend) Observe(f Finding, now time.Time) (recovered bool) {
+// Observe takes in a finding of the running config, and lets lapse what is out of date. The watcher calls it in every round.
+func (b *Backend) Observe(f Finding, checks *Checks, now time.Time) {
 	if f == Healthy && !b.Troubled() {
-		return false
+		return
 	}
 	b.mu.Lock()
 	defer b.unlock()
-	b.prober.needUntil(now)
-	if f == FailsActiveChecks || now.After(b.verdict.suspectUntil) {
+	b.prober.neededAt = now
+	b.errors.lapse(now)
+	if now.Sub(b.outage.refusedAt) > outageLife {
+		b.endOutage(now)
+	}
+
+	v := &b.verdict
+	if f == FailsActiveChecks || now.After(v.suspectUntil) {
 		b.Set(Suspect, false)
 	}
+	// A new config takes every backend for healthy. If its first checks do not say otherwise, the backend has recovered.
+	mayRelapse := f == Healthy && b.Has(Suspect) && now.Sub(v.seen) <= checks.Relapse
+	v.confirmed = false
 	switch {
-	case f != Healthy:
-		b.verdict.note(f, now)
-	case !b.Has(Suspect) && b.verdict.finding != Healthy:
-		recovered = b.verdict.finding == FailsActiveChecks
-		b.verdict = verdict{}
+	case f == FailsActiveChecks:
+		if v.failingSince.IsZero() {
+			v.failingSince = now
+		}
+		v.confirmed = now.Sub(v.failingSince) >= checks.OneCheck
+	case !mayRelapse && !v.failingSince.IsZero():
+		v.failingSince, v.recoveredAt = time.Time{}, now
 		b.wakeWaiters()
 	}
-	return recovered
+	if f != Healthy {
+		v.finding, v.seen = f, now
+	} else if !b.Has(Suspect) {
+		v.finding = Healthy
+	}
 }
 
 // Reload keeps a backend that is unhealthy now off the ring until the next config's checks can have judged it.
@@ -83,17 +103,18 @@ func (b *Backend) Reload(f Finding, next *Checks, now time.Time) {
 	}
 	b.mu.Lock()
 	defer b.unlock()
+	v := &b.verdict
 	if f != Healthy {
-		b.verdict.note(f, now)
+		v.finding, v.seen = f, now
 	}
-	age := now.Sub(b.verdict.seen)
+	age := now.Sub(v.seen)
 	var left time.Duration
 	if next.Window > 0 {
 		left = next.Window + min(0, maxRenewal-age)
 	}
-	if b.verdict.finding == FailsPassiveChecks {
+	if v.finding == FailsPassiveChecks {
 		left = max(left, next.FailDuration-age)
 	}
-	b.verdict.suspectUntil = now.Add(left)
+	v.suspectUntil, v.confirmed = now.Add(left), false
 	b.Set(Suspect, left > 0)
 }

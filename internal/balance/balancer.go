@@ -50,11 +50,13 @@ type Request struct {
 	Upstreams []backend.Upstream
 	// Tried holds the dial addresses that have failed this request, and Excluded those that a ring rules out for its fallback.
 	Tried, Excluded []string
-	// Leaving is a backend that the key's pin has given up on, although Caddy may hold it healthy.
-	Leaving *backend.Backend
-	Key     ring.Key
+	// Trial is a backend that may be chosen although it refuses connections or errs.
+	Trial *backend.Backend
+	Key   ring.Key
 	// Stream is set for a request that stays open and does no work, such as a WebSocket.
 	Stream bool
+	// Free is set if the request has no home yet, and so avoids a backend that errs.
+	Free bool
 	// MovesPin is set if the key's pin will follow the request.
 	MovesPin bool
 	// Dice is a random number, for sampling and for ties between replicas.

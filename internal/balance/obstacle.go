@@ -15,6 +15,7 @@ const (
 	Usable Rank = iota
 	Unshared
 	Standby
+	Doubted
 	Suspected
 	LastResort
 	// Barred is for a member that cannot take the request at all.
@@ -28,8 +29,10 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 	switch {
 	case m.Has(backend.Draining):
 		reason, rank = Drained, LastResort
-	case m.Has(backend.Suspect | backend.Refusing), m == r.Leaving:
+	case m.Has(backend.Suspect), m.Has(backend.Refusing) && m != r.Trial:
 		reason, rank = Unhealthy, Suspected
+	case r.Free && m.Has(backend.Erring) && m != r.Trial:
+		reason, rank = Unhealthy, Doubted
 	case b.Backup[member]:
 		reason, rank = Backup, Standby
 	case m.Has(backend.HeldBack), r.MovesPin && m.Has(backend.NotInFleet):
@@ -48,7 +51,7 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 	default:
 		return reason, rank
 	}
-	if rank < Suspected {
+	if rank < Doubted {
 		reason = barrier
 	}
 	return reason, Barred

@@ -1,222 +1,211 @@
-// Package body reads a request's body ahead of the backend, within one limit of memory for the whole process.
+// Package body reads a request's body ahead of the backend and sends it again, within one limit of memory for the whole process.
 package body
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
 	"net/http"
 	"sort"
-	"strings"
 	"sync"
 )
 
 // A body is held in chunks that double in size, so that a client takes little more memory than it has sent.
 const firstChunk, largestChunk = 4 << 10, 64 << 10
 
-// scannerCost covers the scanner, its stack and the records of one body.
-const scannerCost = 4 << 10
-
-var (
-	errTooLong = errors.New("the key lies past max_body")
-	// ErrNoMemory is why a body goes unread while others fill Memory.
-	ErrNoMemory = errors.New("the memory for bodies is used up")
-)
+// ErrSpent is what a backend reads in place of a body whose start has gone to another.
+var ErrSpent = errors.New("a part of the request's body was already sent elsewhere")
 
 type chunk struct {
 	offset int
 	bytes  []byte
 }
 
-// Body takes the place of a request's body. It gives the backend what was read ahead, and then the rest.
+// Body takes the place of a request's body. It gives each try what was read ahead, and then the rest.
 type Body struct {
 	source io.ReadCloser
+	ctx    context.Context
+	// reading is held while the client is waited for, which mu never is.
+	reading sync.Mutex
 
-	// mu is never held while the client is waited for.
 	mu     sync.Mutex
 	chunks []chunk
+	// size counts all that was read from the client.
 	size   int
 	memory account
 	// end is what the source returned last, if that was an error.
 	end error
-	// unread is the limit that kept the body from being searched.
-	unread error
-	// sending is set once the backend has begun to read, and sent is how far it is into the first chunk.
-	sending bool
-	sent    int
+	// spent is set once a part of the body has gone and cannot be sent again.
+	spent bool
+	// keepUpTo is how much of what is sent stays for another try.
+	keepUpTo int
+	reader   *reader
+	search   search
+	// overflow is nil until the body is read during a wait.
+	overflow chan struct{}
 }
 
-// ReadAhead returns the request's body if a source has read from it, or nil.
-// unread is ErrNoMemory or jsonscan.ErrTooDeep if one of those limits ended the search.
-func ReadAhead(r *http.Request) (body io.ReadCloser, unread error) {
-	b, held := r.Body.(*Body)
-	if !held {
-		return nil, nil
-	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b, b.unread
-}
-
-// Window is the start of a body, which can be read again and again without taking anything from the backend.
-type Window struct {
-	*Body
-	limit int
-}
-
-// Peek puts a Body in the request, unless it has one.
-func Peek(r *http.Request, limit int) Window {
-	b, held := r.Body.(*Body)
-	if !held {
-		b = &Body{source: r.Body}
-		r.Body = b
-		b.Reserve(scannerCost)
-		context.AfterFunc(r.Context(), b.release)
-	}
-	return Window{b, limit}
-}
-
-// At implements jsonscan.Source.
-func (w Window) At(offset int) ([]byte, error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for !w.sending {
-		switch {
-		case offset < w.size && offset >= w.limit:
-			return nil, errTooLong
-		case offset < w.size:
-			c := w.chunks[sort.Search(len(w.chunks), func(i int) bool { return w.chunks[i].offset > offset })-1]
-			return c.bytes[offset-c.offset : min(len(c.bytes), w.limit-c.offset)], nil
-		case w.end != nil:
-			return nil, w.end
-		case errors.Is(w.unread, ErrNoMemory):
-			return nil, ErrNoMemory
-		}
-		w.readAhead()
-	}
-	return nil, http.ErrBodyReadAfterClose
-}
-
-// ReadUntil emits the bytes from an offset up to the first of some marks. It returns that mark, and the offset after it.
-func (w Window) ReadUntil(offset int, marks string, emit func([]byte)) (mark byte, next int, err error) {
-	for {
-		piece, err := w.At(offset)
-		if err != nil {
-			return 0, offset, err
-		}
-		if i := bytes.IndexAny(piece, marks); i >= 0 {
-			emit(piece[:i])
-			return piece[i], offset + i + 1, nil
-		}
-		emit(piece)
-		offset += len(piece)
-	}
-}
-
-// Reserve counts memory that the request will hold until it ends, and reports whether there is room for it.
-func (b *Body) Reserve(size int) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.reserve(size)
-}
-
-func (b *Body) reserve(size int) bool {
-	room := b.memory.take(size)
-	if !room {
-		b.unread = ErrNoMemory
-	}
-	return room
-}
-
-// Collect returns the text that read gives in pieces, or "" if read fails or there is no room.
-// It reads twice, so that the text is paid for before it is made.
-func (b *Body) Collect(read func(emit func([]byte)) (whole bool)) string {
-	size := 0
-	if !read(func(piece []byte) { size += len(piece) }) || !b.Reserve(size) {
-		return ""
-	}
-	var text strings.Builder
-	text.Grow(size)
-	if !read(func(piece []byte) { text.Write(piece) }) {
-		return ""
-	}
-	return text.String()
-}
-
-// readAhead reads from the client once. The caller holds mu.
-func (b *Body) readAhead() {
-	last := len(b.chunks) - 1
-	if last < 0 || len(b.chunks[last].bytes) == cap(b.chunks[last].bytes) {
-		size := min(max(b.size, firstChunk), largestChunk)
-		if !b.reserve(size) {
-			return
-		}
-		b.chunks, last = append(b.chunks, chunk{b.size, make([]byte, 0, size)}), last+1
-	}
-	filled := b.chunks[last].bytes
-	b.mu.Unlock()
-	n, err := b.source.Read(filled[len(filled):cap(filled)])
-	b.mu.Lock()
-	if !b.sending {
-		b.chunks[last].bytes, b.size, b.end = filled[:len(filled)+n], b.size+n, err
-	}
-}
-
-func (b *Body) Read(p []byte) (int, error) {
-	b.mu.Lock()
-	b.sending = true
-	if len(b.chunks) > 0 {
-		defer b.mu.Unlock()
-		n := copy(p, b.chunks[0].bytes[b.sent:])
-		if b.sent += n; b.sent == len(b.chunks[0].bytes) {
-			b.freeFirst()
-		}
-		return n, nil
-	}
-	end := b.end
-	b.mu.Unlock()
-	if end != nil {
-		return 0, end
-	}
-	return b.source.Read(p)
-}
-
-func (b *Body) freeFirst() {
-	b.memory.giveBack(cap(b.chunks[0].bytes))
-	b.chunks[0] = chunk{}
-	b.chunks, b.sent = b.chunks[1:], 0
-}
-
-// Close leaves a body that no backend has touched open for a retry, as Caddy does.
-func (b *Body) Close() error {
-	b.mu.Lock()
-	if !b.sending {
-		b.mu.Unlock()
+// Of puts a Body in a request, unless it has one. It returns nil for a request without a body.
+func Of(r *http.Request) *Body {
+	if r.Body == nil || r.Body == http.NoBody {
 		return nil
 	}
-	b.discard()
-	b.mu.Unlock()
-	return b.source.Close()
+	return of(r)
 }
 
-// discard makes every later read fail, so that no backend can take a part of the body for the whole. The caller holds mu.
-func (b *Body) discard() {
-	for b.sending, b.end = true, http.ErrBodyReadAfterClose; len(b.chunks) > 0; {
-		b.freeFirst()
+func of(r *http.Request) *Body {
+	b, held := r.Body.(*Body)
+	if !held {
+		b = &Body{source: r.Body, ctx: r.Context()}
+		r.Body = b
+	}
+	return b
+}
+
+// Keep lets the body be sent again, if it is no longer than limit and there is room for it. Keep(0) ends that.
+func (b *Body) Keep(limit int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.keepUpTo = limit
+	if b.reader != nil {
+		b.freeSent(b.reader.offset)
 	}
 }
 
+// Whole reports whether the body can still be sent from its start. A nil Body can.
+func (b *Body) Whole() bool {
+	if b == nil {
+		return true
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return !b.spent
+}
+
+// Progress says how much has been read from the client, and whether that is all.
+func (b *Body) Progress() (size int, complete bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.size, errors.Is(b.end, io.EOF)
+}
+
+// Broken reports whether reading from the client has failed, as for a bad chunk or a body past request_body's limit.
+func (b *Body) Broken() bool {
+	if b == nil {
+		return false
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.end != nil && !errors.Is(b.end, io.EOF) && !errors.Is(b.end, http.ErrBodyReadAfterClose)
+}
+
+// fill reads from the client into the chunks once, unless more than known has been read meanwhile.
+// It reports whether there was room, with the memory filled no further than ceiling. The caller holds no lock.
+func (b *Body) fill(known int, ceiling int64) (room bool) {
+	b.reading.Lock()
+	defer b.reading.Unlock()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.size > known || b.end != nil {
+		return true
+	}
+	var last chunk
+	if len(b.chunks) > 0 {
+		last = b.chunks[len(b.chunks)-1]
+	}
+	if len(last.bytes) == cap(last.bytes) {
+		size := min(max(b.size, firstChunk), largestChunk)
+		if !b.take(size, ceiling) {
+			return false
+		}
+		last = chunk{b.size, make([]byte, 0, size)}
+		b.chunks = append(b.chunks, last)
+	}
+	b.mu.Unlock()
+	n, err := b.source.Read(last.bytes[len(last.bytes):cap(last.bytes)])
+	b.mu.Lock()
+	if !b.memory.closed {
+		b.chunks[len(b.chunks)-1].bytes = last.bytes[:len(last.bytes)+n]
+		b.size, b.end = b.size+n, err
+	}
+	return true
+}
+
+// take counts memory that goes back when the request ends, at the latest. The caller holds mu.
+func (b *Body) take(size int, ceiling int64) bool {
+	if !b.memory.opened {
+		b.memory.opened = true
+		context.AfterFunc(b.ctx, b.release)
+	}
+	return b.memory.take(size, ceiling)
+}
+
+// release makes every later read fail, so that no backend can take a part of the body for the whole.
 func (b *Body) release() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.discard()
+	b.chunks, b.spent, b.end = nil, true, http.ErrBodyReadAfterClose
 	b.memory.close()
 }
 
-// GiveUp records the limit that has ended the search for a key.
-func (b *Body) GiveUp(limit error) {
+// from returns the held bytes from an offset to the end of their chunk, or nil. The caller holds mu.
+func (b *Body) from(offset int) []byte {
+	i := sort.Search(len(b.chunks), func(i int) bool { return b.chunks[i].offset > offset }) - 1
+	if i < 0 || offset-b.chunks[i].offset >= len(b.chunks[i].bytes) {
+		return nil
+	}
+	return b.chunks[i].bytes[offset-b.chunks[i].offset:]
+}
+
+// freeSent lets go of the full chunks before an offset, unless they are to be kept. The caller holds mu.
+func (b *Body) freeSent(offset int) {
+	for offset > b.keepUpTo && len(b.chunks) > 0 {
+		first := b.chunks[0]
+		// The last chunk of a body that goes on may be in the middle of being filled.
+		growing := len(first.bytes) < cap(first.bytes) && b.end == nil
+		if growing || first.offset+len(first.bytes) > offset {
+			return
+		}
+		b.memory.giveBack(cap(first.bytes))
+		b.chunks[0] = chunk{}
+		b.chunks, b.spent = b.chunks[1:], true
+	}
+}
+
+// ReadDuringWait reads the body while its request waits, until a backend begins to. Over HTTP/1.1 a hang-up is noticed
+// only after the body, and over HTTP/2 an unread body stalls its whole connection. The channel is closed if it does not fit.
+func (b *Body) ReadDuringWait() (overflow <-chan struct{}) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.unread = limit
+	if b.overflow != nil {
+		return b.overflow
+	}
+	closed := make(chan struct{})
+	b.overflow = closed
+	go func() {
+		for {
+			b.mu.Lock()
+			size, stop := b.size, b.end != nil || b.overflow != closed
+			b.mu.Unlock()
+			if stop {
+				return
+			}
+			if !b.fill(size, waitingCeiling(size)) {
+				close(closed)
+				return
+			}
+		}
+	}()
+	return closed
+}
+
+// Seal reads the body up to a limit and closes the client's, so that no later handler can take the rest for the whole.
+func (b *Body) Seal(limit int) {
+	for size, _ := b.Progress(); size < limit && b.fill(size, Memory); {
+		before := size
+		if size, _ = b.Progress(); size == before {
+			break
+		}
+	}
+	_ = b.source.Close()
 }

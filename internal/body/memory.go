@@ -19,16 +19,24 @@ func ceiling(held int) int64 {
 	return Memory - 32<<20
 }
 
-// account is one request's part of Memory.
-type account struct {
-	held   int
-	closed bool
+// waitingCeiling is for bytes that are only nice to have in memory. They leave room for the keys of other requests.
+func waitingCeiling(held int) int64 {
+	if held <= 160<<10 {
+		return Memory - 16<<20
+	}
+	return Memory / 2
 }
 
-func (a *account) take(size int) bool {
+// account is one request's part of Memory.
+type account struct {
+	held           int
+	opened, closed bool
+}
+
+func (a *account) take(size int, most int64) bool {
 	for !a.closed {
 		used := memoryUsed.Load()
-		if used+int64(size) > ceiling(a.held+size) {
+		if used+int64(size) > min(ceiling(a.held+size), most) {
 			break
 		}
 		if memoryUsed.CompareAndSwap(used, used+int64(size)) {

@@ -83,7 +83,7 @@ func printSummary(out *terminal, s report.Status) {
 }
 
 func printMembers(out *terminal, members []report.Member, pinned bool) {
-	rows := [][]string{{"UPSTREAM", "IDENTITY", "STATE", "SINCE", "WEIGHT", "SHARE", "IN FLIGHT", "CAP", "STREAMS", "DELAY", "PINS", "NOTE"}}
+	rows := [][]string{{"UPSTREAM", "IDENTITY", "STATE", "SINCE", "WEIGHT", "SHARE", "IN FLIGHT", "CAP", "STREAMS", "DELAY", "ERRORS", "PINS", "NOTE"}}
 	for _, m := range members {
 		loadCap := "-"
 		if m.Cap > 0 {
@@ -91,7 +91,7 @@ func printMembers(out *terminal, members []report.Member, pinned bool) {
 		}
 		rows = append(rows, []string{
 			m.Upstream, report.Alias(m), m.State, report.Clock(m.Since), fmt.Sprint(m.Weight), report.Percent(m.Share), strconv.Itoa(m.InFlight), loadCap,
-			strconv.Itoa(m.Streams), cmp.Or(report.Delay(m), "-"), countIf(pinned, m.AllPins()), report.Remarks(m),
+			strconv.Itoa(m.Streams), cmp.Or(report.Delay(m), "-"), report.ErrorCounts(m), countIf(pinned, m.AllPins()), report.Remarks(m),
 		})
 	}
 	printSection(out, rows)

@@ -77,8 +77,13 @@ type Cluster struct {
 	registry *Registry
 	counters route.Counters
 	signs    [signKinds]atomic.Uint64
-	// moveLog is guarded by the registry's turn.
-	moveLog moveLog
+	sockets  sockets
+
+	// These are guarded by the registry's turn.
+	moveLog                               moveLog
+	awakeUntil, lastRound, socketsChecked time.Time
+	// unsettled is set while a backend is in a state that ends by itself.
+	unsettled bool
 
 	// current is the running config's revision, or the only one that there has been.
 	current atomic.Pointer[Revision]
@@ -186,6 +191,7 @@ func (c *Cluster) commit(r *Revision) {
 		}
 	}
 	c.observe()
+	c.closeOrphanedSockets(time.Now())
 }
 
 // drop forgets a revision whose config has failed.
@@ -211,6 +217,7 @@ func (c *Cluster) drop(r *Revision) {
 // close ends a ring that no config has any more. It can still route the requests that outlive their config.
 func (c *Cluster) close() {
 	c.reportReassignments(c.current.Load(), time.Now(), true)
+	c.sockets.closeIf(func(*socket) bool { return true })
 	c.keepFor(&Revision{})
 }
 

@@ -72,6 +72,7 @@ func (p *process) provision(upstreams ...*fakeUpstream) *Revision {
 		Ring: route.Ring{
 			Rule: balance.DefaultRule(), Checks: backend.Checks{Window: verdict},
 			Exiting: func() bool { return false }, Dialer: func(string) backend.Dialer { return nil },
+			VariesByRequest: func(string) bool { return false },
 		},
 		NoKeyCause: "check the key", OneKeyCause: "check the key", Retired: func() bool { return false }, Logger: p.logger, Emit: func(string, report.Transition) {},
 	}
@@ -137,9 +138,13 @@ func (p *process) status() report.Status {
 	return status
 }
 
+type patientCaller struct{ route.Caller }
+
+func (patientCaller) Waiting() <-chan struct{} { return nil }
+
 func attemptOf(ctx context.Context, key string, tried ...string) *route.Attempt {
 	a := new(route.Attempt)
-	a.Context, a.Key, a.Tried = ctx, ring.NewKey(key), tried
+	a.Caller, a.Context, a.Key, a.Tried = patientCaller{}, ctx, ring.NewKey(key), tried
 	return a
 }
 
@@ -152,7 +157,8 @@ func open(v *View, key string, tried ...string) (string, *route.Attempt) {
 		return "", a
 	}
 	a.Begin(true)
-	a.Finish(backend.Answered, http.StatusOK)
+	a.Report(backend.Answered, time.Now())
+	a.Accept(http.StatusOK)
 	return a.Upstream.String(), a
 }
 

@@ -27,8 +27,8 @@ func (c *Cluster) rememberHealth(next *Revision) {
 }
 
 // round is the watcher's work on one cluster. The caller has the registry's turn, as for all that follows.
-func (c *Cluster) round() {
-	r, now := c.current.Load(), time.Now()
+func (c *Cluster) round(now time.Time) {
+	r := c.current.Load()
 	for _, picker := range c.lockedPickers() {
 		p := picker.pool
 		p.usualDelay = picker.Balancer.Judge(picker.Upstreams(), p.usualDelay)
@@ -51,11 +51,31 @@ func (c *Cluster) round() {
 	c.observe()
 	c.reportReassignments(r, now, false)
 	c.checkWarnings(r, now)
+	if now.Sub(c.socketsChecked) >= socketInterval {
+		c.closeOrphanedSockets(now)
+	}
+}
+
+// A ring falls asleep once it has had no request for awakeTime, and then gets a round only every napTime.
+const awakeTime, napTime = 10 * time.Second, 5 * time.Second
+
+// needsRound spares a process with many idle sites their rounds. Without requests, only active checks and probes change anything quickly.
+func (c *Cluster) needsRound(now time.Time) bool {
+	r := c.current.Load()
+	if c.counters.TakeActivity() || r.Checks.Window > 0 || c.unsettled || r.Exiting() {
+		c.awakeUntil = now.Add(awakeTime)
+	}
+	if now.After(c.awakeUntil) && now.Sub(c.lastRound) < napTime {
+		return false
+	}
+	c.lastRound = now
+	return true
 }
 
 // observe brings members up to date with Caddy's health, which has to be polled, and reports what changed.
 func (c *Cluster) observe() {
 	r, now := c.current.Load(), time.Now()
+	c.unsettled = false
 	for _, picker := range c.lockedPickers() {
 		findings, p := picker.poll(), picker.pool
 		retired := r.Retired()
@@ -63,15 +83,20 @@ func (c *Cluster) observe() {
 		var slowed []int
 		// While configs change over, the outgoing one's findings say nothing about the next.
 		settled := c.staged == nil && !retired
+		if settled {
+			picker.Observe(findings, now)
+		}
 		for i, m := range picker.Backends {
 			if settled {
-				picker.judge(i, findings[i], now)
+				picker.judge(i, findings[i])
 			}
 			m.Update(r.Rule.SlowStart, now)
+			c.unsettled = c.unsettled || m.Troubled() || m.Ramping() || m.Waiting() > 0
 			if slow := m.Has(backend.Slow); slow != m.LoggedSlow {
 				m.LoggedSlow, slowed = slow, append(slowed, i)
 			}
 		}
+		c.unsettled = c.unsettled || len(picker.Lingering(now)) > 0
 		last, next := p.reported, picker.standings()
 		flickers, refused := p.switches > 1, picker.Table.Err != nil && len(picker.Backends) > 0
 		p.switches = 0
@@ -80,8 +105,6 @@ func (c *Cluster) observe() {
 		}
 		c.mu.Unlock()
 
-		// This also keeps their probes going.
-		picker.Lingering(now)
 		switch {
 		case refused:
 			c.complain(r, picker, now)
@@ -95,11 +118,8 @@ func (c *Cluster) observe() {
 	c.expireDrains(r, now)
 }
 
-func (p *Picker) judge(member int, finding backend.Finding, now time.Time) {
+func (p *Picker) judge(member int, finding backend.Finding) {
 	b := p.Backends[member]
-	if b.Observe(finding, now) && b.IsBack() && p.Pin != nil {
-		p.Pins.Hasty.Add(1)
-	}
 	wasSick := b.Sick
 	b.Sick = finding != backend.Healthy || b.Has(backend.Suspect|backend.Refusing)
 	if b.Sick && !wasSick && p.Servers != nil {

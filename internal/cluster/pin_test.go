@@ -205,6 +205,7 @@ func TestAWaitingRequestFollowsAReloadAndEndsWithTheProcess(t *testing.T) {
 			v, served := p.load(upstreams...).Listed(), make(chan string, 1)
 			send(v, "k")
 			upstreams[0].sick.Store(true)
+			p.after(time.Second)
 			go func() { served <- send(v, "k") }()
 			if p.after(time.Second); p.status().Members[0].Waiting != 1 {
 				t.Errorf("%s: %+v", name, p.status().Members)

@@ -220,10 +220,11 @@ func (s *Stage) watch() {
 			return
 		case <-ticker.C:
 		}
+		now := time.Now()
 		for _, r := range s.revisions {
 			s.registry.turn.Lock()
-			if !s.closed.Load() {
-				r.cluster.round()
+			if !s.closed.Load() && r.cluster.needsRound(now) {
+				r.cluster.round(time.Now())
 			}
 			s.registry.turn.Unlock()
 		}

@@ -110,13 +110,15 @@ func (r *Revision) pinStatus() (status *report.Pins, byMember map[string]int) {
 	return status, byMember
 }
 
-func (c *Cluster) unreadBodies() uint64 { return c.signs[NoMemory].Load() + c.signs[TooDeep].Load() }
+func (c *Cluster) unreadBodies() uint64 {
+	return c.signs[NoMemory].Load() + c.signs[TooLong].Load() + c.signs[TooDeep].Load()
+}
 
 // describePins adds to the members of a pool's status.
 func (p *Picker) describePins(status *report.Pool, byName map[string]int, now time.Time) {
 	for i, pins := range p.PinsOf(byName) {
 		m := &status.Members[i]
-		m.Pins, m.Waiting, m.WaitedFor = pins, p.Backends[i].Waiting(), p.WaitedFor(i, now)
+		m.Pins, m.Waiting, m.WaitedFor = pins, p.Backends[i].Waiting(), p.WaitedFor(i)
 		if until := p.LingersUntil(i, now); !until.IsZero() {
 			status.Lingering = append(status.Lingering, report.Lingering{Upstream: m.Upstream, Until: until, Pins: pins, InFlight: m.InFlight})
 		}
@@ -152,12 +154,15 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 		state := "up"
 		if standing := b.Standing(i, upstreams); standing != balance.NoObstacle {
 			state, away[i] = standing.String(), true
+		} else if m.Has(backend.Erring) {
+			state = "erring"
 		} else if b.Progress(i, now) < 1 {
 			state = "slow_start"
 		}
 		status.Members = append(status.Members, report.Member{
 			Upstream: p.Table.Addresses[i], Identity: p.Table.Members[i].Identity, State: state, Weight: p.Table.Members[i].Weight, Backup: p.Table.Backup[i],
 			InFlight: upstreams[i].NumRequests(), Streams: m.OpenStreams(), Cap: caps[i], Delay: m.Delay().Seconds(), Slow: m.Has(backend.Slow),
+			Requests: m.Counts.Requests.Load(), Errors: report.Errors{Erred: m.Counts.Erred.Load(), Cut: m.Counts.Cut.Load(), Refused: m.Counts.Refused.Load()},
 		})
 	}
 	for i, server := range p.Servers {

@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
@@ -33,21 +34,20 @@ const (
 	NoLearner
 	NeverLearned
 	NeverReturned
-	NoRetries
 	NoMemory
 	TooDeep
+	TooLong
 	lastResort
 	crowdedOut
 	emptySource
 	droppedPins
 	lateStore
-	hastyMoves
+	erring
 	fullStore
 	evictingStore
 	churning
 	displaced
 	pinsOnBackup
-	unevenPins
 	// KeysIssued shows that requests without a key are newcomers, and no sign of a mistake.
 	KeysIssued
 	signKinds
@@ -68,8 +68,8 @@ var signalTexts = [signKinds]string{
 		`share pins with "store redis", or use the source browser. On a single Caddy, check that ring_learn sees every answer that gives an id`,
 	NeverReturned: "ids are learned and none ever returns, while clients come with others; most likely ring_learn picks the wrong field, so compare its regexp " +
 		`with what clients send. With several Caddys, share pins with "store redis"`,
-	NoRetries:  `a request has failed that hold could have saved, because the proxy tries only once; add "lb_retries 1"`,
-	NoMemory:   "request bodies go unread, and their requests keyless, because the memory for reading bodies is used up; lower max_body",
+	NoMemory:   "request bodies go unread because the memory for reading bodies is used up, so their requests are keyless or, with pins, get 503; lower max_body",
+	TooLong:    "request bodies have no key within max_body, so their requests are keyless or, with pins, get 413; raise max_body",
 	TooDeep:    "request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that",
 	lastResort: "a drained upstream is taking requests because no other is available; undrain it, or add or repair another",
 	crowdedOut: "pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +
@@ -77,9 +77,7 @@ var signalTexts = [signKinds]string{
 	emptySource: "the dynamic source gives no members; using the last known ones for its grace_period",
 	droppedPins: "live pins are being dropped because the ring has its max of them; raise max, or shorten the idle time",
 	lateStore: "the pin store has answered later than 100 ms, so requests may have missed their pins; " +
-		`bring the store closer, or let requests wait for it with "hold 10s" in the pin block`,
-	hastyMoves: "pins have left an upstream that was back within seconds, so users may have lost sessions that it still has; " +
-		`add "hold 10s" to the pin block`,
+		`bring the store closer, or remove "hold off" so that requests wait for it`,
 }
 
 // warnings is written with both the registry's turn and the cluster's mutex, so either is enough to read shown.
@@ -89,7 +87,7 @@ type warnings struct {
 	logged, happened [signKinds]time.Time
 	counts           [signKinds]uint64
 	complained       time.Time
-	spreadChecked    time.Time
+	backupsChecked   time.Time
 	// These are the counters' totals at the start of the window.
 	selections, keyless, repeats uint64
 }
@@ -118,7 +116,6 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 	if pins := r.Pins; pins != nil {
 		c.signs[droppedPins].Store(pins.Dropped.Load())
 		c.signs[lateStore].Store(pins.Late.Load())
-		c.signs[hastyMoves].Store(pins.Hasty.Load())
 		store = pins.State()
 	}
 	for kind, text := range signalTexts {
@@ -134,7 +131,13 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 	c.warn(r, fullStore, store.Full, "the pin store is full, so it takes only learned ids, in place of pins that were not learned or never came back; raise its maxmemory, or shorten the idle time")
 
 	churns, clash := false, ""
+	var errs []string
 	for _, picker := range c.lockedPickers() {
+		for member, b := range picker.Backends {
+			if b.Has(backend.Erring) {
+				errs = append(errs, picker.Table.Addresses[member])
+			}
+		}
 		churns = churns || picker.pool.churn.constant()
 		if len(picker.Table.Displaced) > 0 {
 			clash = placement.Summary(picker.Table.Displaced) + " serves only as a backup, because identity gives its name to another member; give each its own"
@@ -142,9 +145,10 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 	}
 	c.warn(r, churning, churns, "the pool changes at nearly every refresh, most likely because DNS answers are truncated and Caddy does not ask again over TCP; "+
 		`write the resolver as in "resolvers tcp/127.0.0.1:8600"`)
+	c.warn(r, erring, errs != nil, "requests of many users end in errors on "+placement.Summary(errs)+"; check the app there. New users go to another upstream if one answers")
 	c.warn(r, displaced, clash != "", clash)
 	c.checkKeys(r)
-	c.checkSpread(r, now)
+	c.checkBackups(r, now)
 }
 
 func (c *Cluster) checkKeys(r *Revision) {

@@ -22,6 +22,8 @@ var (
 	streams      = describe("member_streams", "The member's open WebSockets and event streams, which are among its requests in flight.", "upstream")
 	delay        = describe("member_delay_seconds", "The mean time of the member's last timed requests.", "upstream")
 	slow         = describe("member_slow", "1 while the member is held slow, else 0.", "upstream")
+	requests     = describe("member_requests_total", "The tries that were sent to the member, apart from those that their client ended.", "upstream")
+	failures     = describe("member_errors_total", "The tries that the member failed: erred (5xx or rejected), cut or refused.", "upstream", "kind")
 	memberPins   = describe("member_pins", "The pins to the member that this process holds.", "upstream")
 	waiting      = describe("member_waiting", "The requests that wait for the member under hold.", "upstream")
 	waitedFor    = describe("member_waited_for", "1 while the member is away and hold has not run out, else 0.", "upstream")
@@ -78,7 +80,8 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 			s.send(transitions, prometheus.CounterValue, float64(readings.Transitions[reason]), reason)
 		}
 		s.send(unreadBodies, prometheus.CounterValue, float64(readings.UnreadBodies))
-		if s.sendPools(readings.Pools, readings.Pins != nil); readings.Pins != nil {
+		s.sendPools(readings.Pools, readings.Pins != nil)
+		if readings.Pins != nil {
 			s.sendPins(readings.Pins)
 		}
 	}
@@ -140,6 +143,10 @@ func (s series) sendPools(pools []report.Pool, pinned bool) {
 			s.send(inFlight, prometheus.GaugeValue, float64(m.InFlight), m.Upstream)
 			s.send(streams, prometheus.GaugeValue, float64(m.Streams), m.Upstream)
 			s.send(slow, prometheus.GaugeValue, oneIf(m.Slow), m.Upstream)
+			s.send(requests, prometheus.CounterValue, float64(m.Requests), m.Upstream)
+			s.send(failures, prometheus.CounterValue, float64(m.Errors.Erred), m.Upstream, "erred")
+			s.send(failures, prometheus.CounterValue, float64(m.Errors.Cut), m.Upstream, "cut")
+			s.send(failures, prometheus.CounterValue, float64(m.Errors.Refused), m.Upstream, "refused")
 			if m.Delay > 0 {
 				s.send(delay, prometheus.GaugeValue, m.Delay, m.Upstream)
 			}

@@ -8,7 +8,7 @@ import (
 )
 
 // MemberStates lists the values of Member.State.
-var MemberStates = []string{"up", "slow_start", "unhealthy", "drained"}
+var MemberStates = []string{"up", "slow_start", "erring", "unhealthy", "drained"}
 
 // Status is a snapshot of a ring and one of its pools.
 type Status struct {
@@ -64,6 +64,9 @@ type Member struct {
 	// Delay is 0 if no recent request was timed.
 	Delay float64 `json:"delay_seconds"`
 	Slow  bool    `json:"slow"`
+	// Requests counts the tries that were sent to it, and Errors those of them that failed.
+	Requests uint64 `json:"requests"`
+	Errors   Errors `json:"errors"`
 	// Pins counts this process's. FleetPins is nil unless a shared store has answered.
 	Pins      int  `json:"pins"`
 	FleetPins *int `json:"fleet_pins,omitempty"`
@@ -75,6 +78,17 @@ type Member struct {
 	// Prompts is nil for a ring without the prompt source.
 	Prompts *Prompts `json:"prompts,omitempty"`
 }
+
+// Errors counts failed tries by their kind.
+type Errors struct {
+	// Erred is a 5xx, or a response that lb_retry_match rejects. Cut got no response, and Refused no connection.
+	Erred   uint64 `json:"erred"`
+	Cut     uint64 `json:"cut"`
+	Refused uint64 `json:"refused"`
+}
+
+// Total adds all kinds.
+func (e Errors) Total() uint64 { return e.Erred + e.Cut + e.Refused }
 
 // Prompts is what the prompt source knows of a member, in bytes.
 type Prompts struct {

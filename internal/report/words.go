@@ -148,6 +148,20 @@ func Delay(m Member) string {
 	return Seconds(m.Delay)
 }
 
+// ErrorCounts says how many of a member's tries have failed, and how.
+func ErrorCounts(m Member) string {
+	var kinds []string
+	for i, count := range [...]uint64{m.Errors.Erred, m.Errors.Cut, m.Errors.Refused} {
+		if count > 0 {
+			kinds = append(kinds, fmt.Sprint(count, " ", [...]string{"erred", "cut", "refused"}[i]))
+		}
+	}
+	if kinds == nil {
+		return "0"
+	}
+	return fmt.Sprintf("%s of %d", strings.Join(kinds, ", "), m.Requests)
+}
+
 // Remarks says what else bears on the requests that a member gets.
 func Remarks(m Member) string {
 	var remarks []string

@@ -26,10 +26,12 @@ const (
 	ByChance
 )
 
-// Fallback is another policy, for the requests that the ring does not place.
-type Fallback interface {
-	// Choose returns nil if there is no upstream. excluded has dial addresses.
-	Choose(excluded []string) backend.Upstream
+// Caller is the request as Caddy has it.
+type Caller interface {
+	// FallBack asks another policy, and returns nil if that has no upstream. excluded has dial addresses.
+	FallBack(excluded []string) backend.Upstream
+	// Waiting is called before each wait. The channel, which may be nil, is closed if the request can wait no longer.
+	Waiting() (impatient <-chan struct{})
 }
 
 // Request is what stays the same through the tries of one request.
@@ -41,18 +43,28 @@ type Request struct {
 	Cookie cookie.Cookie
 	// Prompt is nil unless the ring has that source and the request has one, whichever source decides.
 	Prompt *prompt.Prompt
-	// Fallback is always set. It takes requests without a key only if HasFallback is set.
-	Fallback    Fallback
-	HasFallback bool
+	Caller Caller
+	// HasFallback is set if another policy takes the requests without a key. IsGet is set for a GET.
+	HasFallback, IsGet bool
 
-	// arrived is set when it is first needed. failedAt is when the last try failed.
-	arrived, failedAt time.Time
+	// arrived is set when it is first needed.
+	arrived time.Time
+	// failedOn is the backend that has last failed the request, at failedAt.
+	failedOn *backend.Backend
+	failedAt time.Time
+	cuts     int
+	// givenUp is the backend that the request has been ruled to leave.
+	givenUp *backend.Backend
+	// reached is set once a try that had a connection has failed.
+	reached bool
+	// ranClock and triedAnother are set once the request has counted against its user, and has had its one other backend.
+	ranClock, triedAnother bool
 	// madePin is set if this try or an earlier one has made the key's pin.
 	madePin bool
 }
 
 // Attempt is one try of a request. Route decides it, and holds nothing, since Caddy may give up before it
-// sends the request. Begin takes the counts, Finish names the result, and End gives the counts back.
+// sends the request. Begin takes the counts, Report names the result, and End gives the counts back.
 type Attempt struct {
 	Request
 	try
@@ -70,6 +82,7 @@ type try struct {
 	// Upstream is nil if there is none.
 	Upstream backend.Upstream
 	backend  *backend.Backend
+	result   backend.Result
 	session
 
 	load     balance.Load
@@ -92,7 +105,8 @@ func (a *Attempt) Route(pool *Pool, upstreams []backend.Upstream) {
 }
 
 func (a *Attempt) route(pool *Pool, upstreams []backend.Upstream) {
-	a.Pool, a.Upstreams, a.Leaving, a.MovesPin = pool, upstreams, nil, false
+	a.Pool, a.Upstreams, a.Trial, a.MovesPin = pool, upstreams, nil, false
+	a.Free = a.Basis == ByChance || a.Basis == ByPrompt
 	switch {
 	case pool == nil:
 		a.take(balance.NoChoice)
@@ -100,16 +114,55 @@ func (a *Attempt) route(pool *Pool, upstreams []backend.Upstream) {
 		a.fallBack(balance.BadPool)
 	case a.Basis == ByChance && a.HasFallback:
 		a.fallBack(balance.Keyless)
-	case a.Basis == ByPrompt:
-		a.take(prompt.Pick(pool.Balancer, pool.Servers, a.Prompt, &a.Request.Request))
-	case a.Basis == ByChance || pool.Pin == nil:
-		a.take(pool.place(&a.Request.Request))
+	case a.Free || pool.Pin == nil:
+		a.take(a.place())
 	default:
 		a.routePinned()
 	}
 	if a.Basis == ByChance {
 		a.Outcome = balance.Keyless
 	}
+}
+
+// place chooses a member for a request that has no session there yet.
+func (a *Attempt) place() balance.Choice {
+	p := a.Pool
+	a.Free = p.FailsOver() && (a.Free || p.Pin != nil)
+	choice := a.pick()
+	if choice.Member != choice.Owner && choice.Owner != ring.None && a.getsTrial(choice.Owner) {
+		a.Trial = p.Backends[choice.Owner]
+		choice = a.pick()
+	}
+	if choice.Member != ring.None && p.Pin != nil && p.Pin.Fewest && !a.DryRun {
+		// This spreads a burst, until the pins are next counted.
+		p.Backends[choice.Member].Pins.Add(1)
+	}
+	return choice
+}
+
+func (a *Attempt) pick() balance.Choice {
+	p, r := a.Pool, &a.Request.Request
+	switch {
+	case a.Basis == ByPrompt:
+		return prompt.Pick(p.Balancer, p.Servers, a.Prompt, r)
+	case p.Pin != nil && p.Pin.Fewest:
+		return p.Balancer.PickCheapest(r, balance.Fewest, func(member int, _ bool) float64 {
+			return float64(p.Backends[member].Pins.Load()) / p.Balancer.Weights[member]
+		})
+	}
+	return p.Balancer.Pick(r)
+}
+
+// getsTrial lets a request find out now and then whether a member is back, where no probe can.
+func (a *Attempt) getsTrial(member int) bool {
+	b := a.Pool.Backends[member]
+	switch {
+	case !b.Has(backend.Refusing|backend.Erring) || a.DryRun || a.MovesPin || len(a.Tried) > 0:
+		return false
+	case b.Has(backend.Refusing):
+		return a.Pool.dialerOf(member) == nil && b.TakeTrial(false)
+	}
+	return a.Free && b.TakeTrial(!a.IsGet)
 }
 
 func (a *Attempt) take(choice balance.Choice) {
@@ -126,6 +179,7 @@ func (a *Attempt) take(choice balance.Choice) {
 // fallBack keeps the fallback from upstreams that were tried, and from all but the best rank.
 func (a *Attempt) fallBack(outcome balance.Outcome) {
 	p := a.Pool
+	a.Free = p.FailsOver()
 	rankOf := func(member int) balance.Rank {
 		_, rank := p.Balancer.Obstacle(member, &a.Request.Request)
 		return rank
@@ -137,12 +191,12 @@ func (a *Attempt) fallBack(outcome balance.Outcome) {
 	excluded := slices.Concat(a.Tried, a.Excluded)
 	for member, u := range a.Upstreams {
 		// Policies pass over an upstream that is unavailable by themselves.
-		if rank := rankOf(member); rank > best && rank != balance.Barred {
+		if rank := rankOf(member); rank > best && rank != balance.Barred && !a.getsTrial(member) {
 			excluded = append(excluded, u.String())
 		}
 	}
 	choice := balance.Choice{Member: ring.None, Owner: ring.None, Outcome: outcome}
-	chosen := a.Fallback.Choose(excluded)
+	chosen := a.Caller.FallBack(excluded)
 	if chosen != nil {
 		if member, known := p.Table.MemberAt(chosen.String()); known {
 			choice.Member = member
@@ -161,7 +215,6 @@ func (a *Attempt) Retry() {
 	} else {
 		a.Tried = nil
 	}
-	a.failedAt = time.Now()
 	a.try = try{}
 }
 
@@ -195,24 +248,24 @@ func (a *Attempt) Begin(withLoad bool) {
 // Timer is to be paused while the request waits for its client.
 func (a *Attempt) Timer() *backend.Timer { return a.load.Timer }
 
-// Finish names the result, with the response's status if there is one. Without a response the attempt ends.
-func (a *Attempt) Finish(result backend.Result, status int) {
-	if status == 0 || status >= http.StatusBadRequest {
+// Accept is called with the status of a response that the client will get.
+func (a *Attempt) Accept(status int) {
+	if status >= http.StatusBadRequest {
 		a.queued.Fail()
 	}
-	p := a.Pool
-	if status != 0 {
-		if a.backend != nil && p.Pin != nil {
-			a.responded()
-		}
-		return
+	if a.result != backend.Answered {
+		a.moves = false
+	} else if a.to != nobody {
+		a.answered()
 	}
+}
+
+// Fail ends a try that gives the client no response.
+func (a *Attempt) Fail() {
+	a.queued.Fail()
 	a.moves = false
-	if result == backend.Refused && a.Member != ring.None && p.Servers != nil {
-		p.Servers[a.Member].Forget()
-	}
-	if result != backend.ClientsFault && a.backend != nil && p.watchesOutages() {
-		a.backend.Failed(result, p.Dialer(a.Upstream.String()), p.Pin.Hold)
+	if a.result == backend.Refused && a.Member != ring.None && a.Pool.Servers != nil {
+		a.Pool.Servers[a.Member].Forget()
 	}
 	a.end(true)
 }

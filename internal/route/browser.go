@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
@@ -30,7 +31,7 @@ func (a *Attempt) followCookie() wait {
 	a.home = p.byCookie[c.Backend]
 	if a.home == nobody && !returning {
 		a.madePin = true
-		a.take(p.place(&a.Request.Request))
+		a.take(a.place())
 		return wait{}
 	}
 	if c.ShowsFleet() && c.Date.UnixMilli() > p.Counters.otherCaddy.Load() {
@@ -66,6 +67,12 @@ func (a *Attempt) countBrowser(on pin.Member) (changed bool) {
 		pins.Made.Add(1)
 	}
 	return changed
+}
+
+// MakesHome reports whether the response lets a cookie name the attempt's backend. A backend that has failed a
+// newcomer is not its home. But an app that errs may still have begun a session, as it has if it sets a cookie.
+func (a *Attempt) MakesHome(appSetsCookie bool) bool {
+	return a.result == backend.Answered || a.Outcome == balance.Pinned || a.result == backend.Erred && appSetsCookie && !a.MovesPin
 }
 
 // SetCookie gives a browser its cookie if it has none, has moved, or has one that is due to be renewed.

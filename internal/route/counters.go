@@ -20,6 +20,8 @@ type Counters struct {
 	// Pending holds one reassignment a reason for the watcher to log.
 	Pending   [balance.Outcomes]atomic.Pointer[Reassignment]
 	MovedPins MovedPins
+	// active is raised by a request and lowered by the watcher.
+	active atomic.Bool
 	// LastResort counts the requests that went to a drained backend for want of another.
 	LastResort atomic.Uint64
 	// otherCaddy is when a cookie last came that another running Caddy had set, in Unix milliseconds.
@@ -31,6 +33,9 @@ const Stripes = 16
 
 // Count notes a try that has been routed, and offers it for the log if the request left its owner.
 func (c *Counters) Count(a *Attempt) {
+	if !c.active.Load() {
+		c.active.Store(true)
+	}
 	stripe := &c.stripes[a.Dice>>8%Stripes]
 	stripe.selections[a.Outcome].Add(1)
 	if hash := a.Key.Hash(); a.Outcome != balance.Keyless && stripe.lastKey.Swap(hash) == hash {
@@ -46,6 +51,9 @@ func (c *Counters) Count(a *Attempt) {
 	}
 	c.Pending[a.Outcome].Store(a.describeMove(from))
 }
+
+// TakeActivity reports whether there was a request since the last call.
+func (c *Counters) TakeActivity() bool { return c.active.Load() && c.active.Swap(false) }
 
 // CountRetry notes that a try did not serve its request.
 func (c *Counters) CountRetry(a *Attempt) { c.retried[a.Outcome].Add(1) }

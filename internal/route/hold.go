@@ -6,69 +6,198 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
-// A backend has failed every attempt only once there were leastFailures. That verdict
-// lapses verdictLife after the last of them, so that a request finds out whether it still holds.
 const (
+	// A user's own clock takes this many failed requests.
 	leastFailures = 3
-	verdictLife   = 2 * time.Second
+	// A request that was cut is sent to its backend once more, and no oftener: it may be what brings the backend down.
+	mostCuts = 2
+	// witnesses is how many other backends are probed during an outage, to know that the fault is not Caddy's own.
+	witnesses = 2
+	// returnTime is how long it may take to notice that a backend is back from a long outage.
+	returnTime = 1200 * time.Millisecond
 )
 
-// watchesOutages holds if any option lets a pin outlast a sign of trouble.
-func (r *Ring) watchesOutages() bool {
-	return r.Pin != nil && (r.Pin.Hold > 0 || r.Pin.Linger > 0 || r.Pin.Strict)
+// ruling is what becomes of a request whose session is on a backend. The zero value sends it there.
+type ruling struct {
+	// leave is why the session is given up, or "".
+	leave pin.Cause
+	wait  wait
+	// futile is set if the backend is away, and there is nothing to wait for and nowhere to go.
+	futile bool
 }
 
-// away returns the start of the outage that hold counts from, or the zero time.
-func (p *Pool) away(t backend.Trouble, now time.Time) (since time.Time, cause pin.Cause) {
-	failsChecks := t.Finding == backend.FailsActiveChecks && now.Sub(t.UnhealthySince) >= p.Pin.Linger
-	switch {
-	case failsChecks && t.RefusingSince.IsZero():
-		return t.UnhealthySince, ActiveChecks
-	case failsChecks && t.UnhealthySince.Before(t.RefusingSince):
-		return t.UnhealthySince, Refused
+// judge applies the rules for moving a user, apart from the last: that another backend answers.
+func (a *Attempt) judge(b *backend.Backend, u backend.Upstream) ruling {
+	p, now := a.Pool, time.Now()
+	t := b.Trouble(a.Key.Hash())
+	if p.Pin.Hold == 0 && !p.Pin.Strict && slices.Contains(a.Tried, u.String()) {
+		return ruling{leave: FailedAttempt}
 	}
-	return t.RefusingSince, Refused
+	if !t.RefusingSince.IsZero() {
+		if r := a.judgeOutage(b, u, t, now); r != (ruling{}) {
+			return r
+		}
+	}
+	if p.Pin.Hold == 0 {
+		return ruling{leave: a.judgeWithoutHold(b, u, t, now)}
+	}
+	if since := t.FailsChecksSince; !since.IsZero() && now.Sub(since) >= p.Pin.Linger {
+		if until := since.Add(p.Pin.Hold); now.Before(until) {
+			return ruling{wait: wait{until, t.Changed, b}}
+		}
+		if t.ChecksConfirmed && p.hasLasted(b, since, now) {
+			return ruling{leave: ActiveChecks}
+		}
+	}
+	if a.userClockHasRun(b, t.User, now) {
+		return ruling{leave: Failing}
+	}
+	return ruling{}
+}
+
+// judgeOutage goes by the backend's clock, so that only the first users wait.
+func (a *Attempt) judgeOutage(b *backend.Backend, u backend.Upstream, t backend.Trouble, now time.Time) ruling {
+	p := a.Pool
+	start, witnessed := p.clockStart(b, t.RefusingSince, true, now)
+	due := start.Add(p.Pin.Hold)
+	if !witnessed && len(p.Backends) > 1 {
+		// If another backend has just come back, this one may be about to.
+		due = later(due, a.arrival().Add(min(returnTime, p.Pin.Hold)))
+	}
+	overdue := !now.Before(due)
+	failed := a.failedOn == b
+	met := failed || !t.RefusedAt.Before(a.arrival())
+	open := !t.OpenAt.IsZero() && !(failed && t.OpenAt.Before(a.failedAt))
+	// A port that has just opened deserves a try, unless the request has had a connection to it already.
+	promising := open && !a.reached
+	dial := p.Dialer(u.String())
+	switch {
+	case overdue && witnessed && (t.User.Leaving || a.givenUp == b || met && !promising):
+		return ruling{leave: Refused}
+	case open && a.cuts < mostCuts:
+		return ruling{}
+	case overdue && met, a.DryRun && overdue:
+		return ruling{futile: true}
+	case a.DryRun:
+	case dial == nil && (overdue || b.TakeTrial(false)):
+		return ruling{}
+	case dial == nil:
+		return ruling{wait: wait{earlier(due, now.Add(time.Second)), t.Changed, b}}
+	case overdue:
+		// Nobody moves on what others have met, so a connection is tried for this request.
+		due = now.Add(backend.ProbeLimit)
+		fallthrough
+	case !met:
+		b.Probe(dial)
+	}
+	return ruling{wait: wait{due, t.Changed, b}}
+}
+
+// judgeWithoutHold gives a session up at the first sign of trouble.
+func (a *Attempt) judgeWithoutHold(b *backend.Backend, u backend.Upstream, t backend.Trouble, now time.Time) pin.Cause {
+	p := a.Pool
+	finding := p.Checks.Poll(u)
+	lingers := p.Pin.Linger > 0 && (t.FailsChecksSince.IsZero() || now.Sub(t.FailsChecksSince) < p.Pin.Linger)
+	switch {
+	case finding == backend.FailsPassiveChecks:
+		return PassiveChecks
+	case (finding == backend.FailsActiveChecks || b.Has(backend.Suspect)) && !lingers:
+		return ActiveChecks
+	case a.userClockHasRun(b, t.User, now):
+		return Failing
+	}
+	return ""
+}
+
+func (a *Attempt) userClockHasRun(b *backend.Backend, user backend.UserClock, now time.Time) bool {
+	if user.Failures < leastFailures || a.failedOn != b && !user.Leaving {
+		return false
+	}
+	// A stream that is still open shows that the backend has the session.
+	a.openPin()
+	return !a.use.Streaming() && a.Pool.hasLasted(b, user.Since, now)
+}
+
+// hasLasted reports whether the trouble of a backend's app has lasted hold while another's was up.
+func (p *Pool) hasLasted(b *backend.Backend, since, now time.Time) bool {
+	start, witnessed := p.clockStart(b, since, false, now)
+	return witnessed && now.Sub(start) >= p.Pin.Hold
+}
+
+// clockStart returns the time from which a backend's trouble counts: only while another has been up, since the
+// fault may otherwise be Caddy's own. witnessed is false if no other is up. port is set if the trouble is an outage.
+func (p *Pool) clockStart(b *backend.Backend, since time.Time, port bool, now time.Time) (start time.Time, witnessed bool) {
+	start = now
+	for member, other := range p.Backends {
+		if other == b || p.Balancer.Weights[member] == 0 {
+			continue
+		}
+		start = earlier(start, other.UpSince(port, port && p.dialerOf(member) != nil, now))
+		if !start.After(since) && start.Before(now) {
+			break
+		}
+	}
+	if !start.Before(now) {
+		return since, false
+	}
+	return later(since, start), true
+}
+
+// probeWitnesses finds out, during an outage of one backend, whether others are up.
+func (p *Pool) probeWitnesses(now time.Time) {
+	found := 0
+	for member := 0; member < len(p.Backends) && found < witnesses; member++ {
+		b := p.Backends[member]
+		if p.Balancer.Weights[member] == 0 || !b.UpSince(true, false, now).Before(now) {
+			continue
+		}
+		found++
+		if b.ProbeIsDue(now) {
+			b.Probe(p.dialerOf(member))
+		}
+	}
+}
+
+// Observe takes in what Caddy's checks say of each member. The watcher calls it in every round.
+func (p *Pool) Observe(findings []backend.Finding, now time.Time) {
+	outage := false
+	for member, b := range p.Backends {
+		b.Observe(findings[member], &p.Checks, now)
+		outage = outage || b.Has(backend.Refusing)
+	}
+	for _, d := range p.Lingering(now) {
+		// No check covers it any more.
+		d.Observe(backend.Healthy, &p.Checks, now)
+		outage = outage || d.Has(backend.Refusing)
+	}
+	if outage && p.Pin != nil {
+		p.probeWitnesses(now)
+	}
 }
 
 // WaitedFor reports whether a member's users would wait for it now.
-func (p *Pool) WaitedFor(member int, now time.Time) bool {
-	since, _ := p.away(p.Backends[member].Trouble(now), now)
-	return !since.IsZero() && now.Sub(since) < p.Pin.Hold
+func (p *Pool) WaitedFor(member int) bool {
+	b := p.Backends[member]
+	if !b.Troubled() {
+		return false
+	}
+	a := p.preview(ring.Key{})
+	return !a.judge(b, a.Upstreams[member]).wait.until.IsZero()
 }
 
-// judge applies hold and linger. It returns why the backend has lost the session, or what to wait for, or neither.
-func (a *Attempt) judge(b *backend.Backend, u backend.Upstream) (lost pin.Cause, _ wait) {
-	p, now := a.Pool, time.Now()
-	hold := p.Pin.Hold
-	t := b.Trouble(now.Add(hold))
-	awaySince, cause := p.away(t, now)
-	switch {
-	case !awaySince.IsZero() && now.Sub(awaySince) < hold:
-		return "", wait{awaySince.Add(hold), t.Changed, b}
-	case !awaySince.IsZero():
-		return cause, wait{}
-	case t.Finding == backend.FailsPassiveChecks && (hold == 0 || now.Sub(t.UnhealthySince) >= p.Checks.FailDuration+hold):
-		return PassiveChecks, wait{}
-	case hold > 0 && t.Failures >= leastFailures && t.LastFailure.Sub(t.FailingSince) >= hold && now.Sub(t.LastFailure) < verdictLife:
-		return Failing, wait{}
-	case !slices.Contains(a.Tried, u.String()):
-	case hold == 0 && !p.Pin.Strict:
-		return FailedAttempt, wait{}
-	case t.Probing && t.ProbedAt.Before(t.LastFailure) && now.Sub(a.failedAt) < hold:
-		// The retry may be the request's last, and is not spent on a port that is just closing.
-		return "", wait{a.failedAt.Add(hold), t.Changed, b}
+func earlier(a, b time.Time) time.Time {
+	if a.Before(b) {
+		return a
 	}
-	return "", wait{}
+	return b
 }
 
-func (p *Pool) illness(b *backend.Backend, u backend.Upstream) pin.Cause {
-	switch {
-	case b.Has(backend.Refusing):
-		return Refused
-	case p.Checks.Poll(u) == backend.FailsPassiveChecks:
-		return PassiveChecks
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
 	}
-	return ActiveChecks
+	return b
 }

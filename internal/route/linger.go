@@ -44,8 +44,11 @@ func (p *Pool) keepDeparted(earlier *Pool, now time.Time) {
 }
 
 func (p *Pool) lingers(d *Departed, now time.Time) bool {
-	if since := d.Trouble(now).RefusingSince; !since.IsZero() && now.Sub(since) >= p.Pin.Hold {
-		d.over.Store(true)
+	if since := d.Trouble(0).RefusingSince; !since.IsZero() {
+		start, witnessed := p.clockStart(d.Backend, since, true, now)
+		if witnessed && now.Sub(start) >= p.Pin.Hold {
+			d.over.Store(true)
+		}
 	}
 	return now.Sub(d.Left) < p.Pin.Linger && !d.over.Load()
 }
@@ -63,9 +66,9 @@ func (p *Pool) Lingering(now time.Time) (lingering []*Departed) {
 
 // LingersUntil returns how long a member that fails active checks keeps its pins, or the zero time.
 func (p *Pool) LingersUntil(member int, now time.Time) time.Time {
-	t := p.Backends[member].Trouble(now)
-	until := t.UnhealthySince.Add(p.Pin.Linger)
-	if t.Finding == backend.FailsActiveChecks && t.RefusingSince.IsZero() && now.Before(until) {
+	t := p.Backends[member].Trouble(0)
+	until := t.FailsChecksSince.Add(p.Pin.Linger)
+	if t.RefusingSince.IsZero() && now.Before(until) {
 		return until
 	}
 	return time.Time{}

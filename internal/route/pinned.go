@@ -2,6 +2,7 @@ package route
 
 import (
 	"cmp"
+	"slices"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -22,6 +23,8 @@ type session struct {
 	cause pin.Cause
 	// cleared is the backend that the key had until "drain --now" ended its pin, if this try has made the next one.
 	cleared pin.Member
+	// left is the backend that the try leaves for its trouble.
+	left *backend.Backend
 	// pinned is set if the table is to keep the key, and fetched if its pin came from a shared store.
 	pinned, moves, fetched bool
 	// Fresh is set if no Caddy had a pin for the key.
@@ -37,6 +40,9 @@ type wait struct {
 }
 
 func (a *Attempt) routePinned() {
+	if a.failedOn != nil {
+		a.followReloads()
+	}
 	for a.Context.Err() == nil {
 		a.take(balance.NoChoice)
 		var w wait
@@ -48,6 +54,7 @@ func (a *Attempt) routePinned() {
 		if w.until.IsZero() || !a.await(w) {
 			return
 		}
+		a.followReloads()
 	}
 	// The client has gone, and the pool in hand may be only a part. Caddy sends nothing, and given any backend it logs no error.
 	a.session = session{}
@@ -67,12 +74,26 @@ func (a *Attempt) await(w wait) bool {
 	if p.isOver.Load() && p.latest() == p {
 		replaced = nil
 	}
-	w.backend.Await(a.Context, w.until, w.changed, replaced)
-	// The checks of a config that has been replaced say nothing new.
-	if latest := p.latest(); latest != p {
-		a.Pool, a.Upstreams = latest, latest.Upstreams()
+	if w.backend != nil {
+		w.backend.CountWaiting(1)
+		defer w.backend.CountWaiting(-1)
+	}
+	select {
+	case <-time.After(time.Until(w.until)):
+	case <-w.changed:
+	case <-replaced:
+	case <-a.Context.Done():
+	case <-a.Caller.Waiting():
+		return false
 	}
 	return true
+}
+
+// followReloads goes on with the latest pool, since the checks of a config that has been replaced say nothing new.
+func (a *Attempt) followReloads() {
+	if latest := a.Pool.latest(); latest != a.Pool {
+		a.Pool, a.Upstreams = latest, latest.Upstreams()
+	}
 }
 
 func (a *Attempt) openPin() {
@@ -112,7 +133,7 @@ func (a *Attempt) claim() wait {
 	if !until.IsZero() {
 		return wait{until: until, changed: back}
 	}
-	a.take(p.place(&a.Request.Request))
+	a.take(a.place())
 	guess := pin.Record{Digest: a.digest, Member: a.to, Flags: pin.Unanswered}
 	stored, changed, err := p.Pins.Ask(guess, p.Pin.Hold)
 	if err != nil {
@@ -157,33 +178,56 @@ func (a *Attempt) goHome() wait {
 		return a.goToDeparted()
 	}
 	b, u := p.Backends[member], a.Upstreams[member]
-	obstacle := p.Balancer.PinObstacle(member, &a.Request.Request)
-	_, absent := u.(backend.Absent)
-	switch {
-	case absent:
+	if _, absent := u.(backend.Absent); absent {
 		a.leave(member, LeftPool)
-	case p.watchesOutages() && !a.flags.Has(pin.Unanswered) && (obstacle != balance.NoObstacle || b.Troubled()):
-		if !u.Healthy() {
-			b.Observe(p.Checks.Poll(u), time.Now())
-		}
-		lost, w := a.judge(b, u)
-		switch {
-		case !w.until.IsZero():
-			return w
-		case lost != "" && !p.Pin.Strict:
-			a.Leaving = b
-			a.leave(member, lost)
-		case lost == "" && !u.Full():
-			a.stay(member)
-		}
-	case obstacle == balance.Retry:
-		a.leave(member, FailedAttempt)
-	case obstacle == balance.Unhealthy:
-		a.leave(member, p.illness(b, u))
-	case obstacle != balance.Full:
+		return wait{}
+	}
+	var r ruling
+	switch {
+	case !b.Troubled() && a.Tried == nil && u.Healthy():
+	case a.flags.Has(pin.Unanswered):
+		r.leave = a.judgeGuess(member)
+	default:
+		r = a.judge(b, u)
+	}
+	switch {
+	case !r.wait.until.IsZero():
+	case r.leave != "" && (!p.Pin.Strict || a.flags.Has(pin.Unanswered)):
+		a.leaveTrouble(member, r.leave)
+	case r.leave == "" && !u.Full():
 		a.stay(member)
 	}
-	return wait{}
+	return r.wait
+}
+
+// judgeGuess is for a pin whose backend has never answered the key, so that there is no session to wait for.
+func (a *Attempt) judgeGuess(member int) pin.Cause {
+	b, u := a.Pool.Backends[member], a.Upstreams[member]
+	switch {
+	case slices.Contains(a.Tried, u.String()), b.Has(backend.Erring), b.Trouble(a.Key.Hash()).User.Failures > 0:
+		return FailedAttempt
+	case b.Has(backend.Refusing):
+		return Refused
+	case a.Pool.Checks.Poll(u) == backend.FailsPassiveChecks:
+		return PassiveChecks
+	case !u.Healthy() || b.Has(backend.Suspect):
+		return ActiveChecks
+	}
+	return ""
+}
+
+// leaveTrouble chooses any member but home. If there is none, home is still better than nothing.
+func (a *Attempt) leaveTrouble(home int, cause pin.Cause) {
+	excluded, u := a.Excluded, a.Upstreams[home]
+	a.Excluded = append(slices.Clip(excluded), u.String())
+	a.leave(home, cause)
+	a.Excluded = excluded
+	switch {
+	case a.Upstream != nil:
+		a.left = a.Pool.Backends[home]
+	case u.Healthy() && !u.Full():
+		a.stay(home)
+	}
 }
 
 func (a *Attempt) goToDeparted() wait {
@@ -192,17 +236,16 @@ func (a *Attempt) goToDeparted() wait {
 		a.leave(ring.None, LeftPool)
 		return wait{}
 	}
-	// No check covers it any more.
-	d.Observe(backend.Healthy, time.Now())
-	lost, w := a.judge(d.Backend, d.Upstream)
+	r := a.judge(d.Backend, d.Upstream)
 	switch {
-	case lost != "":
-		a.leave(ring.None, lost)
-	case w.until.IsZero() && !d.Upstream.Full():
+	case r.leave != "":
+		a.leave(ring.None, r.leave)
+		a.left = d.Backend
+	case r.wait.until.IsZero() && !d.Upstream.Full():
 		a.stay(ring.None)
 		a.Upstream, a.backend, a.to = d.Upstream, d.Backend, a.home
 	}
-	return w
+	return r.wait
 }
 
 // stay spares the lookup of the owner.
@@ -213,7 +256,7 @@ func (a *Attempt) stay(member int) {
 // leave chooses another member than home, which is ring.None if it is not in the pool.
 func (a *Attempt) leave(home int, cause pin.Cause) {
 	a.MovesPin = true
-	choice := a.Pool.place(&a.Request.Request)
+	choice := a.place()
 	switch {
 	case choice.Member == ring.None:
 		a.take(choice)
@@ -239,7 +282,7 @@ func (a *Attempt) followHeir() {
 		heir = a.use.Heir(a.to, nobody)
 	}
 	member, listed := a.Pool.ByName[heir]
-	if !listed || a.Pool.Balancer.PinObstacle(member, &a.Request.Request) != balance.NoObstacle {
+	if !listed || a.Pool.Backends[member].Has(backend.Erring) || a.Pool.Balancer.PinObstacle(member, &a.Request.Request) != balance.NoObstacle {
 		a.use.Heir(a.to, heir)
 		return
 	}
@@ -268,12 +311,11 @@ func (a *Attempt) isOn(name pin.Member) bool {
 	return d != nil && d.Backend == a.backend
 }
 
-// responded moves the pin if the attempt has left its backend.
-func (a *Attempt) responded() {
+// answered moves the pin if the attempt has left its backend.
+func (a *Attempt) answered() {
 	p := a.Pool
-	a.backend.Responded()
-	if a.backend.IsBack() {
-		p.Pins.Hasty.Add(1)
+	if a.left != nil {
+		a.left.ResetClock(a.Key.Hash())
 	}
 	if !a.moves {
 		if a.isOn(a.use.Member) {
@@ -292,9 +334,6 @@ func (a *Attempt) responded() {
 	// A cookie cannot name a backend that has gone, but the table may have counted its user there.
 	from := cmp.Or(a.home, earlier.Member)
 	p.Pins.ExplainMove(a.digest, from, a.cause)
-	if home, listed := p.ByName[a.home]; listed && p.Pin.Hold == 0 && !earlier.Has(pin.Unanswered) && !p.Backends[home].Has(backend.Cleared) {
-		p.Backends[home].LostPin()
-	}
 	a.logMove(from, a.cause)
 }
 
@@ -317,13 +356,21 @@ func (a *Attempt) movePin() (moved bool) {
 
 // Preview says where a key with a pin, or with none, would go now. It changes nothing.
 func (p *Pool) Preview(key ring.Key, pinned pin.Member) *Attempt {
-	a := new(Attempt)
-	a.Pool, a.Upstreams, a.Key, a.DryRun, a.home = p, p.Upstreams(), key, true, pinned
+	a := p.preview(key)
+	a.home = pinned
 	if pinned == nobody {
-		a.take(p.place(&a.Request.Request))
+		a.take(a.place())
 	} else {
 		a.goHome()
 	}
+	return a
+}
+
+// preview stands for a request that has met whatever the last one has.
+func (p *Pool) preview(key ring.Key) *Attempt {
+	a := new(Attempt)
+	a.Pool, a.Upstreams, a.Key, a.DryRun = p, p.Upstreams(), key, true
+	a.arrived = time.Now().Add(-returnTime)
 	return a
 }
 

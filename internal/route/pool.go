@@ -2,6 +2,7 @@
 package route
 
 import (
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -31,9 +32,14 @@ type Ring struct {
 	Counters *Counters
 	// Dialer returns nil for an address that cannot be probed.
 	Dialer func(address string) backend.Dialer
+	// VariesByRequest holds for an address with a request's placeholder, which has no outages.
+	VariesByRequest func(address string) bool
 	// Exiting reports whether the process is stopping.
 	Exiting func() bool
 }
+
+// FailsOver is false for a ring that moves nothing of its own accord, as one that carries purges.
+func (r *Ring) FailsOver() bool { return r.Rule.Factor != 0 || r.Pin != nil }
 
 // Pool is a snapshot of a ring's backends under one config. Requests read it without a lock.
 type Pool struct {
@@ -52,6 +58,8 @@ type Pool struct {
 	// byCookie has the names that a browser's cookie may give.
 	byCookie map[string]pin.Member
 
+	// dialers is made when it is first needed.
+	dialers   func() []backend.Dialer
 	upstreams atomic.Pointer[[]backend.Upstream]
 	// replaced is closed once requests that wait should go on with next, which may be nil.
 	replaced chan struct{}
@@ -73,6 +81,12 @@ func NewPool(r *Ring, id string, table *placement.Table, upstreams []backend.Ups
 	size := len(table.Members)
 	p := &Pool{Ring: r, ID: id, Table: table, Backends: make([]*backend.Backend, size), replaced: make(chan struct{})}
 	p.SetUpstreams(upstreams)
+	p.dialers = sync.OnceValue(func() (dialers []backend.Dialer) {
+		for _, address := range table.Addresses {
+			dialers = append(dialers, r.Dialer(address))
+		}
+		return dialers
+	})
 	if r.Prompts {
 		p.Servers = make([]*prompt.Server, size)
 	}
@@ -165,6 +179,8 @@ func (p *Pool) indexNames(earlier *Pool) {
 	}
 }
 
+func (p *Pool) dialerOf(member int) backend.Dialer { return p.dialers()[member] }
+
 // Upstreams returns those that the watcher and reports read health and load from, in the table's order.
 func (p *Pool) Upstreams() []backend.Upstream { return *p.upstreams.Load() }
 
@@ -215,19 +231,4 @@ func (p *Pool) FleetPins() []int {
 		return nil
 	}
 	return p.PinsOf(byName)
-}
-
-// place chooses a member for a request that has no session yet.
-func (p *Pool) place(r *balance.Request) balance.Choice {
-	if p.Pin == nil || !p.Pin.Fewest {
-		return p.Balancer.Pick(r)
-	}
-	choice := p.Balancer.PickCheapest(r, balance.Fewest, func(member int, _ bool) float64 {
-		return float64(p.Backends[member].Pins.Load()) / p.Balancer.Weights[member]
-	})
-	if choice.Member != ring.None && !r.DryRun {
-		// This spreads a burst, until the pins are next counted.
-		p.Backends[choice.Member].Pins.Add(1)
-	}
-	return choice
 }

@@ -2,6 +2,7 @@ package rig
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -47,6 +48,15 @@ func (s *Server) Kill() {
 		_ = s.running.Close()
 		s.running = nil
 	}
+}
+
+// Shutdown closes the listener and the idle connections, and lets running requests finish.
+func (s *Server) Shutdown() {
+	stopped, stop := context.WithCancel(context.Background())
+	stop()
+	_ = s.listener.Close()
+	_ = s.running.Shutdown(stopped)
+	s.running = nil
 }
 
 // NewClient keeps enough connections for an open-loop load, and uses no proxy from the environment.

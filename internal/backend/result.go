@@ -1,0 +1,117 @@
+package backend
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+// Result is the one name for how a try has ended.
+type Result uint8
+
+// The results.
+const (
+	// Answered is a response with a status below 500.
+	Answered Result = iota
+	// Erred is a 5xx that the app itself may have meant, such as 500.
+	Erred
+	// Unserved is the kind of error that says that no app was there: 502, 503, 504, or a response that lb_retry_match rejects.
+	Unserved
+	// Cut is a request that may have arrived, and got no response.
+	Cut
+	// Refused is a request for which no connection was made.
+	Refused
+	// ClientsFault is a request whose client has gone, or whose body could not be read. It says nothing about the backend.
+	ClientsFault
+)
+
+// Responded reports whether the try got a response.
+func (r Result) Responded() bool { return r <= Unserved }
+
+// Counts says how a backend's tries have ended.
+type Counts struct{ Requests, Erred, Cut, Refused atomic.Uint64 }
+
+// Count notes a result.
+func (c *Counts) Count(result Result) {
+	c.Requests.Add(1)
+	switch result {
+	case Erred, Unserved:
+		c.Erred.Add(1)
+	case Cut:
+		c.Cut.Add(1)
+	case Refused:
+		c.Refused.Add(1)
+	}
+}
+
+// Trouble is what is known against a backend at one moment.
+type Trouble struct {
+	// RefusingSince is the start of its outage, or zero. RefusedAt is when a connection last failed.
+	RefusingSince, RefusedAt time.Time
+	// OpenAt is when the last probe began if that found the port open and nothing has been refused since, else zero.
+	OpenAt time.Time
+	// ProbedAt is when the last finished probe began.
+	ProbedAt time.Time
+	// FailsChecksSince is zero unless it fails active checks. ChecksConfirmed is set once more than one of them has failed.
+	FailsChecksSince time.Time
+	ChecksConfirmed  bool
+	// User is the clock of the key that was asked about.
+	User UserClock
+	// Changed is closed when it is worth looking again.
+	Changed <-chan struct{}
+}
+
+// Trouble takes a snapshot for the user with a key's hash.
+func (b *Backend) Trouble(key uint64) Trouble {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.changed == nil {
+		b.changed = make(chan struct{})
+	}
+	return Trouble{
+		RefusingSince: b.outage.since, RefusedAt: b.outage.refusedAt, OpenAt: b.outage.openAt, ProbedAt: b.prober.probedAt,
+		FailsChecksSince: b.verdict.failingSince, ChecksConfirmed: b.verdict.confirmed,
+		User: b.errors.users[key], Changed: b.changed,
+	}
+}
+
+// UpSince returns the time from which the backend has been up without a break, as far as is known. That is zero
+// if nothing was ever against it, and now if it is down. port says whether its port is asked about, or its app.
+func (b *Backend) UpSince(port, canBeProbed bool, now time.Time) time.Time {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	o := &b.outage
+	refusing := !o.since.IsZero()
+	switch {
+	case refusing && o.openAt.IsZero(), !b.verdict.failingSince.IsZero(), !port && b.Has(Erring):
+		return now
+	case refusing:
+		return o.openSince
+	}
+	since := latest(o.endedAt, b.verdict.recoveredAt)
+	switch {
+	case !port:
+		return latest(since, b.errors.doubtedAt)
+	case !canBeProbed:
+		return since
+	case now.Sub(o.openAt) > proofLife:
+		// With no traffic and no probe, an outage that it shares with the others would pass unseen.
+		return latest(since, now.Add(-proofReach))
+	}
+	return latest(since, o.openSince.Add(-proofReach))
+}
+
+func latest(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
+}
+
+// unlock publishes what was changed under mu.
+func (b *Backend) unlock() {
+	refusing := !b.outage.since.IsZero()
+	b.Set(Refusing, refusing)
+	b.Set(Erring, b.errors.forManyKeys())
+	b.troubled.Store(refusing || b.verdict.isAgainst() || b.Has(Suspect) || b.errors.recent != nil || b.errors.users != nil)
+	b.mu.Unlock()
+}

@@ -1,0 +1,115 @@
+package consistentring
+
+import (
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
+)
+
+// holdBody is called at every try, since Caddy gives a retry a new body if it has buffered that.
+func (e *exchange) holdBody() {
+	e.body = body.Of(e.request)
+	p := e.policy.proxy
+	if e.body == nil || p == nil {
+		return
+	}
+	if readAhead, _ := body.ReadAhead(e.request); p.matched || p.hasSpare && readAhead != nil {
+		e.body.Keep(e.policy.maxBody())
+	}
+}
+
+// awaitMemory lets a session's request wait for the memory to read its key. Those that use it up mostly
+// wait for a backend, which ends after hold. The dice keep bodies that are all half read from giving up at once.
+func (e *exchange) awaitMemory() {
+	if held := body.Of(e.request); held != nil && e.policy.sessionInBody {
+		held.BePatient(time.Now().Add(e.policy.revision.Pin.Hold + rand.N(5*time.Second)))
+	}
+}
+
+// noteUnread is called once the key has been looked for. A session's request is refused rather than sent to a random backend.
+func (e *exchange) noteUnread() {
+	s := e.policy
+	_, unread := body.ReadAhead(e.request)
+	var status int
+	switch {
+	case unread == nil:
+		return
+	case errors.Is(unread, body.ErrNoMemory):
+		s.revision.Note(cluster.NoMemory)
+		status = http.StatusServiceUnavailable
+	case errors.Is(unread, body.ErrTooLong):
+		s.revision.Note(cluster.TooLong)
+		status = http.StatusRequestEntityTooLarge
+	default:
+		s.revision.Note(cluster.TooDeep)
+		return
+	}
+	if e.mayLackSession() && s.sessionInBody && s.proxy != nil {
+		e.refusal = refusal(status, unread)
+	}
+}
+
+// mayLackSession reports whether a source that reads bodies comes before the one that gave the key.
+func (e *exchange) mayLackSession() bool {
+	before := e.policy.keys.Sources
+	if e.key.Source != source.NoSource {
+		before = before[:e.key.Source]
+	}
+	return slices.ContainsFunc(before, func(s source.Source) bool { return s.InBody() && s.Source != "prompt" })
+}
+
+func refusal(status int, cause error) *http.Response {
+	text := "The request's session could not be read from its body: " + cause.Error() + ".\n"
+	header := http.Header{"Content-Type": {"text/plain; charset=utf-8"}}
+	if status == http.StatusServiceUnavailable {
+		header.Set("Retry-After", "1")
+	}
+	return &http.Response{
+		StatusCode: status, Status: strconv.Itoa(status) + " " + http.StatusText(status), Proto: "HTTP/1.1", ProtoMajor: 1, ProtoMinor: 1,
+		Header: header, ContentLength: int64(len(text)), Body: io.NopCloser(strings.NewReader(text)),
+	}
+}
+
+// Waiting implements route.Caller.
+func (e *exchange) Waiting() (impatient <-chan struct{}) {
+	// Reading a body to its end writes its trailers, which the transport may be reading by then.
+	if e.body == nil || !e.readsDuringWait && len(e.request.Trailer) > 0 {
+		return nil
+	}
+	e.readsDuringWait = true
+	overflow := e.body.ReadDuringWait()
+	if e.request.ProtoMajor != 2 {
+		// An unread body holds up nobody else.
+		return nil
+	}
+	return overflow
+}
+
+// withBody returns the request as one try sends it.
+func (e *exchange) withBody(r *http.Request) *http.Request {
+	if e.body == nil {
+		return r
+	}
+	sent := *r
+	sent.Body = e.body.Open(e.Timer())
+	if e.readsDuringWait {
+		sent.Trailer = nil
+	}
+	return &sent
+}
+
+// giveUpBody is called when the proxy may be about to fail.
+func (e *exchange) giveUpBody() {
+	if p := e.policy.proxy; e.body != nil && p != nil && p.sealsBodies {
+		e.body.Seal(e.policy.maxBody())
+	}
+}

@@ -1,0 +1,364 @@
+package consistentring_test
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/selection"
+)
+
+// A world is Caddy's own reverse proxy, with its retries and health checks, on a network in memory and in virtual time.
+
+const hold = 10 * time.Second
+
+// fault is what is wrong with an app. None of them loses a session.
+type fault string
+
+const (
+	none fault = ""
+	// refusing is a closed port, and closing a port proxy with nothing behind it.
+	refusing fault = "refusing"
+	closing  fault = "closing"
+	// crashing listens for half of each second, and answers nothing.
+	crashing fault = "crashing"
+	// gateway is a dead app behind a server that answers 502, and buggy one that answers 500.
+	gateway fault = "gateway"
+	buggy   fault = "buggy"
+	// sick fails its health checks and serves.
+	sick fault = "sick"
+)
+
+func (f fault) closesPort() bool { return f == refusing || f == closing || f == crashing }
+
+type change struct {
+	at    time.Time
+	fault fault
+}
+
+type app struct {
+	address string
+	mu      sync.Mutex
+	history []change
+	// requests counts those that arrived, apart from health checks.
+	requests, connections atomic.Int32
+}
+
+func (a *app) set(f fault) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.history = append(a.history, change{time.Now(), f})
+}
+
+func (a *app) faultAt(t time.Time) fault {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, c := range slices.Backward(a.history) {
+		if !c.at.After(t) {
+			return c.fault
+		}
+	}
+	return none
+}
+
+// suffer has a fault for a time, and returns at once.
+func (a *app) suffer(f fault, d time.Duration) {
+	a.set(f)
+	time.AfterFunc(d, func() { a.set(none) })
+}
+
+// lifetime is how long a new connection stays open.
+func (a *app) lifetime() (d time.Duration, accepted bool) {
+	switch a.faultAt(time.Now()) {
+	case refusing:
+		return 0, false
+	case closing:
+		return 0, true
+	case crashing:
+		left := 500*time.Millisecond - time.Duration(time.Now().Nanosecond())
+		return left, left > 0
+	}
+	return time.Hour, true
+}
+
+// network is a transport module.
+type network struct{}
+
+var apps sync.Map
+
+func appAt(address string) *app {
+	found, _ := apps.Load(address)
+	return found.(*app)
+}
+
+func init() { caddy.RegisterModule(network{}) }
+
+func (network) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "http.reverse_proxy.transport.memory", New: func() caddy.Module { return new(network) }}
+}
+
+var errRefused = errors.New("connection refused")
+
+func (network) DialContext(_ context.Context, _, address string) (net.Conn, error) {
+	a := appAt(address)
+	a.connections.Add(1)
+	lifetime, accepted := a.lifetime()
+	if !accepted {
+		return nil, errRefused
+	}
+	near, far := net.Pipe()
+	time.AfterFunc(lifetime, func() { _ = far.Close() })
+	return near, nil
+}
+
+// RoundTrip drops every request for /rude. An app names itself in a header, and in the cookie sid if the request has none.
+func (network) RoundTrip(r *http.Request) (*http.Response, error) {
+	a := appAt(r.URL.Host)
+	if r.Body != nil {
+		defer func() { _ = r.Body.Close() }()
+	}
+	lifetime, accepted := a.lifetime()
+	if !accepted {
+		return nil, reverseproxy.NewDialError(errRefused)
+	}
+	f, isCheck := a.faultAt(time.Now()), r.URL.Path == "/health"
+	if !isCheck {
+		a.requests.Add(1)
+	}
+	response := &http.Response{StatusCode: http.StatusOK, Proto: "HTTP/1.1", Header: http.Header{"App": {a.address}}, Body: http.NoBody}
+	if r.Body != nil {
+		sent, err := io.ReadAll(r.Body)
+		if err != nil {
+			return nil, err
+		}
+		response.Header.Set("Got", string(sent))
+	}
+	if f.closesPort() {
+		time.Sleep(lifetime)
+		return nil, io.EOF
+	}
+	time.Sleep(5 * time.Millisecond)
+	switch {
+	case r.URL.Path == "/rude":
+		return nil, io.EOF
+	case f == gateway:
+		response.StatusCode, response.Body = http.StatusBadGateway, io.NopCloser(strings.NewReader("the gateway's own page"))
+	case f == buggy && !isCheck, f == sick && isCheck:
+		response.StatusCode = http.StatusInternalServerError
+	case !strings.Contains(r.Header.Get("Cookie"), "sid="):
+		response.Header.Set("Set-Cookie", "sid="+a.address+"-"+rand.Text())
+	}
+	return response, nil
+}
+
+// anyNetwork is a transport through which backends cannot be probed.
+type anyNetwork struct{}
+
+func init() { caddy.RegisterModule(anyNetwork{}) }
+
+func (anyNetwork) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "http.reverse_proxy.transport.opaque", New: func() caddy.Module { return new(anyNetwork) }}
+}
+
+func (anyNetwork) RoundTrip(r *http.Request) (*http.Response, error) { return network{}.RoundTrip(r) }
+
+type world struct {
+	t       *testing.T
+	apps    []*app
+	config  string
+	handler atomic.Pointer[reverseproxy.Handler]
+	stop    context.CancelFunc
+}
+
+// worlds gives each its own addresses, by which Caddy keeps health for the whole process.
+var worlds atomic.Int32
+
+// inWorld starts three apps behind a proxy. lines is the proxy's block, where APP0 to APP2 stand for the addresses.
+func inWorld(t *testing.T, lines string, test func(*testing.T, *world)) {
+	t.Setenv("XDG_DATA_HOME", t.TempDir())
+	dataDir := caddy.AppDataDir()
+	synctest.Test(t, func(t *testing.T) {
+		w, number := &world{t: t}, worlds.Add(1)
+		w.config = "reverse_proxy APP0 APP1 APP2 {\n" + lines + "\n}"
+		for i := range 3 {
+			a := &app{address: fmt.Sprintf("app%d.world%d.invalid:8080", i, number)}
+			apps.Store(a.address, a)
+			w.apps = append(w.apps, a)
+		}
+		w.reload()
+		defer func() {
+			w.stop()
+			// Probes and the connections' timers end by themselves.
+			time.Sleep(2 * time.Hour)
+			_ = os.RemoveAll(dataDir)
+		}()
+		test(t, w)
+	})
+}
+
+func (w *world) handlerJSON() json.RawMessage {
+	config := w.config
+	for i, a := range w.apps {
+		config = strings.ReplaceAll(config, fmt.Sprint("APP", i), a.address)
+	}
+	protocol := "memory"
+	if strings.Contains(config, "# cannot be probed") {
+		protocol = "opaque"
+	}
+	tokens, err := caddyfile.Tokenize([]byte(config), "world")
+	parsed := new(reverseproxy.Handler)
+	if err := cmp.Or(err, parsed.UnmarshalCaddyfile(caddyfile.NewDispenser(tokens))); err != nil {
+		w.t.Fatal(err)
+	}
+	parsed.TransportRaw = json.RawMessage(`{"protocol": "` + protocol + `"}`)
+	return caddyconfig.JSON(parsed, nil)
+}
+
+// reload takes Caddy's steps in Caddy's order.
+func (w *world) reload() {
+	quiet := caddy.BaseLog{WriterRaw: json.RawMessage(`{"output": "discard"}`)}
+	base, err := caddy.ProvisionContext(&caddy.Config{Logging: &caddy.Logging{Logs: map[string]*caddy.CustomLog{"default": {BaseLog: quiet}}}})
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	ctx, stop := caddy.NewContext(base)
+	module, err := ctx.LoadModuleByID("http.handlers.reverse_proxy", w.handlerJSON())
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	w.handler.Store(module.(*reverseproxy.Handler))
+	events, _ := ctx.App("events")
+	events.(*caddyevents.App).Emit(ctx, "started", nil)
+	if w.stop != nil {
+		w.stop()
+	}
+	w.stop = stop
+}
+
+func (w *world) status() report.Status {
+	status, _ := cluster.Process.Live()[0].Status("")
+	return status
+}
+
+// user is a client that keeps cookies. It is for one goroutine at a time.
+type user struct {
+	name    string
+	cookies map[string]string
+	// home is the app that has last answered it.
+	home *app
+}
+
+type reply struct {
+	status int
+	app    *app
+	header http.Header
+	body   string
+}
+
+func (w *world) send(u *user, method, path string) reply {
+	ctx, end := context.WithCancel(context.Background())
+	defer end()
+	var body io.Reader
+	if method != http.MethodGet {
+		body = strings.NewReader(`{"user": "` + u.name + `"}`)
+	}
+	r := httptest.NewRequestWithContext(ctx, method, path, body)
+	r.Header.Set("X-Key", u.name)
+	for name, value := range u.cookies {
+		r.AddCookie(&http.Cookie{Name: name, Value: value})
+	}
+	recorder := httptest.NewRecorder()
+	err := w.handler.Load().ServeHTTP(recorder, selection.Prepare(r), nil)
+	if failure, failed := errors.AsType[caddyhttp.HandlerError](err); failed {
+		return reply{status: failure.StatusCode}
+	}
+	for _, line := range recorder.Header()["Set-Cookie"] {
+		if cookie, err := http.ParseSetCookie(line); err == nil {
+			u.cookies[cookie.Name] = cookie.Value
+		}
+	}
+	got := reply{status: recorder.Code, header: recorder.Header(), body: recorder.Body.String()}
+	if address := recorder.Header().Get("App"); address != "" {
+		got.app = appAt(address)
+	}
+	return got
+}
+
+var userNumbers atomic.Int32
+
+func newUser() *user {
+	return &user{name: fmt.Sprint("user-", userNumbers.Add(1)), cookies: map[string]string{}}
+}
+
+// logIn returns users who have sent two requests, so many for each app.
+func (w *world) logIn(each int) (byApp [3][]*user) {
+	for tries := 0; slices.ContainsFunc(byApp[:], func(users []*user) bool { return len(users) < each }); tries++ {
+		u := newUser()
+		u.home = w.send(u, http.MethodGet, "/").app
+		if u.home == nil || w.send(u, http.MethodGet, "/").app != u.home || tries > 100*each {
+			w.t.Fatalf("%s cannot log in", u.name)
+		}
+		if i := slices.Index(w.apps, u.home); len(byApp[i]) < each {
+			byApp[i] = append(byApp[i], u)
+		}
+	}
+	return byApp
+}
+
+// tally says what became of some requests.
+type tally struct {
+	failed, moved int
+	longest       time.Duration
+}
+
+// browse has each user send a request every second for a time, and at least one.
+func (w *world) browse(users []*user, method string, d time.Duration) (total tally) {
+	var mu sync.Mutex
+	var all sync.WaitGroup
+	end := time.Now().Add(d)
+	for i, u := range users {
+		all.Go(func() {
+			time.Sleep(time.Duration(i) * time.Second / time.Duration(len(users)))
+			for more := true; more; more = time.Now().Before(end) {
+				start := time.Now()
+				got := w.send(u, method, "/")
+				mu.Lock()
+				total.longest = max(total.longest, time.Since(start))
+				if got.status != http.StatusOK {
+					total.failed++
+				} else if got.app != u.home {
+					total.moved++
+					u.home = got.app
+				}
+				mu.Unlock()
+				time.Sleep(time.Second)
+			}
+		})
+	}
+	all.Wait()
+	return total
+}
