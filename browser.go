@@ -9,6 +9,12 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
+// browser is what an exchange keeps for the source of that name.
+type browser struct {
+	// lacksCookie is set if the request has no cookie of the ring.
+	lacksCookie bool
+}
+
 // readBrowser finds the key in a ring that has the browser source.
 func (e *exchange) readBrowser() {
 	s := e.policy

@@ -33,6 +33,8 @@ var usages = map[string][]string{
 	"layout":         {"native|caddy|nginx|haproxy|varnish"},
 	"log_keys":       {},
 	"secret":         {"<text>"},
+	"cookie_domain":  {"<domain>"},
+	"cookie_age":     {"<duration>|session"},
 }
 
 // UnmarshalCaddyfile sets up the policy from Caddyfile tokens. Syntax:
@@ -53,6 +55,8 @@ var usages = map[string][]string{
 //		log_keys
 //		max_body <size>
 //		secret <text>
+//		cookie_domain <domain>
+//		cookie_age <duration>|session
 //		pin [<idle>] {
 //			hold <duration>|off
 //			linger <duration>|off
@@ -91,7 +95,7 @@ func (s *Selection) unmarshalOption(d *caddyfile.Dispenser, option string, lines
 	usage, fixedArgs := usages[option]
 	if !fixedArgs && !slices.Contains([]string{"key", "fallback", "backup", "pin"}, option) {
 		return d.Errf("unknown option %q; consistent_ring has key, fallback, name, vnodes, weight, identity, backup, "+
-			"balance_factor, headroom, replicas, slow_start, layout, log_keys, max_body, secret and pin; hold, linger, strict, place, max and store go in the block of pin", d.Val())
+			"balance_factor, headroom, replicas, slow_start, layout, log_keys, max_body, secret, cookie_domain, cookie_age and pin; hold, linger, strict, place, max and store go in the block of pin", d.Val())
 	}
 	if repeatable := option == "key" || option == "backup" || len(usage) == 2; !lines.Add(d, option, "") && !repeatable {
 		return d.Errf("%s: %w", option, errRepeated)
@@ -165,6 +169,10 @@ func (s *Selection) setOption(option string, args []string) (err error) {
 		if s.Secret == "" {
 			err = errors.New("is empty; give a long random text, or remove the line")
 		}
+	case "cookie_domain":
+		s.CookieDomain, err = cleanText(args[0])
+	case "cookie_age":
+		s.CookieAge, err = json.Marshal(strings.ToLower(strings.TrimSpace(args[0])))
 	case "log_keys":
 		s.LogKeys = true
 	}

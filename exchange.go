@@ -62,9 +62,8 @@ type exchange struct {
 
 	// sent is set once the transport has taken the try, and responded once it has a response.
 	sent, responded bool
-	// lacksCookie is set if the ring has the browser source and the request has no such cookie.
-	lacksCookie bool
-	response    responseBody
+	browser
+	response responseBody
 }
 
 func latestExchange(ctx context.Context) *exchange {

@@ -90,6 +90,12 @@ type Selection struct {
 	// Signs the cookie of the `browser` source. It may be an `{env.*}` placeholder.
 	Secret string `json:"secret,omitempty"`
 
+	// The Domain of that cookie. By default it follows the app's own cookies.
+	CookieDomain string `json:"cookie_domain,omitempty"`
+
+	// How long browsers keep that cookie: a duration, or `"session"`. By default it outlasts the app's own cookies.
+	CookieAge json.RawMessage `json:"cookie_age,omitempty"`
+
 	keys source.Chain
 	// learner is nil for a ring without pins.
 	learner *source.Learner

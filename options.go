@@ -54,6 +54,9 @@ func (s *Selection) compile() (d cluster.Definition, sources []source.Source, er
 	if err := cmp.Or(failures[:]...); err != nil {
 		return d, nil, err
 	}
+	if d.Cookie, err = s.cookieOptions(d.Pin); err != nil {
+		return d, nil, err
+	}
 	d.Placement.Replicas = d.Rule.Replicas
 	for _, source := range sources {
 		d.Placement.Key = append(d.Placement.Key, source.String())

@@ -16,6 +16,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -39,6 +40,9 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Defini
 	}
 	// The signature covers what decides where a ring sends requests, and nothing else of the handler.
 	d.Signature = digest(d.Placement, d.Rule, d.LogKeys, d.Pin, s.MaxBody, s.FallbackRaw, parent.Upstreams, parent.DynamicUpstreamsRaw, parent.HealthChecks, parent.CBRaw)
+	if d.Cookie != (cookie.Options{}) {
+		d.Signature = digest(d.Signature, d.Cookie)
+	}
 	d.Checks = checksOf(parent)
 	s.listed = parent.Upstreams
 	if parent.DynamicUpstreamsRaw != nil {

@@ -11,66 +11,11 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
-
-// Definition is what a config says about one ring.
-type Definition struct {
-	// Name is empty if none was configured.
-	Name string
-	// Signature is equal for rings with the same options, upstreams and checks, and Source for the same dynamic source.
-	Signature, Source string
-	// Server and InNamedRoute order the rings of a config.
-	Server       string
-	InNamedRoute bool
-
-	Placement placement.Spec
-	// The ring's Pins, Browser and Counters are set when it joins a config.
-	route.Ring
-	// CookiesOnly is set if browser is the ring's only source.
-	CookiesOnly bool
-
-	// Static and Upstreams are nil unless the pool is listed in the config.
-	Static    *placement.Table
-	Upstreams []backend.Upstream
-	// Ordered is set if pools that are not static still come in a meaningful order.
-	Ordered bool
-	// Scope is the placeholders that tell one dynamic pool from another, or "" if there is only one.
-	Scope string
-	// Refresh is how long Caddy keeps a dynamic source's answer, and Grace the source's grace_period.
-	Refresh, Grace time.Duration
-
-	// Retired reports whether the config has been cancelled, which wipes Caddy's passive failures.
-	Retired func() bool
-
-	// Cautions are warnings about the config itself. The causes are the likely ones if nearly all requests have no key, or one key,
-	// and are empty if that is no cause for a warning.
-	Cautions                []string
-	NoKeyCause, OneKeyCause string
-
-	Logger *zap.Logger
-	Emit   func(ring string, t report.Transition)
-}
-
-// Revision is a Definition in one config, tied to the Cluster that it revises.
-type Revision struct {
-	Definition
-	// Name is the configured name or a generated one.
-	Name string
-
-	stage *Stage
-	// These are set when the stage is bound, and never change.
-	cluster *Cluster
-	// bySource counts the requests that each key source has decided.
-	bySource []*atomic.Uint64
-	static   *View
-	log      *zap.Logger
-}
 
 // Cluster is the state of one ring.
 type Cluster struct {

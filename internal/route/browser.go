@@ -88,3 +88,12 @@ func (a *Attempt) SetCookie(response http.Header, secure bool) {
 func (p *Pool) OtherCaddysSetCookies(now time.Time) bool {
 	return now.Sub(time.UnixMilli(p.Counters.otherCaddy.Load())) < p.Pin.Idle
 }
+
+// lookUpCookie gives no id if the value is not a cookie's.
+func (p *Pool) lookUpCookie(value string) (id string, member pin.Member, left time.Duration) {
+	c, valid := p.Browser.Parse(value, time.Now())
+	if !valid {
+		return "", nobody, 0
+	}
+	return c.ID, p.byCookie[c.Backend], p.Pin.Idle - time.Since(c.Date)
+}

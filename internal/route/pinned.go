@@ -353,34 +353,3 @@ func (a *Attempt) movePin() (moved bool) {
 	a.replaceUse(use)
 	return moved
 }
-
-// Preview says where a key with a pin, or with none, would go now. It changes nothing.
-func (p *Pool) Preview(key ring.Key, pinned pin.Member) *Attempt {
-	a := p.preview(key)
-	a.home = pinned
-	if pinned == nobody {
-		a.take(a.place())
-	} else {
-		a.goHome()
-	}
-	return a
-}
-
-// preview stands for a request that has met whatever the last one has.
-func (p *Pool) preview(key ring.Key) *Attempt {
-	a := new(Attempt)
-	a.Pool, a.Upstreams, a.Key, a.DryRun = p, p.Upstreams(), key, true
-	a.arrived = time.Now().Add(-returnTime)
-	return a
-}
-
-// Lookup finds a key's pin, also in a shared store, and changes nothing. It takes the value of a browser's cookie as well.
-func (p *Pool) Lookup(text string) (key string, member pin.Member, left time.Duration) {
-	if p.Browser != nil {
-		if c, valid := p.Browser.Parse(text, time.Now()); valid {
-			return c.ID, p.byCookie[c.Backend], p.Pin.Idle - time.Since(c.Date)
-		}
-	}
-	member, left = p.Pins.Lookup(pin.DigestOf(p.ID, text))
-	return text, member, left
-}
