@@ -2,6 +2,7 @@ package consistentring
 
 import (
 	"net/http"
+	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
@@ -68,8 +69,8 @@ func (e *exchange) idsIn(status int, header http.Header) *source.Response {
 // exchangePins pins ids to an exchange's backend.
 type exchangePins struct{ *exchange }
 
-func (e exchangePins) Learn(id string, overrule bool) (isNew bool) {
-	return e.Attempt.Learn(id, overrule, e.streamCloser())
+func (e exchangePins) Learn(id string, life time.Duration, overrule bool) (isNew bool) {
+	return e.Attempt.Learn(id, life, overrule, e.streamCloser())
 }
 
 // warningsOfLearning turns what learning finds into what the ring warns of.

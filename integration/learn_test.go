@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
@@ -130,6 +131,28 @@ func TestAPageWithTheUploadsPrefixInItsPathGoesByTheCookie(t *testing.T) {
 		home := p.where("/", "X-Answer", "Set-Cookie: "+cookie)
 		if got := p.where("/projects/7/files/readme.txt", "Cookie", cookie); got != home {
 			t.Fatalf("a user of %s went to %s", home, got)
+		}
+	}
+}
+
+func TestABarePinLastsAsLongAsTheAppsCookie(t *testing.T) {
+	t.Parallel()
+	a := startPool(t, 3).addresses
+	const fortnight = 14 * 24 * time.Hour
+	for option, want := range map[string]time.Duration{"pin": fortnight, "pin 1h": time.Hour} {
+		p := startProxy(t, strings.Replace(ringOf(a, option, ""), "header X-Key", "cookie sid", 1))
+		p.where("/", "X-Answer", "Set-Cookie: sid=aged; Max-Age=1209600")
+		p.where("/", "X-Answer", "Set-Cookie: sid=dated; Expires="+time.Now().Add(fortnight).UTC().Format(http.TimeFormat))
+		// "Remember me" gives a longer life to the id that the user has.
+		p.where("/", "X-Answer", "Set-Cookie: sid=remembered")
+		p.where("/", "Cookie", "sid=remembered", "X-Answer", "Set-Cookie: sid=remembered; Max-Age=1209600")
+		p.where("/", "Cookie", "sid=hashed", "X-Answer", "Set-Cookie: sid=hashed; Max-Age=1209600")
+		for _, id := range []string{"aged", "dated", "remembered", "hashed"} {
+			p.where("/", "Cookie", "sid="+id)
+			left := time.Duration(p.lookUp("", id).PinLeft) * time.Second
+			if left < want*9/10 || left > want*5/4 {
+				t.Errorf("%s: %s has %v left, want %v", option, id, left, want)
+			}
 		}
 	}
 }

@@ -1,6 +1,8 @@
 package route
 
 import (
+	"time"
+
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
@@ -39,9 +41,9 @@ func (a *Attempt) closeOnMove(use pin.Use, closeStream func()) {
 
 // Learn pins an id to the attempt's backend, and keeps the pin until the attempt ends. It reports whether the id is new.
 // Without overrule, an id that is pinned to another backend stays there. closeStream is nil unless the attempt is a stream.
-func (a *Attempt) Learn(id string, overrule bool, closeStream func()) (isNew bool) {
+func (a *Attempt) Learn(id string, life time.Duration, overrule bool, closeStream func()) (isNew bool) {
 	pins := a.Pool.Pins
-	r := pin.Record{Digest: pin.DigestOf(a.Pool.ID, id), Member: a.to, From: pin.AnyMember, Flags: pin.Learned | pin.Firm}
+	r := pin.Record{Digest: pin.DigestOf(a.Pool.ID, id), Member: a.to, From: pin.AnyMember, Life: life, Flags: pin.Learned | pin.Firm}
 	known, _ := pins.Peek(r.Digest)
 	var use pin.Use
 	if known.Has(pin.Learned) && a.isOn(known.Member) {
@@ -69,6 +71,20 @@ func (a *Attempt) Learn(id string, overrule bool, closeStream func()) (isNew boo
 	a.untilEnd(use.Release)
 	a.closeOnMove(use, closeStream)
 	return isNew
+}
+
+// Prolong gives a pin on the attempt's backend the life that the backend has just given its id.
+// That makes it a learned pin, if it was a hashed key's.
+func (a *Attempt) Prolong(id string, life time.Duration) {
+	if life == 0 {
+		return
+	}
+	pins, d := a.Pool.Pins, pin.DigestOf(a.Pool.ID, id)
+	known, _ := pins.Peek(d)
+	if a.isOn(known.Member) {
+		use, _ := pins.Swap(pin.Record{Digest: d, Member: known.Member, From: known.Member, Life: life, Flags: pin.Learned})
+		use.Release()
+	}
 }
 
 // pinOf finds a key's pin, also in a shared store. The record has no member if there is none.

@@ -63,7 +63,10 @@ func (l *Learner) HasRules() bool { return l.mirrored != nil || l.sessions != ni
 // Pins is where ids go.
 type Pins interface {
 	// Learn reports whether the id is new. Without overrule, one that is pinned to another backend stays there.
-	Learn(id string, overrule bool) (isNew bool)
+	// life is how long the client keeps the id, or 0 if that is not known.
+	Learn(id string, life time.Duration, overrule bool) (isNew bool)
+	// Prolong is for the request's own key, which keeps its backend.
+	Prolong(id string, life time.Duration)
 	Retire(id string)
 }
 
@@ -122,14 +125,14 @@ func (r *Response) readField(rule *Rule) {
 	for _, line := range lines {
 		switch {
 		case rule.extract != nil:
-			r.learn(rule, rule.extract(r.Request, line), 0)
+			r.learn(rule, issuedID{text: rule.extract(r.Request, line)})
 		case rule.pattern != nil:
 			match := rule.pattern.FindStringSubmatchIndex(line)
 			if match != nil && match[2] >= 0 {
-				r.learn(rule, line[match[2]:match[3]], line[max(match[2]-1, 0)])
+				r.learn(rule, issuedID{text: line[match[2]:match[3]], before: line[max(match[2]-1, 0)]})
 			}
 		default:
-			r.learn(rule, textproto.TrimString(line), 0)
+			r.learn(rule, issuedID{text: textproto.TrimString(line)})
 		}
 	}
 	carried, isWholeLine := r.Sent.Get(rule.name), rule.extract == nil && rule.pattern == nil
@@ -142,23 +145,27 @@ func (r *Response) readField(rule *Rule) {
 func (r *Response) readCookies(rule *Rule) {
 	ids, mentioned := setCookies(r.Header, rule.name, time.Now())
 	for _, id := range ids {
-		r.learn(rule, id, 0)
+		r.learn(rule, id)
 	}
 	carried := Cookie(r.Sent, rule.name)
-	if mentioned && carried != "" && !slices.Contains(ids, carried) {
+	kept := slices.ContainsFunc(ids, func(id issuedID) bool { return id.text == carried })
+	if mentioned && carried != "" && !kept {
 		r.Pins.Retire(carried)
 	}
 }
 
-// learn takes the byte before the id too, which shows whether it is part of a URL.
-func (r *Response) learn(rule *Rule, id string, before byte) {
+func (r *Response) learn(rule *Rule, id issuedID) {
 	sentAs := rule.sentAs
 	if sentAs == nil {
 		sentAs = r.plain
 	}
-	for _, learned := range keysFor(sentAs, id, before) {
-		if learned != r.Key && r.Pins.Learn(learned, !rule.yields) {
-			r.noteIssue(rule, learned)
+	for _, key := range keysFor(sentAs, id.text, id.before) {
+		if key == r.Key {
+			r.Pins.Prolong(key, id.life)
+			continue
+		}
+		if r.Pins.Learn(key, id.life, !rule.yields) {
+			r.noteIssue(rule, key)
 		}
 	}
 }

@@ -16,10 +16,12 @@ import (
 // notes has "+id" for each id that was learned, and "-id" for each that was retired.
 type notes []string
 
-func (n *notes) Learn(id string, _ bool) bool {
+func (n *notes) Learn(id string, _ time.Duration, _ bool) bool {
 	*n = append(*n, "+"+id)
 	return true
 }
+
+func (*notes) Prolong(string, time.Duration) {}
 
 func (n *notes) Retire(id string) { *n = append(*n, "-"+id) }
 
@@ -147,11 +149,33 @@ func TestIDsThatAreReplacedOrDeletedAreRetired(t *testing.T) {
 	}
 }
 
+func TestACookiesLifeIsReadAsBrowsersReadIt(t *testing.T) {
+	now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
+	const tomorrow = "Expires=Wed, 02 Jan 2030 00:00:00 GMT"
+	for attributes, want := range map[string]time.Duration{
+		"Path=/":                           0,
+		"Max-Age=1.5":                      0,
+		"max-age = 60":                     time.Minute,
+		"Max-Age=1; Max-Age=60; Max-Age=x": time.Minute,
+		tomorrow:                           24 * time.Hour,
+		tomorrow + "; Expires=never":       24 * time.Hour,
+		tomorrow + "; Max-Age=60":          time.Minute,
+		"Max-Age=60; " + tomorrow:          time.Minute,
+		"Max-Age=99999999999999999999":     longestCookieLife,
+		"Expires=31 Dec 9999 23:59:59":     longestCookieLife,
+	} {
+		ids, _ := setCookies(http.Header{"Set-Cookie": {"sid=1; " + attributes}}, "sid", now)
+		if !slices.Equal(ids, []issuedID{{text: "1", life: want}}) {
+			t.Errorf("%s: got %v, want %v", attributes, ids, want)
+		}
+	}
+}
+
 func isReadBack(t *testing.T, line string) {
 	values, _ := setCookies(http.Header{"Set-Cookie": {line}}, "sid", time.Now())
 	pair, _, _ := strings.Cut(line, ";")
-	if read := Cookie(http.Header{"Cookie": {"a=b; " + pair}}, "sid"); len(values) > 0 && values[0] != read {
-		t.Fatalf("%q is learned as %q and read as %q", line, values, read)
+	if read := Cookie(http.Header{"Cookie": {"a=b; " + pair}}, "sid"); len(values) > 0 && values[0].text != read {
+		t.Fatalf("%q is learned as %q and read as %q", line, values[0].text, read)
 	}
 }
 

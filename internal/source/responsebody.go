@@ -49,7 +49,7 @@ func (s *search) Read(p []byte) (int, error) {
 func (s *search) find(ended bool) (found bool) {
 	if s.rule.find != nil {
 		id := s.rule.find(s.start)
-		s.response.learn(s.rule, id, 0)
+		s.response.learn(s.rule, issuedID{text: id})
 		return id != ""
 	}
 	match := s.rule.pattern.FindSubmatchIndex(s.start)
@@ -61,7 +61,7 @@ func (s *search) find(ended bool) (found bool) {
 		// A client undoes JSON's escapes. Anything else stays as it is.
 		_ = json.Unmarshal([]byte(`"`+id+`"`), &id)
 	}
-	s.response.learn(s.rule, id, s.start[max(match[2]-1, 0)])
+	s.response.learn(s.rule, issuedID{text: id, before: s.start[max(match[2]-1, 0)]})
 	return true
 }
 

@@ -9,38 +9,57 @@ import (
 	"time"
 )
 
+// issuedID is an id as a response gives it.
+type issuedID struct {
+	text string
+	// before is the byte before the id, which shows whether it is part of a URL.
+	before byte
+	// life is how long the client keeps the id, or 0 if the response does not say.
+	life time.Duration
+}
+
 // setCookies returns the values that a response gives a cookie, as the cookie source will read them,
 // where net/http would refuse some. mentioned is also set if the response only deletes it.
-func setCookies(response http.Header, name string, now time.Time) (values []string, mentioned bool) {
+func setCookies(response http.Header, name string, now time.Time) (ids []issuedID, mentioned bool) {
 	for _, line := range response["Set-Cookie"] {
 		pair, attributes, _ := strings.Cut(line, ";")
 		value, named := CookieValue(pair, name)
-		mentioned = mentioned || named
-		if named && value != "" && !deletes(attributes, now) {
-			values = append(values, value)
+		if !named {
+			continue
+		}
+		mentioned = true
+		life, limited := cookieLife(attributes, now)
+		if value != "" && (life > 0 || !limited) {
+			ids = append(ids, issuedID{text: value, life: life})
 		}
 	}
-	return values, mentioned
+	return ids, mentioned
 }
 
-var seconds = regexp.MustCompile(`^-?\d+$`)
+// longestCookieLife is what browsers cut a longer one to.
+const longestCookieLife = 400 * 24 * time.Hour
 
-// deletes follows RFC 6265, section 5.2: the last attribute of a name that can be read counts, and Max-Age outranks Expires.
-func deletes(attributes string, now time.Time) bool {
-	var hasMaxAge, noAge, past bool
+var wholeNumber = regexp.MustCompile(`^-?\d+$`)
+
+// cookieLife follows RFC 6265, section 5.2: the last attribute of a name that can be read counts, and Max-Age
+// outranks Expires. limited is not set for a cookie that has neither. A limited life of 0 deletes the cookie.
+func cookieLife(attributes string, now time.Time) (life time.Duration, limited bool) {
+	hasMaxAge := false
 	for attribute := range strings.SplitSeq(attributes, ";") {
 		name, value, _ := strings.Cut(attribute, "=")
 		name, value = strings.ToLower(strings.TrimSpace(name)), strings.TrimSpace(value)
 		switch {
-		case name == "max-age" && seconds.MatchString(value):
-			hasMaxAge, noAge = true, value[0] == '-' || strings.Trim(value, "0") == ""
-		case name == "expires":
+		case name == "max-age" && wholeNumber.MatchString(value):
+			// A number out of range comes back as the nearest within it.
+			seconds, _ := strconv.ParseInt(value, 10, 32)
+			life, limited, hasMaxAge = time.Duration(seconds)*time.Second, true, true
+		case name == "expires" && !hasMaxAge:
 			if date, valid := cookieDate(value); valid {
-				past = date.Before(now)
+				life, limited = date.Sub(now), true
 			}
 		}
 	}
-	return noAge || !hasMaxAge && past
+	return min(max(life, 0), longestCookieLife), limited
 }
 
 var (
