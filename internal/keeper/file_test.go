@@ -92,6 +92,23 @@ func TestAnIdleProcessSeesWhatAnotherWritesLaterAndTakesOver(t *testing.T) {
 	})
 }
 
+func TestAnUpgradeLosesNoPinWhicheverProcessHasTheLock(t *testing.T) {
+	for leaving := range 2 {
+		synctest.Test(t, func(t *testing.T) {
+			c := fileConfig(t.TempDir())
+			both := []*Keeper{runWith(t, c), runWith(t, c)}
+			logIn(both[0], 0)
+			logIn(both[1], 1)
+			both[leaving].Stop()()
+			time.Sleep(2 * calmRounds)
+			staying, later := both[1-leaving].Size(), runWith(t, c).Size()
+			if staying != 2 || later != 2 || exists(c.Folder, "sessions.pins.handover") {
+				t.Errorf("process %d has left: the other has %d pins, and the file %d", leaving, staying, later)
+			}
+		})
+	}
+}
+
 func TestAStopSavesAPinThatNoRoundHasSeen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := fileConfig(t.TempDir())

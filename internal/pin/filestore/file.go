@@ -141,6 +141,9 @@ func (f *Store) Close(own pin.Local) (err error) {
 	if f.loaded && own.Running {
 		err = errors.Join(f.setAside(), f.save(own, true))
 	}
+	if own.Running && errors.Is(f.failure, errLocked) {
+		err = f.handOver()
+	}
 	f.stopFollowing()
 	return errors.Join(err, f.lock.Close())
 }
@@ -153,7 +156,7 @@ func (f *Store) load(own pin.Local) error {
 		locked, err = f.lock.TryLock()
 	}
 	if err == nil && !locked {
-		err = fmt.Errorf("another process holds %s; unless that is about to stop, give each Caddy its own folder, or share pins with store redis", f.lock.Path())
+		err = fmt.Errorf("%w %s; unless that is about to stop, give each Caddy its own folder, or share pins with store redis", errLocked, f.lock.Path())
 	}
 	untouched := f.table.Size() == 0 && f.records == 0 && !own.Inherited
 	unread := f.follow(own)
@@ -183,15 +186,10 @@ func (f *Store) follow(own pin.Local) error {
 	f.stopFollowing()
 	f.followed = file
 	start, now, records := f.read.offset, f.table.Now(), f.records
-	cleared := map[string]bool{}
-	for _, drain := range own.Drains {
-		for _, name := range drain.Names {
-			cleared[name] = own.Inherited && drain.Cleared != 0
-		}
-	}
+	cleared := clearedNames(own)
 	err = f.read.resume(io.NewSectionReader(file, start, math.MaxInt64-start), func(r pin.Record) {
 		f.records++
-		if !cleared[r.Member.String()] {
+		if !own.Inherited || !cleared[r.Member.String()] {
 			f.table.Restore(r, f.origin, now)
 		}
 	})
@@ -249,13 +247,17 @@ func (f *Store) setAside() error {
 
 func (f *Store) save(own pin.Local, flush bool) (err error) {
 	start := time.Now()
-	if f.whole && f.records < 2*f.table.Size()+spareRecords {
+	tookOver := flush && f.takeOver(own)
+	if f.whole && !tookOver && f.records < 2*f.table.Size()+spareRecords {
 		err = f.append(own)
 	} else {
 		err = f.rewrite(own)
 	}
 	if err == nil && flush && f.unflushed {
 		err = f.flush()
+	}
+	if err == nil && tookOver {
+		err = os.Remove(f.path + handoverSuffix)
 	}
 	f.whole = err == nil
 	f.latency = time.Since(start)
