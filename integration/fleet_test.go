@@ -209,8 +209,10 @@ func TestKeysDoNotBounceWhenCaddysDisagree(t *testing.T) {
 				eventually(t, "status says who is behind", func() bool { return len(memberOf(p.status(), a[1-i]).Awaits) == 1 })
 			}
 			f[2:].await("the third knows too", func(s report.Status) bool { return memberOf(s, a[0]).Awaits != nil && memberOf(s, a[1]).Awaits != nil })
-			f[0].place(200)
-			f[1].place(200)
+			// A key stays until the checks have failed for hold, and more than once.
+			for i, p := range f[:2] {
+				eventually(t, "the keys have left", func() bool { return p.place(200).counts()[a[i]] == 0 })
+			}
 			f.await("the moves are known", func(s report.Status) bool { return memberOf(s, a[0]).Pins+memberOf(s, a[1]).Pins == 0 })
 			if wantSame(t, f.agreed(200), f.agreed(200)); f[0].status().Pins.Moved+f[1].status().Pins.Moved > 100 {
 				t.Errorf("%+v and %+v", f[0].status().Pins, f[1].status().Pins)

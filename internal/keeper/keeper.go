@@ -60,9 +60,8 @@ type Keeper struct {
 // Counts says what has happened to a ring's pins.
 type Counts struct {
 	Made, Learned, Moved atomic.Uint64
-	// Late counts the requests that went on without a shared store's answer, and Hasty
-	// the times that a member which had just lost pins was found to be back.
-	Late, Hasty atomic.Uint64
+	// Late counts the requests that went on without a shared store's answer.
+	Late atomic.Uint64
 }
 
 // New returns pins that stay in memory until Run is called.
