@@ -47,6 +47,9 @@ var usages = map[string][]string{
 //		weight <upstream> <weight>
 //		identity <upstream> <text>
 //		backup <upstream>...
+//		version <name> [<percent>%] <upstream>...
+//		broadcast <method>...
+//		replicate <method>...
 //		balance_factor <factor>|off
 //		headroom <n>|auto
 //		replicas <n>
@@ -61,6 +64,7 @@ var usages = map[string][]string{
 //			hold <duration>|off
 //			linger <duration>|off
 //			strict
+//			move idle|page_load
 //			place ring|fewest
 //			max <n>
 //			store memory | file [<folder>] | redis <url> {
@@ -93,11 +97,12 @@ func (s *Selection) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 
 func (s *Selection) unmarshalOption(d *caddyfile.Dispenser, option string, lines origin.Lines) error {
 	usage, fixedArgs := usages[option]
-	if !fixedArgs && !slices.Contains([]string{"key", "fallback", "backup", "pin"}, option) {
-		return d.Errf("unknown option %q; consistent_ring has key, fallback, name, vnodes, weight, identity, backup, "+
-			"balance_factor, headroom, replicas, slow_start, layout, log_keys, max_body, secret, cookie_domain, cookie_age and pin; hold, linger, strict, place, max and store go in the block of pin", d.Val())
+	if !fixedArgs && !slices.Contains([]string{"key", "fallback", "backup", "version", "broadcast", "replicate", "pin"}, option) {
+		return d.Errf("unknown option %q; consistent_ring has key, fallback, name, vnodes, weight, identity, backup, version, broadcast, replicate, "+
+			"balance_factor, headroom, replicas, slow_start, layout, log_keys, max_body, secret, cookie_domain, cookie_age and pin; hold, linger, strict, move, place, max and store go in the block of pin", d.Val())
 	}
-	if repeatable := option == "key" || option == "backup" || len(usage) == 2; !lines.Add(d, option, "") && !repeatable {
+	repeatable := !fixedArgs && option != "fallback" && option != "pin" || len(usage) == 2
+	if !lines.Add(d, option, "") && !repeatable {
 		return d.Errf("%s: %w", option, errRepeated)
 	}
 	switch option {
@@ -144,6 +149,14 @@ func (s *Selection) setOption(option string, args []string) (err error) {
 		if len(args) == 0 {
 			err = errors.New(`needs an upstream, as in "backup standby:8080"`)
 		}
+	case "version":
+		var v Version
+		v, err = parseVersion(args)
+		s.Version = append(s.Version, v)
+	case "broadcast":
+		s.Broadcast, err = appendMethods(s.Broadcast, args)
+	case "replicate":
+		s.Replicate, err = appendMethods(s.Replicate, args)
 	case "max_body":
 		s.MaxBody, err = parseSize(args[0])
 	case "replicas":
@@ -202,6 +215,13 @@ func (s *Selection) unmarshalFallback(d *caddyfile.Dispenser) error {
 	}
 	s.FallbackRaw = caddyconfig.JSONModuleObject(module, "policy", name, nil)
 	return nil
+}
+
+func appendMethods(methods, args []string) ([]string, error) {
+	if len(args) == 0 {
+		return nil, errors.New("needs a method, such as PURGE or PUT")
+	}
+	return append(methods, args...), nil
 }
 
 func parseSize(text string) (*int, error) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"math/rand/v2"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -29,8 +30,9 @@ type exchange struct {
 	policy  *Selection
 	request *http.Request
 	writer  http.ResponseWriter
-	// header is the request's without the edits of header_up, for which Caddy gives the request a new map.
+	// header and host are the request's without the edits of header_up, for which Caddy gives the request a new map.
 	header http.Header
+	host   string
 	// key is read once, since a retry carries the last attempt's header_up edits.
 	key source.Found
 	// rules says where the response may have an id.
@@ -48,8 +50,9 @@ type exchange struct {
 	// body is nil for a request without one.
 	body            *body.Body
 	readsDuringWait bool
-	// refusal is the response for a request that no backend is to get.
-	refusal *http.Response
+	// respond is set for a request that does not simply go to one backend. standsFor is the address that placeholders then show.
+	respond   func() *http.Response
+	standsFor string
 
 	// tries counts the calls of Select. started is when the first came, if lb_try_duration needs that.
 	tries   int
@@ -78,8 +81,7 @@ func (e *exchange) rings(yield func(*exchange) bool) {
 	}
 }
 
-func (s *Selection) exchangeOf(r *http.Request, w http.ResponseWriter) (_ *exchange, isRetry bool) {
-	vars, _ := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
+func (s *Selection) exchangeOf(r *http.Request, w http.ResponseWriter, vars map[string]any) (_ *exchange, isRetry bool) {
 	latest, _ := vars[exchangeVar].(*exchange)
 	var outer *exchange
 	for e := latest; e != nil && e.request == r; e = e.inner {
@@ -90,7 +92,7 @@ func (s *Selection) exchangeOf(r *http.Request, w http.ResponseWriter) (_ *excha
 			outer = e
 		}
 	}
-	e := &exchange{policy: s, request: r, writer: w, header: r.Header, outer: outer}
+	e := &exchange{policy: s, request: r, writer: w, header: r.Header, host: r.Host, outer: outer}
 	e.read(vars)
 	switch {
 	case outer != nil:
@@ -132,6 +134,7 @@ func (e *exchange) read(vars map[string]any) {
 		e.Basis = route.ByPrompt
 	}
 	e.Key = ring.NewKey(text)
+	e.readForDeploys(vars)
 	e.noteUnread()
 }
 
@@ -164,12 +167,19 @@ func (e *exchange) placeholder(name string) (value string, known bool) {
 	case name == "key_hash" && e.key.Text != "":
 		return report.FormatHash(e.Key.Hash()), true
 	case name == "owner" && placed:
-		return e.Pool.Table.Addresses[e.Pool.Table.Ring.Owner(e.Key)], true
+		return e.Pool.Table.Addresses[e.Pool.Table.Owner(e.Key)], true
 	case name == "replicas" && placed:
 		return strings.Join(e.Pool.Table.Preferred(e.Key, e.Pool.Rule.Replicas), ","), true
+	case name == "previous" && placed:
+		return e.Previous(), true
+	case name == "version" && e.Pool != nil:
+		return e.Pool.Table.VersionName(e.Member), true
 	}
-	return "", name == "key_hash" || name == "owner" || name == "replicas"
+	return "", slices.Contains([]string{"key_hash", "owner", "replicas", "previous", "version"}, name)
 }
+
+// Client implements route.Caller.
+func (e *exchange) Client() (host, address string) { return e.host, source.ClientIP(e.request) }
 
 // String keeps the key out of anything that prints a request's variables.
 func (e *exchange) String() string { return e.Outcome.String() }

@@ -87,6 +87,15 @@ type Selection struct {
 	// Keeps each key on the upstream that it first went to, until that fails or is removed. A session source implies it.
 	Pin *Pin `json:"pin,omitempty"`
 
+	// Groups of upstreams, each with its share of the keys.
+	Version []Version `json:"version,omitempty"`
+
+	// The methods whose requests go to every upstream, such as `PURGE`.
+	Broadcast []string `json:"broadcast,omitempty"`
+
+	// The methods whose requests go to all of a key's replicas, such as `PUT`. It is for content that never changes under its URL.
+	Replicate []string `json:"replicate,omitempty"`
+
 	// Signs the cookie of the `browser` source. It may be an `{env.*}` placeholder.
 	Secret string `json:"secret,omitempty"`
 
@@ -96,7 +105,8 @@ type Selection struct {
 	// How long browsers keep that cookie: a duration, or `"session"`. By default it outlasts the app's own cookies.
 	CookieAge json.RawMessage `json:"cookie_age,omitempty"`
 
-	keys source.Chain
+	keys   source.Chain
+	copies copyOptions
 	// learner is nil for a ring without pins.
 	learner *source.Learner
 	// sessionInBody is set if the ring has pins, and a source that may find their key in a body.

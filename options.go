@@ -57,6 +57,12 @@ func (s *Selection) compile() (d cluster.Definition, sources []source.Source, er
 	if d.Cookie, err = s.cookieOptions(d.Pin); err != nil {
 		return d, nil, err
 	}
+	if d.Placement.Versions, err = s.versions(); err != nil {
+		return d, nil, err
+	}
+	if s.copies, err = s.copyOptions(d.Pin != nil); err != nil {
+		return d, nil, err
+	}
 	d.Placement.Replicas = d.Rule.Replicas
 	for _, source := range sources {
 		d.Placement.Key = append(d.Placement.Key, source.String())

@@ -43,6 +43,9 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Defini
 	if d.Cookie != (cookie.Options{}) {
 		d.Signature = digest(d.Signature, d.Cookie)
 	}
+	if d.MoveOnPageLoad || s.Broadcast != nil || s.Replicate != nil {
+		d.Signature = digest(d.Signature, d.MoveOnPageLoad, s.Broadcast, s.Replicate)
+	}
 	d.Checks = checksOf(parent)
 	s.listed = parent.Upstreams
 	if parent.DynamicUpstreamsRaw != nil {

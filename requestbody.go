@@ -2,12 +2,9 @@ package consistentring
 
 import (
 	"errors"
-	"io"
 	"math/rand/v2"
 	"net/http"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
@@ -54,7 +51,7 @@ func (e *exchange) noteUnread() {
 		return
 	}
 	if e.mayLackSession() && s.sessionInBody && s.proxy != nil {
-		e.refusal = refusal(status, unread)
+		e.respond = refusal(status, unread)
 	}
 }
 
@@ -67,15 +64,13 @@ func (e *exchange) mayLackSession() bool {
 	return slices.ContainsFunc(before, func(s source.Source) bool { return s.InBody() && s.Source != "prompt" })
 }
 
-func refusal(status int, cause error) *http.Response {
-	text := "The request's session could not be read from its body: " + cause.Error() + ".\n"
-	header := http.Header{"Content-Type": {"text/plain; charset=utf-8"}}
-	if status == http.StatusServiceUnavailable {
-		header.Set("Retry-After", "1")
-	}
-	return &http.Response{
-		StatusCode: status, Status: strconv.Itoa(status) + " " + http.StatusText(status), Proto: "HTTP/1.1", ProtoMajor: 1, ProtoMinor: 1,
-		Header: header, ContentLength: int64(len(text)), Body: io.NopCloser(strings.NewReader(text)),
+func refusal(status int, cause error) func() *http.Response {
+	return func() *http.Response {
+		response := ownResponse(status, plainText, "The request's session could not be read from its body: "+cause.Error()+".\n")
+		if status == http.StatusServiceUnavailable {
+			response.Header.Set("Retry-After", "1")
+		}
+		return response
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -16,8 +17,12 @@ import (
 
 // roundTrip also carries health checks, and tries that another policy has routed.
 func (p *proxy) roundTrip(r *http.Request) (*http.Response, error) {
-	first := latestExchange(r.Context())
-	if first == nil || first.policy.proxy != p || first.sent || first.Upstream == nil && first.refusal == nil {
+	vars, _ := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
+	if t, is := vars[errandVar].(*errand); is {
+		return t.roundTrip(r)
+	}
+	first, _ := vars[exchangeVar].(*exchange)
+	if first == nil || first.policy.proxy != p || first.sent || first.Upstream == nil && first.respond == nil {
 		response, err := p.inner.RoundTrip(r)
 		return response, p.final(err)
 	}
@@ -25,8 +30,8 @@ func (p *proxy) roundTrip(r *http.Request) (*http.Response, error) {
 	var last *exchange
 	for last = range first.rings {
 		last.sent, last.responded = true, false
-		if last.refusal != nil {
-			return last.refusal, nil
+		if last.respond != nil {
+			return last.respond(), nil
 		}
 	}
 	for e := range first.rings {
@@ -58,31 +63,28 @@ type outcome struct {
 func (p *proxy) send(first, last *exchange, r *http.Request) (o outcome) {
 	began := time.Now()
 	o.response, o.err = p.inner.RoundTrip(last.withBody(r))
-	switch {
-	case o.err == nil:
-		o.rejected = p.matched && p.rejects(r, o.response, time.Since(began))
-		o.result = resultOf(o.response.StatusCode, o.rejected)
-	case r.Context().Err() != nil || last.body.Broken():
-		o.result = backend.ClientsFault
-	case errors.As(o.err, new(reverseproxy.DialError)):
-		o.result = backend.Refused
-	default:
-		o.result = backend.Cut
-	}
+	o.rejected = o.err == nil && p.matched && p.rejects(r, o.response, time.Since(began))
+	o.result = resultOf(r, o, o.err != nil && last.body.Broken())
 	for e := range first.rings {
 		e.Report(o.result, began)
 	}
 	return o
 }
 
-func resultOf(status int, rejected bool) backend.Result {
-	switch {
-	case rejected, status >= http.StatusBadGateway && status <= http.StatusGatewayTimeout:
+func resultOf(r *http.Request, o outcome, brokenBody bool) backend.Result {
+	switch status := o.status(); {
+	case o.rejected, status >= http.StatusBadGateway && status <= http.StatusGatewayTimeout:
 		return backend.Unserved
 	case status >= http.StatusInternalServerError:
 		return backend.Erred
+	case o.err == nil:
+		return backend.Answered
+	case r.Context().Err() != nil || brokenBody:
+		return backend.ClientsFault
+	case errors.As(o.err, new(reverseproxy.DialError)):
+		return backend.Refused
 	}
-	return backend.Answered
+	return backend.Cut
 }
 
 func (p *proxy) optionsAfter(e *exchange, o outcome) route.Options {
@@ -103,14 +105,7 @@ func conclude(first *exchange, o outcome) (*http.Response, error) {
 		first.setAside = nil
 	}
 	if o.err == nil && !o.rejected && !first.goesElsewhere {
-		if first.body != nil {
-			first.body.Keep(0)
-		}
-		for e := range first.rings {
-			e.Accept(o.response.StatusCode)
-			e.take(o.response)
-		}
-		return o.response, nil
+		return accept(first, o.response), nil
 	}
 	for e := range first.rings {
 		e.Fail()
@@ -135,13 +130,38 @@ func conclude(first *exchange, o outcome) (*http.Response, error) {
 	return nil, first.policy.proxy.final(o.err)
 }
 
+// accept returns the response that the client gets. That may be another backend's, for a file that this one lacks.
+func accept(first *exchange, response *http.Response) *http.Response {
+	if first.body != nil {
+		first.body.Keep(0)
+	}
+	var last *exchange
+	for last = range first.rings {
+		last.Accept(response.StatusCode)
+	}
+	borrowed := last.askOtherVersions(response)
+	if borrowed == nil {
+		borrowed = last.askReplicas(response)
+	}
+	if borrowed != nil {
+		_ = response.Body.Close()
+		response = borrowed
+	}
+	for e := range first.rings {
+		e.take(response, borrowed != nil)
+	}
+	return response
+}
+
 // take is called with the response that ends a try. The try lasts until the response's body ends.
-func (e *exchange) take(response *http.Response) {
-	e.responded = true
+func (e *exchange) take(response *http.Response, borrowed bool) {
+	e.responded = !borrowed
 	e.response = responseBody{exchange: e, backends: response.Body}
-	if e.Learns() {
+	if e.Learns() && !e.Visits {
 		e.CloseOnMove(e.streamCloser())
 		e.setCookie(response)
+	}
+	if e.Learns() && !borrowed {
 		e.learnFrom(response)
 	}
 	upgraded := response.StatusCode == http.StatusSwitchingProtocols
@@ -149,8 +169,8 @@ func (e *exchange) take(response *http.Response) {
 	if upgraded || len(e.policy.proxy.HandleResponse) > 0 {
 		context.AfterFunc(e.Context, e.End)
 	}
-	if upgraded && e.policy.proxy.keepsSockets && !e.delegated {
-		context.AfterFunc(e.Context, e.policy.revision.KeepSocket(e.Upstream.String(), e.closeResponse))
+	if e.Stream && !e.delegated {
+		context.AfterFunc(e.Context, e.policy.revision.WatchSocket(&e.Attempt, upgraded && e.policy.proxy.keepsSockets, e.closeResponse))
 	}
 	if !upgraded {
 		e.Timer().Pause()
@@ -158,10 +178,14 @@ func (e *exchange) take(response *http.Response) {
 	}
 }
 
-// streamCloser returns nil unless the request is a stream.
+// streamCloser returns what a move of the request's key does to it. That is nil unless it is a stream.
 func (e *exchange) streamCloser() func() {
 	if !e.Stream {
 		return nil
+	}
+	if e.Pool.MoveOnPageLoad {
+		// The user's other pages keep their sockets.
+		return func() {}
 	}
 	return e.closeResponse
 }

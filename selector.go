@@ -1,9 +1,11 @@
 package consistentring
 
 import (
+	"cmp"
 	"net/http"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
@@ -11,13 +13,14 @@ import (
 
 // Select returns the upstream for a request, or nil if none is available.
 func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w http.ResponseWriter) *reverseproxy.Upstream {
+	vars, _ := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
+	if t, is := vars[errandVar].(*errand); is {
+		return t.choose(r)
+	}
 	s.revision.Ready()
-	e, isRetry := s.exchangeOf(r, w)
+	e, isRetry := s.exchangeOf(r, w, vars)
 	e.holdBody()
 	e.tries++
-	if e.refusal != nil {
-		return e.refuse(isRetry)
-	}
 	if isRetry && !e.mayRetry() {
 		return nil
 	}
@@ -30,14 +33,12 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 		// The outer ring has narrowed the pool, which must not be taken for a change of membership.
 		e.outer.delegated, e.offered, e.Excluded = true, e.outer.offered, e.outer.excluded
 	}
-	view := s.view(&e.offered, r)
-	if view == nil {
-		e.Route(nil, nil)
-	} else {
-		e.Route(view.Pool, view.Upstreams)
-		view.Release()
-	}
+	e.choose()
 	s.revision.Counters.Count(&e.Attempt)
+	if e.respond != nil {
+		// Only the transport can give the client a response. This upstream takes the counts that no backend should.
+		return &reverseproxy.Upstream{Dial: cmp.Or(e.standsFor, "none.invalid:0"), Host: new(reverseproxy.Host)}
+	}
 	if !isRetry {
 		e.noteKeys()
 	}
@@ -54,18 +55,29 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 // mayRetry has the last word on a retry that Caddy has begun. A fallback ring is asked only if the outer one has agreed.
 func (e *exchange) mayRetry() bool {
 	p := e.policy.proxy
+	if e.respond != nil {
+		return false
+	}
 	return e.outer != nil || e.body.Whole() && (p == nil || !p.own || e.goesElsewhere)
 }
 
-// refuse returns an upstream that stands for no backend, since only the transport can give the client a response.
-func (e *exchange) refuse(isRetry bool) *reverseproxy.Upstream {
-	if isRetry {
-		return nil
+// choose routes the try, or has the ring respond in a backend's place.
+func (e *exchange) choose() {
+	if e.respond != nil {
+		e.Choice = balance.NoChoice
+		return
 	}
-	e.Route(nil, nil)
-	e.Outcome = balance.Unavailable
-	e.policy.revision.Counters.Count(&e.Attempt)
-	return &reverseproxy.Upstream{Dial: "refused.invalid:0", Host: new(reverseproxy.Host)}
+	view := e.policy.view(&e.offered, e.request)
+	if view == nil {
+		e.Route(nil, nil)
+		return
+	}
+	defer view.Release()
+	e.Pool = view.Pool
+	e.planCopies(view.Upstreams)
+	if e.respond == nil {
+		e.Route(view.Pool, view.Upstreams)
+	}
 }
 
 // streamVar is the request variable with which an operator marks streams.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -66,6 +67,8 @@ type app struct {
 	history []change
 	// requests counts those that arrived, apart from health checks.
 	requests, connections atomic.Int32
+	// handler, if it is set, answers in place of an app that has no fault.
+	handler atomic.Pointer[http.HandlerFunc]
 }
 
 func (a *app) set(f fault) {
@@ -149,6 +152,9 @@ func (network) RoundTrip(r *http.Request) (*http.Response, error) {
 	if !isCheck {
 		a.requests.Add(1)
 	}
+	if handler := a.handler.Load(); handler != nil && f == none {
+		return a.serve(*handler, r)
+	}
 	response := &http.Response{StatusCode: http.StatusOK, Proto: "HTTP/1.1", Header: http.Header{"App": {a.address}}, Body: http.NoBody}
 	if r.Body != nil {
 		sent, err := io.ReadAll(r.Body)
@@ -173,6 +179,18 @@ func (network) RoundTrip(r *http.Request) (*http.Response, error) {
 		response.Header.Set("Set-Cookie", "sid="+a.address+"-"+rand.Text())
 	}
 	return response, nil
+}
+
+func (a *app) handle(handler http.HandlerFunc) { a.handler.Store(&handler) }
+
+func (a *app) serve(handler http.HandlerFunc, r *http.Request) (*http.Response, error) {
+	recorder := httptest.NewRecorder()
+	recorder.Header().Set("App", a.address)
+	handler(recorder, r)
+	if err := r.Context().Err(); err != nil {
+		return nil, err
+	}
+	return recorder.Result(), nil
 }
 
 // anyNetwork is a transport through which backends cannot be probed.
@@ -270,6 +288,9 @@ type user struct {
 	cookies map[string]string
 	// home is the app that has last answered it.
 	home *app
+	// version is its ring_version, and header what it sends besides cookies.
+	version string
+	header  http.Header
 }
 
 type reply struct {
@@ -280,19 +301,27 @@ type reply struct {
 }
 
 func (w *world) send(u *user, method, path string) reply {
-	ctx, end := context.WithCancel(context.Background())
-	defer end()
 	var body io.Reader
 	if method != http.MethodGet {
 		body = strings.NewReader(`{"user": "` + u.name + `"}`)
 	}
-	r := httptest.NewRequestWithContext(ctx, method, path, body)
+	return w.sendBody(u, method, path, body)
+}
+
+func (w *world) sendBody(u *user, method, path string, body io.Reader) reply {
+	ctx, end := context.WithCancel(context.Background())
+	defer end()
+	r := selection.Prepare(httptest.NewRequestWithContext(ctx, method, path, body))
+	maps.Copy(r.Header, u.header)
+	if u.version != "" {
+		caddyhttp.SetVar(r.Context(), "ring_version", u.version)
+	}
 	r.Header.Set("X-Key", u.name)
 	for name, value := range u.cookies {
 		r.AddCookie(&http.Cookie{Name: name, Value: value})
 	}
 	recorder := httptest.NewRecorder()
-	err := w.handler.Load().ServeHTTP(recorder, selection.Prepare(r), nil)
+	err := w.handler.Load().ServeHTTP(recorder, r, nil)
 	if failure, failed := errors.AsType[caddyhttp.HandlerError](err); failed {
 		return reply{status: failure.StatusCode}
 	}

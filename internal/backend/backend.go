@@ -72,6 +72,8 @@ type Backend struct {
 	// Pins is the count that "place fewest" goes by.
 	Pins   atomic.Int64
 	Counts Counts
+	// LastUser is when it last had a request, in Unix seconds. Only a ring with versions keeps that.
+	LastUser atomic.Int64
 	Record
 
 	flags     atomic.Uint32

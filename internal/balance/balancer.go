@@ -40,8 +40,11 @@ type Balancer struct {
 	Weights       []float64
 	Backup        []bool
 	Members       []*backend.Backend
-	Hot           *HotKeys
-	Clock         func() time.Time
+	// VersionOf is nil for a ring without versions. IdleVersion marks the versions that have no share.
+	VersionOf   []int
+	IdleVersion []bool
+	Hot         *HotKeys
+	Clock       func() time.Time
 }
 
 // Request is one attempt to place a key.
@@ -55,6 +58,9 @@ type Request struct {
 	Key   ring.Key
 	// Stream is set for a request that stays open and does no work, such as a WebSocket.
 	Stream bool
+	// Version counts only if InVersion is set.
+	Version   int
+	InVersion bool
 	// Free is set if the request has no home yet, and so avoids a backend that errs.
 	Free bool
 	// MovesPin is set if the key's pin will follow the request.
@@ -82,7 +88,7 @@ func (b *Balancer) Pick(r *Request) Choice {
 	if b.Ring == nil {
 		return NoChoice
 	}
-	owner := b.Ring.Owner(r.Key)
+	owner := b.owner(r)
 	if m, u := b.Members[owner], r.Upstreams[owner]; b.Replicas == 1 && m.Plain() {
 		if _, rank := b.Obstacle(owner, r); rank == Usable && (b.Factor == 0 || m.Load(u, r.Stream) < b.Headroom) {
 			return Choice{Member: owner, Owner: owner, Outcome: Owner}
@@ -94,16 +100,44 @@ func (b *Balancer) Pick(r *Request) Choice {
 	return choice
 }
 
+// owner is the first member of the key's walk that is in the request's version.
+func (b *Balancer) owner(r *Request) int {
+	if r.InVersion {
+		var room [1]int
+		version := r.Version
+		if found := b.Ring.Preferred(room[:0], r.Key, 1, func(member int) bool { return b.VersionOf[member] == version }); len(found) > 0 {
+			return found[0]
+		}
+	}
+	return b.Ring.Owner(r.Key)
+}
+
+// Holders returns the first n members of a key that can take requests, whatever their load.
+func (b *Balancer) Holders(r *Request, n int) []int {
+	if b.Ring == nil {
+		return nil
+	}
+	s := newSearch(b, r)
+	defer s.release()
+	s.rank = s.bestRank()
+	if s.rank == Barred {
+		return nil
+	}
+	return s.ringOfRank().Preferred(nil, r.Key, n, s.isHome)
+}
+
 // Caps returns for each member the load at which it turns every key away, or 0 if there is none.
 func (b *Balancer) Caps(upstreams []backend.Upstream) []int {
 	caps := make([]int, len(b.Members))
-	s := newSearch(b, &Request{Upstreams: upstreams})
-	defer s.release()
-	s.rank = s.bestRank()
-	for i := range caps {
-		if b.Factor != 0 && s.available(i) {
-			caps[i] = b.limit(i, s.fairLoad(i), false)
+	for version := range max(len(b.IdleVersion), 1) {
+		s := newSearch(b, &Request{Upstreams: upstreams, Version: version, InVersion: b.VersionOf != nil})
+		s.rank = s.bestRank()
+		for i := range caps {
+			if b.Factor != 0 && s.inVersion(i) && s.available(i) {
+				caps[i] = b.limit(i, s.fairLoad(i), false)
+			}
 		}
+		s.release()
 	}
 	return caps
 }

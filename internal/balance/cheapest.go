@@ -15,7 +15,7 @@ func (b *Balancer) PickCheapest(r *Request, byCost Outcome, cost func(member int
 	defer s.release()
 	// Requests of one key may go anywhere, so none has to overflow first.
 	s.hot, s.rank = false, s.bestRank()
-	owner, order := b.Ring.Owner(r.Key), s.ringOfRank()
+	owner, order := b.owner(r), s.ringOfRank()
 	s.found = order.Preferred(s.found[:0], r.Key, 1, s.ready)
 	if len(s.found) == 0 {
 		return NoChoice

@@ -14,6 +14,8 @@ type Rank uint8
 const (
 	Usable Rank = iota
 	Unshared
+	OtherVersion
+	NoShare
 	Standby
 	Doubted
 	Suspected
@@ -35,6 +37,10 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 		reason, rank = Unhealthy, Doubted
 	case b.Backup[member]:
 		reason, rank = Backup, Standby
+	case r.InVersion && b.VersionOf[member] != r.Version && b.IdleVersion[b.VersionOf[member]]:
+		reason, rank = Unhealthy, NoShare
+	case r.InVersion && b.VersionOf[member] != r.Version:
+		reason, rank = Unhealthy, OtherVersion
 	case m.Has(backend.HeldBack), r.MovesPin && m.Has(backend.NotInFleet):
 		reason, rank = SlowStart, Unshared
 	}

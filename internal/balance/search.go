@@ -156,7 +156,7 @@ func (s *search) explain(member, owner int) Outcome {
 	}
 	s.found = append(s.found[:0], owner)
 	if s.Replicas > 1 {
-		s.found = s.Ring.Preferred(s.found[:0], s.Key, s.Replicas, nil)
+		s.found = s.Ring.Preferred(s.found[:0], s.Key, s.Replicas, s.inVersion)
 	}
 	if slices.Contains(s.found, member) {
 		return Replica
@@ -174,10 +174,12 @@ func (s *search) explain(member, owner int) Outcome {
 	return Overloaded
 }
 
+func (s *search) inVersion(member int) bool { return !s.InVersion || s.VersionOf[member] == s.Version }
+
 // onRing also holds for a member that is only full or was tried, which keeps its place among a key's replicas.
 func (s *search) onRing(member int) bool {
 	reason, rank := s.Obstacle(member, &s.Request)
-	return rank <= s.rank || reason == Full || reason == Retry
+	return rank <= s.rank || (reason == Full || reason == Retry) && s.inVersion(member)
 }
 
 func (s *search) available(member int) bool {

@@ -89,6 +89,13 @@ func (b *Body) Progress() (size int, complete bool) {
 	return b.size, errors.Is(b.end, io.EOF)
 }
 
+// Err returns what the client's body has ended with, or nil if it goes on.
+func (b *Body) Err() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.end
+}
+
 // Broken reports whether reading from the client has failed, as for a bad chunk or a body past request_body's limit.
 func (b *Body) Broken() bool {
 	if b == nil {

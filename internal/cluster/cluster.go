@@ -19,10 +19,11 @@ import (
 
 // Cluster is the state of one ring.
 type Cluster struct {
-	registry *Registry
-	counters route.Counters
-	signs    [signKinds]atomic.Uint64
-	sockets  sockets
+	registry             *Registry
+	counters             route.Counters
+	signs                [signKinds]atomic.Uint64
+	sockets              sockets
+	copies, failedCopies atomic.Uint64
 
 	// These are guarded by the registry's turn.
 	moveLog                               moveLog

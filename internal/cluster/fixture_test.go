@@ -142,6 +142,8 @@ type patientCaller struct{ route.Caller }
 
 func (patientCaller) Waiting() <-chan struct{} { return nil }
 
+func (patientCaller) Client() (host, address string) { return "", "" }
+
 func attemptOf(ctx context.Context, key string, tried ...string) *route.Attempt {
 	a := new(route.Attempt)
 	a.Caller, a.Context, a.Key, a.Tried = patientCaller{}, ctx, ring.NewKey(key), tried

@@ -51,6 +51,7 @@ func logMove(r *Revision, entry *route.Reassignment, suppressed uint64) {
 	fields := []zap.Field{
 		zap.String("from", entry.From), optional("from_identity", entry.FromIdentity), zap.String("to", entry.To), optional("to_identity", entry.ToIdentity),
 		zap.Stringer("reason", entry.Reason), zap.String("key_hash", report.FormatHash(entry.KeyHash)), zap.Uint64("suppressed", suppressed),
+		optional("host", entry.Host), optional("client_ip", entry.Client),
 	}
 	// The entry may come from the config before this one.
 	if r.LogKeys {

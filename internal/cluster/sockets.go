@@ -4,10 +4,12 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
-// sockets has the upgraded connections that the ring keeps open through a reload, where Caddy would close them.
+// sockets has the open streams, which "drain --now" ends, and which a reload may leave without their backend.
 type sockets struct {
 	mu   sync.Mutex
 	open map[*socket]struct{}
@@ -16,12 +18,21 @@ type sockets struct {
 type socket struct {
 	revision *Revision
 	address  string
-	close    func()
+	backend  *backend.Backend
+	// kept is set if the ring keeps it through a reload, where Caddy would have closed it.
+	kept  bool
+	close func()
 }
 
-// KeepSocket has a socket closed once its config is over and the ring no longer has its backend. forget is called at its end.
-func (r *Revision) KeepSocket(dial string, closeSocket func()) (forget func()) {
-	all, kept := &r.cluster.sockets, &socket{r, placement.Canonical(dial), closeSocket}
+// WatchSocket has a stream closed when its backend's users are to move now. With outlivesConfig
+// it is also closed once its config is over and the ring no longer has its backend. forget is called at its end.
+func (r *Revision) WatchSocket(a *route.Attempt, outlivesConfig bool, closeSocket func()) (forget func()) {
+	all := &r.cluster.sockets
+	kept := &socket{r, placement.Canonical(a.Upstream.String()), a.Backend(), outlivesConfig, closeSocket}
+	if kept.backend != nil && kept.backend.Has(backend.Cleared) {
+		// It has come here for want of another backend.
+		kept.backend = nil
+	}
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if all.open == nil {
@@ -66,6 +77,6 @@ func (c *Cluster) closeOrphanedSockets(now time.Time) {
 		return addresses
 	})
 	c.sockets.closeIf(func(s *socket) bool {
-		return s.revision.stage.closed.Load() && (current.Pin == nil || !listed()[s.address])
+		return s.backend != nil && s.backend.Has(backend.Cleared) || s.kept && s.revision.stage.closed.Load() && (current.Pin == nil || !listed()[s.address])
 	})
 }

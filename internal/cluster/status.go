@@ -220,7 +220,7 @@ func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 		}
 	}
 	preview := p.Preview(key, pinned)
-	lookup.Owner, lookup.Reason = p.Table.Addresses[p.Table.Ring.Owner(key)], preview.Outcome.String()
+	lookup.Owner, lookup.Reason = p.Table.Addresses[p.Table.Owner(key)], preview.Outcome.String()
 	if preview.Upstream != nil {
 		lookup.Upstream = preview.Upstream.String()
 	}

@@ -64,6 +64,7 @@ func (c *Cluster) reportChanges(r *Revision, last, next *standings, now time.Tim
 	if slices.Equal(last.of, next.of) {
 		return
 	}
+	next.picker.NoteChange(last.picker.Table, last.away())
 	m := measureMoves(last, next, now)
 	for member, is := range next.of {
 		switch was := last.of[member]; {

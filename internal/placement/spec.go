@@ -25,6 +25,7 @@ type Spec struct {
 	Weight   map[string]float64 `json:"weight,omitempty"`
 	Identity map[string]string  `json:"identity,omitempty"`
 	Backup   []string           `json:"backup,omitempty"`
+	Versions []Version          `json:"versions,omitempty"`
 }
 
 // IdentityOf returns the identity that is configured for a Canonical address, or "".
@@ -110,7 +111,7 @@ func (s Spec) Check() error {
 			return &OptionError{"identity", address, err}
 		}
 	}
-	return nil
+	return s.checkVersions()
 }
 
 func sharedIdentity(address, holder, identity string) error {
@@ -161,7 +162,7 @@ func (s Spec) Static(dials []string) (*Table, error) {
 	if table.Err == nil && table.Ring == table.Backups {
 		return nil, Refuse("backup", "every upstream that takes keys is a backup; leave at least one out")
 	}
-	return table, table.Err
+	return table, cmp.Or(table.Err, s.checkListedVersions(table))
 }
 
 // Dynamic builds the table of a discovered pool, in any order and with
@@ -183,7 +184,8 @@ func (s Spec) Listed(dials []string) *Table { return s.build(dials, s.identities
 func (s Spec) identities(dials []string) []string {
 	identities := make([]string, len(dials))
 	for i, dial := range dials {
-		switch identities[i] = s.IdentityOf(Canonical(dial)); {
+		identities[i] = s.IdentityOf(Canonical(dial))
+		switch {
 		case identities[i] != "" || s.Layout == "haproxy":
 		case s.Layout == "native":
 			identities[i] = foldHost(dial)

@@ -33,6 +33,10 @@ type Table struct {
 	// Fingerprint covers everything that decides which identity gets a key.
 	Fingerprint string
 
+	// Versions is nil for a ring without them. VersionOf has each member's index in it.
+	Versions  []VersionRange
+	VersionOf []int
+
 	// named marks the members whose identity was given in the config.
 	named  []bool
 	byDial map[string]int
@@ -42,7 +46,8 @@ func (s Spec) newTable(dials, identities []string) *Table {
 	t := &Table{Dials: dials, byDial: make(map[string]int, len(dials))}
 	canonicals, holders := make([]string, len(dials)), make(map[string]string, len(dials))
 	for i, dial := range dials {
-		if canonicals[i] = Canonical(dial); holders[identities[i]] == "" || s.IdentityOf(canonicals[i]) != "" {
+		canonicals[i] = Canonical(dial)
+		if holders[identities[i]] == "" || s.IdentityOf(canonicals[i]) != "" {
 			holders[identities[i]] = canonicals[i]
 		}
 	}
@@ -63,6 +68,7 @@ func (s Spec) newTable(dials, identities []string) *Table {
 		}
 		t.byDial[dial] = member
 	}
+	s.assignVersions(t)
 	return t
 }
 
@@ -80,7 +86,8 @@ func (s Spec) build(dials, identities []string) *Table {
 	if t.hasWeight(true) {
 		t.Backups, err = s.ringOf(t, true)
 	}
-	if t.Ring = t.Backups; err == nil && (t.Backups == nil || t.hasWeight(false)) {
+	t.Ring = t.Backups
+	if err == nil && (t.Backups == nil || t.hasWeight(false)) {
 		t.Ring, err = s.ringOf(t, false)
 	}
 	if err != nil {
@@ -89,6 +96,9 @@ func (s Spec) build(dials, identities []string) *Table {
 	placed := fmt.Appendf(nil, "%x %d %q", t.Ring.Fingerprint(), s.Replicas, s.Key)
 	if t.Backups != nil {
 		placed = fmt.Appendf(placed, " %x", t.Backups.Fingerprint())
+	}
+	for _, v := range t.Versions {
+		placed = fmt.Appendf(placed, " %q %v %v", slices.Sorted(slices.Values(v.Upstreams)), v.from, v.to)
 	}
 	t.Fingerprint = fmt.Sprintf("%012x", xxhash.Sum64(placed)>>16)
 	return t
@@ -167,6 +177,11 @@ func (t *Table) Find(text string) (member int, found bool) {
 // Preferred returns the addresses of a key's first n members, backups last.
 func (t *Table) Preferred(key ring.Key, n int) (addresses []string) {
 	members := t.Ring.Preferred(nil, key, n, nil)
+	if t.Versions != nil {
+		own := t.VersionOf[t.Owner(key)]
+		members = t.Ring.Preferred(nil, key, n, func(member int) bool { return t.VersionOf[member] == own })
+		members = t.Ring.Preferred(members, key, n-len(members), func(member int) bool { return t.VersionOf[member] != own })
+	}
 	if t.Backups != nil && t.Backups != t.Ring {
 		members = t.Backups.Preferred(members, key, n-len(members), nil)
 	}
@@ -272,6 +287,9 @@ func (t *Table) Without(away []bool) *ring.Ring {
 
 // Diff compares two tables, each without the members that are marked as away.
 func Diff(from *Table, awayBefore []bool, to *Table, awayAfter []bool) ring.Difference {
+	if from.Versions != nil || to.Versions != nil {
+		return sampledDiff(from, awayBefore, to, awayAfter)
+	}
 	before, withoutBefore := from.serving(awayBefore)
 	if after, withoutAfter := to.serving(awayAfter); before == after && before != nil {
 		return before.DiffWithout(withoutBefore, withoutAfter)
@@ -283,6 +301,9 @@ func Diff(from *Table, awayBefore []bool, to *Table, awayAfter []bool) ring.Diff
 func (t *Table) Shares(away []bool) []float64 {
 	if t.Ring == nil {
 		return make([]float64, len(t.Members))
+	}
+	if t.Versions != nil {
+		return t.sampledShares(away)
 	}
 	return t.Without(away).Shares()
 }

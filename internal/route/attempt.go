@@ -30,6 +30,8 @@ const (
 type Caller interface {
 	// FallBack asks another policy, and returns nil if that has no upstream. excluded has dial addresses.
 	FallBack(excluded []string) backend.Upstream
+	// Client describes the request for the log.
+	Client() (host, address string)
 	// Waiting is called before each wait. The channel, which may be nil, is closed if the request can wait no longer.
 	Waiting() (impatient <-chan struct{})
 }
@@ -46,6 +48,9 @@ type Request struct {
 	Caller Caller
 	// HasFallback is set if another policy takes the requests without a key. IsGet is set for a GET.
 	HasFallback, IsGet bool
+	// AskedVersion is the request's ring_version. IsPageLoad is set only under "move page_load".
+	AskedVersion string
+	IsPageLoad   bool
 
 	// arrived is set when it is first needed.
 	arrived time.Time
@@ -128,11 +133,13 @@ func (a *Attempt) route(pool *Pool, upstreams []backend.Upstream) {
 func (a *Attempt) place() balance.Choice {
 	p := a.Pool
 	a.Free = p.FailsOver() && (a.Free || p.Pin != nil)
+	a.chooseVersion()
 	choice := a.pick()
 	if choice.Member != choice.Owner && choice.Owner != ring.None && a.getsTrial(choice.Owner) {
 		a.Trial = p.Backends[choice.Owner]
 		choice = a.pick()
 	}
+	choice = a.keepInVersion(choice)
 	if choice.Member != ring.None && p.Pin != nil && p.Pin.Fewest && !a.DryRun {
 		// This spreads a burst, until the pins are next counted.
 		p.Backends[choice.Member].Pins.Add(1)
@@ -180,6 +187,7 @@ func (a *Attempt) take(choice balance.Choice) {
 func (a *Attempt) fallBack(outcome balance.Outcome) {
 	p := a.Pool
 	a.Free = p.FailsOver()
+	a.chooseVersion()
 	rankOf := func(member int) balance.Rank {
 		_, rank := p.Balancer.Obstacle(member, &a.Request.Request)
 		return rank
@@ -234,6 +242,9 @@ func (a *Attempt) Begin(withLoad bool) {
 	if a.Member == ring.None {
 		return
 	}
+	if p.Table.Versions != nil {
+		a.noteUser()
+	}
 	if withLoad {
 		a.load = p.Balancer.Begin(&a.Request.Request, a.Choice)
 	}
@@ -244,6 +255,9 @@ func (a *Attempt) Begin(withLoad bool) {
 		a.queued = p.Servers[a.Member].Enqueue(a.Prompt)
 	}
 }
+
+// Backend returns nil if the upstream is not one that the ring knows.
+func (a *Attempt) Backend() *backend.Backend { return a.backend }
 
 // Timer is to be paused while the request waits for its client.
 func (a *Attempt) Timer() *backend.Timer { return a.load.Timer }

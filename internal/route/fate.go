@@ -13,13 +13,14 @@ const (
 	ActiveChecks  pin.Cause = "active_checks"
 	PassiveChecks pin.Cause = "passive_checks"
 	LeftPool      pin.Cause = "left_pool"
+	PageLoad      pin.Cause = "page_load"
 )
 
 func reasonFor(cause pin.Cause) balance.Outcome {
 	switch cause {
 	case FailedAttempt:
 		return balance.Retry
-	case pin.Cleared:
+	case pin.Cleared, PageLoad:
 		return balance.Drained
 	}
 	return balance.Unhealthy

@@ -163,6 +163,7 @@ func (p *Pool) probeWitnesses(now time.Time) {
 
 // Observe takes in what Caddy's checks say of each member. The watcher calls it in every round.
 func (p *Pool) Observe(findings []backend.Finding, now time.Time) {
+	p.forgetFormer(now)
 	outage := false
 	for member, b := range p.Backends {
 		b.Observe(findings[member], &p.Checks, now)

@@ -3,6 +3,7 @@ package route
 import (
 	"cmp"
 	"sync"
+	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
@@ -16,6 +17,9 @@ type Reassignment struct {
 	From, To, FromIdentity, ToIdentity string
 	Reason                             balance.Outcome
 	KeyHash                            uint64
+	// Host and Client are the request's, since nobody can ask a user for a cookie that scripts cannot read.
+	Host, Client string
+	Time         time.Time
 	// Key is empty unless keys may be shown.
 	Key string
 	// Cause is empty unless a pin has moved.
@@ -26,6 +30,8 @@ type Reassignment struct {
 func (a *Attempt) describeMove(from string) *Reassignment {
 	table := a.Pool.Table
 	entry := &Reassignment{KeyHash: a.Key.Hash(), Reason: a.Outcome, From: from, To: table.Addresses[a.Member], ToIdentity: table.Alias(a.Member)}
+	host, client := a.Caller.Client()
+	entry.Host, entry.Client, entry.Time = balance.Excerpt(host), balance.Excerpt(client), time.Now()
 	if member, found := table.MemberAt(from); found {
 		entry.FromIdentity = table.Alias(member)
 	}

@@ -27,6 +27,8 @@ type session struct {
 	left *backend.Backend
 	// pinned is set if the table is to keep the key, and fetched if its pin came from a shared store.
 	pinned, moves, fetched bool
+	// Visits is set if the try goes to the version that it asks for, and the pin stays on another.
+	Visits bool
 	// Fresh is set if no Caddy had a pin for the key.
 	Fresh bool
 }
@@ -174,6 +176,12 @@ func (a *Attempt) goHome() wait {
 	p := a.Pool
 	a.take(balance.NoChoice)
 	member, listed := p.ByName[a.home]
+	if !listed {
+		member = ring.None
+	}
+	if a.visit(member) || a.IsPageLoad && (listed || p.departed[a.home] != nil) && a.moveAtPageLoad(member) {
+		return wait{}
+	}
 	if !listed {
 		return a.goToDeparted()
 	}

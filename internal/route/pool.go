@@ -23,7 +23,9 @@ type Ring struct {
 	LogKeys bool
 	// Prompts is set if prompt is among the ring's sources.
 	Prompts bool
-	Checks  backend.Checks
+	// MoveOnPageLoad is "move page_load".
+	MoveOnPageLoad bool
+	Checks         backend.Checks
 	// Pin and Pins are nil for a ring without pins, and Browser for one without that source.
 	Pin     *keeper.Options
 	Pins    *keeper.Keeper
@@ -58,6 +60,7 @@ type Pool struct {
 	// byCookie has the names that a browser's cookie may give.
 	byCookie map[string]pin.Member
 
+	former atomic.Pointer[formerRing]
 	// dialers is made when it is first needed.
 	dialers   func() []backend.Dialer
 	upstreams atomic.Pointer[[]backend.Upstream]
@@ -100,9 +103,14 @@ func NewPool(r *Ring, id string, table *placement.Table, upstreams []backend.Ups
 	for _, m := range table.Members {
 		b.Weights = append(b.Weights, m.Weight)
 	}
+	b.VersionOf = table.VersionOf
+	for _, v := range table.Versions {
+		b.IdleVersion = append(b.IdleVersion, v.Idle)
+	}
 	if last == nil {
 		b.Hot = balance.NewHotKeys(size, r.LogKeys)
 	} else {
+		p.followChange(last)
 		b.Hot = last.Balancer.Hot.Resized(size, r.LogKeys)
 	}
 	p.Balancer = b

@@ -1,0 +1,224 @@
+package consistentring
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+)
+
+// copyOptions has the methods of broadcast and replicate.
+type copyOptions struct{ broadcast, replicate []string }
+
+var methodName = regexp.MustCompile(`^[A-Z][A-Z_-]*$`)
+
+func (s *Selection) copyOptions(pinned bool) (o copyOptions, err error) {
+	o.broadcast, err = cleanMethods("broadcast", s.Broadcast)
+	if err != nil {
+		return o, err
+	}
+	o.replicate, err = cleanMethods("replicate", s.Replicate)
+	if err != nil {
+		return o, err
+	}
+	for _, method := range o.replicate {
+		switch {
+		case slices.Contains(o.broadcast, method):
+			return o, placement.Refuse("replicate", "%s is also in broadcast; keep it in one of them", method)
+		case method == http.MethodGet || method == http.MethodHead:
+			return o, placement.Refuse("replicate", "%s writes nothing, and is asked of the other replicas anyway; list the methods that write, as in \"replicate PUT\"", method)
+		case pinned:
+			return o, placement.Refuse("replicate", "sends a key to the backends that its hash names, so it cannot go with pins; remove one of them")
+		}
+	}
+	return o, nil
+}
+
+func cleanMethods(option string, typed []string) (methods []string, err error) {
+	for _, text := range typed {
+		method := strings.ToUpper(strings.TrimSpace(text))
+		if !methodName.MatchString(method) || method == http.MethodConnect {
+			return nil, placement.Refuse(option, "%q is no method that can be copied; separate them by spaces, as in \"%s PUT DELETE\"", text, option)
+		}
+		methods = append(methods, method)
+	}
+	return slices.Compact(slices.Sorted(slices.Values(methods))), nil
+}
+
+// planCopies has the transport send the request to several backends, if its method asks for that. upstreams is in the pool's order.
+func (e *exchange) planCopies(upstreams []backend.Upstream) {
+	o, method := e.policy.copies, e.request.Method
+	broadcast := slices.Contains(o.broadcast, method)
+	if e.policy.proxy == nil || !broadcast && (!slices.Contains(o.replicate, method) || e.Basis == route.ByChance) {
+		return
+	}
+	targets := e.CopyTargets(upstreams, broadcast)
+	if len(targets) == 0 {
+		return
+	}
+	// For a purge or a delete, a backend that has no copy is as good as one that has dropped it.
+	missIsFine := broadcast || method == http.MethodDelete
+	e.respond, e.standsFor = func() *http.Response { return e.sendCopies(targets, missIsFine) }, targets[0].String()
+}
+
+// copyOf is a request on its way to one of several backends.
+type copyOf struct {
+	*errand
+	outcome
+	// pipe is nil for a request without a body.
+	pipe *io.PipeWriter
+	// watchdog ends the copy if its backend keeps it waiting.
+	watchdog       *time.Timer
+	hung, finished atomic.Bool
+}
+
+var errHung = fmt.Errorf("no progress for %s", errandPatience)
+
+// sendCopies returns the response of the first target if all have succeeded.
+func (e *exchange) sendCopies(targets []backend.Upstream, missIsFine bool) *http.Response {
+	copies, began := make([]*copyOf, len(targets)), time.Now()
+	var running sync.WaitGroup
+	for i, target := range targets {
+		copies[i] = e.newCopy(target)
+	}
+	for _, c := range copies {
+		running.Go(c.send)
+	}
+	if e.body != nil {
+		go feed(copies, e.body.Open(nil))
+	}
+	running.Wait()
+
+	anySuccess := slices.ContainsFunc(copies, func(c *copyOf) bool { return c.status()/100 == 2 })
+	chosen, alike := copies[0], true
+	var failures []string
+	for i, c := range copies {
+		if e.body.Broken() && c.err != nil {
+			c.result = backend.ClientsFault
+		}
+		e.Pool.ReportErrand(targets[i], c.result, began)
+		alike = alike && c.result == backend.Answered && c.status() == copies[0].status()
+		switch {
+		case c.status()/100 == 2 && chosen.status()/100 != 2:
+			chosen = c
+		case c.status()/100 == 2, c.status() == http.StatusNotFound && missIsFine && anySuccess:
+		case c.err != nil:
+			failures = append(failures, targets[i].String()+": "+c.err.Error())
+		default:
+			failures = append(failures, targets[i].String()+": status "+strconv.Itoa(c.status()))
+		}
+	}
+	// A refusal that all agree on, such as 403, is the client's to see.
+	if alike {
+		failures = nil
+	}
+	for _, c := range copies {
+		if c != chosen || failures != nil {
+			c.discard()
+		}
+	}
+	return e.concludeCopies(chosen.response, len(copies), failures)
+}
+
+func (e *exchange) concludeCopies(response *http.Response, copies int, failures []string) *http.Response {
+	if failures != nil && (e.Context.Err() != nil || e.body.Broken()) {
+		return ownResponse(e.statusOfBrokenBody(), plainText, "The request's body could not be read.\n")
+	}
+	e.policy.revision.NoteCopies(e.request.Method, e.Key, copies, failures)
+	if failures != nil {
+		return ownResponse(http.StatusBadGateway, plainText, fmt.Sprintf("%d of %d backends have failed.\n", len(failures), copies))
+	}
+	return response
+}
+
+func (e *exchange) statusOfBrokenBody() int {
+	if e.body != nil {
+		if limit, is := errors.AsType[caddyhttp.HandlerError](e.body.Err()); is {
+			return limit.StatusCode
+		}
+	}
+	return http.StatusBadRequest
+}
+
+func (e *exchange) newCopy(target backend.Upstream) *copyOf {
+	c := &copyOf{errand: e.newErrand(e.Context, target)}
+	c.watchdog = time.AfterFunc(errandPatience, func() {
+		c.hung.Store(true)
+		c.end()
+	})
+	if e.body != nil {
+		c.watchdog.Stop()
+		var reader *io.PipeReader
+		reader, c.pipe = io.Pipe()
+		c.request.Body, c.request.ContentLength = reader, e.request.ContentLength
+		context.AfterFunc(c.request.Context(), func() { _ = c.pipe.CloseWithError(context.Canceled) })
+	}
+	return c
+}
+
+func (c *copyOf) send() {
+	c.outcome = c.run()
+	c.finished.Store(true)
+	c.watchdog.Stop()
+	if c.pipe != nil {
+		// A backend that has responded early must not hold the others up.
+		_ = c.pipe.CloseWithError(context.Canceled)
+	}
+	if c.hung.Load() {
+		c.discard()
+		c.outcome = outcome{err: errHung, result: backend.Cut}
+	}
+}
+
+// feed gives a body to all copies in step, so that it takes one buffer. A watchdog runs only while its own backend is waited for.
+func feed(copies []*copyOf, body io.ReadCloser) {
+	defer func() { _ = body.Close() }()
+	open, buffer := slices.Clone(copies), make([]byte, 64<<10)
+	var err error
+	for err == nil && len(open) > 0 {
+		var n int
+		n, err = body.Read(buffer)
+		open = slices.DeleteFunc(open, func(c *copyOf) bool { return n > 0 && !c.write(buffer[:n]) })
+	}
+	for _, c := range open {
+		_ = c.pipe.CloseWithError(err)
+		c.startWatchdog()
+	}
+}
+
+func (c *copyOf) write(piece []byte) bool {
+	c.startWatchdog()
+	_, err := c.pipe.Write(piece)
+	c.watchdog.Stop()
+	return err == nil
+}
+
+func (c *copyOf) startWatchdog() {
+	c.watchdog.Reset(errandPatience)
+	if c.finished.Load() {
+		c.watchdog.Stop()
+	}
+}
+
+// askReplicas is for a read that the key's backend has answered with 404.
+func (e *exchange) askReplicas(response *http.Response) *http.Response {
+	reads := e.IsGet || e.request.Method == http.MethodHead
+	if e.policy.copies.replicate == nil || !reads || response.StatusCode != http.StatusNotFound || e.Basis == route.ByChance {
+		return nil
+	}
+	return e.askOthers(e.OtherHolders(), func(other *http.Response) bool { return other.StatusCode < http.StatusBadRequest })
+}

@@ -1,0 +1,190 @@
+package consistentring_test
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+// store makes an app keep what is PUT, as a build cache does.
+func (a *app) store() *sync.Map {
+	files := new(sync.Map)
+	a.handle(func(out http.ResponseWriter, r *http.Request) {
+		out.Header().Set("Seen", r.Header.Get("X-For")+" "+r.URL.Path+" "+strings.Join(r.Header["Via"], ","))
+		_, has := files.Load(r.URL.Path)
+		switch {
+		case r.Method == http.MethodPut:
+			size, err := io.Copy(io.Discard, r.Body)
+			if err != nil {
+				out.WriteHeader(http.StatusBadRequest)
+				return
+			}
+			files.Store(r.URL.Path, size)
+		case !has:
+			out.WriteHeader(http.StatusNotFound)
+		case r.Method == "PURGE":
+			files.Delete(r.URL.Path)
+		}
+	})
+	return files
+}
+
+func holders(stores []*sync.Map, path string) (n int) {
+	for _, files := range stores {
+		if _, has := files.Load(path); has {
+			n++
+		}
+	}
+	return n
+}
+
+func (w *world) stores() []*sync.Map {
+	return []*sync.Map{w.apps[0].store(), w.apps[1].store(), w.apps[2].store()}
+}
+
+const replicated = "lb_policy consistent_ring {\nreplicas 2\nreplicate put\n}"
+
+func TestABroadcastReachesEveryBackendOrFails(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring {\nbroadcast PURGE\nbackup APP2\n}\nlb_retries 3", func(t *testing.T, w *world) {
+		stores, u := w.stores(), newUser()
+		purge := func(want int, held ...int) {
+			t.Helper()
+			for _, i := range held {
+				stores[i].Store("/page", 1)
+			}
+			if got := w.send(u, "PURGE", "/page"); got.status != want || holders(stores, "/page") > 0 {
+				t.Errorf("%+v, and %d copies are left", got, holders(stores, "/page"))
+			}
+		}
+		purge(http.StatusOK, 0, 1, 2)
+		purge(http.StatusOK, 2)
+		purge(http.StatusNotFound)
+		w.apps[0].set(refusing)
+		purge(http.StatusBadGateway, 1, 2)
+		purge(http.StatusBadGateway, 1, 2)
+	})
+}
+
+func TestNoEntryIsLostWhenABackendDiesOrJoins(t *testing.T) {
+	inWorld(t, replicated+"\nfail_duration 1h\nunhealthy_status 4xx\nmax_fails 1000", func(t *testing.T, w *world) {
+		stores, u := w.stores(), newUser()
+		whole := w.config
+		w.config = strings.Replace(whole, "APP2 ", "", 1)
+		w.reload()
+		each := func(method string, from int) {
+			t.Helper()
+			for i := from; i < from+40; i++ {
+				path := fmt.Sprint("/entry/", i)
+				if got := w.send(u, method, path); got.status != http.StatusOK || holders(stores, path) != 2 {
+					t.Fatalf("%s %s: %+v, with %d copies", method, path, got, holders(stores, path))
+				}
+			}
+		}
+		each(http.MethodPut, 0)
+		w.config = whole
+		w.reload()
+		each(get, 0)
+		each(http.MethodHead, 0)
+		each(http.MethodPut, 40)
+		w.apps[0].set(refusing)
+		each(get, 0)
+		each(get, 40)
+		each(http.MethodPut, 80)
+		for _, upstream := range w.handler.Load().Upstreams[1:] {
+			if synctest.Wait(); upstream.Fails()+upstream.NumRequests() > 0 {
+				t.Errorf("%s has %d failures and %d requests", upstream, upstream.Fails(), upstream.NumRequests())
+			}
+		}
+	})
+}
+
+func TestEachCopyGetsItsOwnHeadersAndOneRewrite(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring {\nbroadcast BAN\n}\nrewrite /inner{http.request.uri}\nheader_up X-For {http.reverse_proxy.upstream.hostport}", func(t *testing.T, w *world) {
+		for _, a := range w.apps {
+			a.handle(func(_ http.ResponseWriter, r *http.Request) {
+				if r.Header.Get("X-For") != a.address || r.URL.Path != "/inner/page" || len(r.Header["Via"]) != 1 {
+					t.Errorf("%s got %s with %v", a.address, r.URL, r.Header)
+				}
+			})
+		}
+		if got := w.sendBody(newUser(), "BAN", "/page", nil); got.status != http.StatusOK || w.apps[0].requests.Load()+w.apps[1].requests.Load()+w.apps[2].requests.Load() != 3 {
+			t.Errorf("%+v", got)
+		}
+	})
+}
+
+// trickle gives so many pieces, with a pause before each.
+type trickle struct {
+	pieces int
+	pause  time.Duration
+}
+
+func (r *trickle) Read(p []byte) (int, error) {
+	if r.pieces == 0 {
+		return 0, io.EOF
+	}
+	r.pieces--
+	time.Sleep(r.pause)
+	return len(p), nil
+}
+
+func TestAWriteFailsWithAnyReplicaAndNotWithASlowClient(t *testing.T) {
+	for name, c := range map[string]struct {
+		handler http.HandlerFunc
+		took    time.Duration
+	}{
+		"refuses": {func(out http.ResponseWriter, _ *http.Request) { out.WriteHeader(http.StatusForbidden) }, 0},
+		"hangs":   {func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }, 30 * time.Second},
+		"hangs after the body": {func(_ http.ResponseWriter, r *http.Request) {
+			_, _ = io.Copy(io.Discard, r.Body)
+			<-r.Context().Done()
+		}, 30 * time.Second},
+	} {
+		inWorld(t, "lb_policy consistent_ring {\nreplicas 3\nreplicate PUT\n}", func(t *testing.T, w *world) {
+			stores := w.stores()
+			if got := w.sendBody(newUser(), http.MethodPut, "/slow", &trickle{3, time.Minute}); got.status != http.StatusOK || holders(stores, "/slow") != 3 {
+				t.Errorf("a slow client got %+v", got)
+			}
+			w.apps[1].handle(c.handler)
+			start := time.Now()
+			if got := w.sendBody(newUser(), http.MethodPut, "/entry", &trickle{pieces: 20}); got.status != http.StatusBadGateway || time.Since(start) != c.took {
+				t.Errorf("%s: %+v after %v", name, got, time.Since(start))
+			}
+		})
+	}
+}
+
+func TestPreviousNamesWhoHadAKeyForAnHour(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring\nheader_down Previous {http.reverse_proxy.ring.previous}", func(t *testing.T, w *world) {
+		whole, u, before := w.config, newUser(), map[string]*app{}
+		w.config = strings.Replace(whole, "APP2 ", "", 1)
+		w.reload()
+		for i := range 60 {
+			path := fmt.Sprint("/", i)
+			before[path] = w.send(u, get, path).app
+		}
+		w.config = whole
+		w.reload()
+		w.reload()
+		check := func(named func(had *app) bool) {
+			t.Helper()
+			for path, had := range before {
+				got, want := w.send(u, get, path), ""
+				if got.app != had && named(had) {
+					want = had.address
+				}
+				if got.header.Get("Previous") != want {
+					t.Fatalf("%s was on %s: %+v", path, had.address, got)
+				}
+			}
+		}
+		check(func(*app) bool { return true })
+		time.Sleep(time.Hour + time.Second)
+		check(func(*app) bool { return false })
+	})
+}

@@ -1,0 +1,143 @@
+package consistentring_test
+
+import (
+	"fmt"
+	"maps"
+	"math"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+)
+
+func canaryOf(source string, percent int, more string) string {
+	return fmt.Sprintf("lb_policy consistent_ring %s {\nversion Canary %d%% APP2\n%s\n}\nheader_down Version {http.reverse_proxy.ring.version}", source, percent, more)
+}
+
+func (w *world) reloadWith(lines string) {
+	w.config = "reverse_proxy APP0 APP1 APP2 {\n" + lines + "\n}"
+	w.reload()
+}
+
+func (w *world) newcomers(n int) (users []*user, onCanary int) {
+	for range n {
+		u := newUser()
+		got := w.send(u, get, "/")
+		u.home, users = got.app, append(users, u)
+		if got.app == w.apps[2] {
+			onCanary++
+		}
+	}
+	return users, onCanary
+}
+
+func TestACanaryGetsItsShareAndNobodyFlipsBack(t *testing.T) {
+	for _, source := range []string{"header X-Key", "browser"} {
+		inWorld(t, canaryOf(source, 0, ""), func(t *testing.T, w *world) {
+			var earlier []*user
+			for _, percent := range []int{0, 10, 50} {
+				w.reloadWith(canaryOf(source, percent, ""))
+				for _, u := range earlier {
+					now := w.send(u, get, "/").app
+					if now != u.home && (source == "browser" || now != w.apps[2]) {
+						t.Fatalf("%s: at %d%% a user went from %s to %s", source, percent, u.home.address, now.address)
+					}
+					u.home = now
+				}
+				// Browsers' ids are random, so the sample is large enough to make two points over four standard deviations.
+				const sample = 12_000
+				users, onCanary := w.newcomers(sample)
+				if share := 100 * float64(onCanary) / sample; math.Abs(share-float64(percent)) > 2 || percent == 0 && onCanary > 0 {
+					t.Errorf("%s: at %d%% the canary got %.1f%%", source, percent, share)
+				}
+				earlier = append(earlier, users[:300]...)
+			}
+		})
+	}
+}
+
+func TestStaffReachAVersionWithoutMoving(t *testing.T) {
+	for _, source := range []string{"header X-Key", "browser", "pin"} {
+		lines := canaryOf(source, 0, "")
+		if source == "pin" {
+			lines = canaryOf("header X-Key", 0, "pin")
+		}
+		inWorld(t, lines, func(t *testing.T, w *world) {
+			users, _ := w.newcomers(10)
+			for _, u := range users {
+				u.version = " CANARY "
+				if got := w.send(u, get, "/"); got.app != w.apps[2] || got.header.Get("Version") != "canary" {
+					t.Fatalf("%s: %+v", source, got)
+				}
+				u.version = "no such"
+			}
+			w.browse(users, get, 0).want(t, 0, 0)
+		})
+	}
+}
+
+func TestAVersionIsLeftForFailureAndNeverForLoad(t *testing.T) {
+	inWorld(t, canaryOf("header X-Key", 100, "")+"\nunhealthy_request_count 60", func(t *testing.T, w *world) {
+		w.apps[2].handle(func(http.ResponseWriter, *http.Request) { time.Sleep(time.Minute) })
+		var crowd []*user
+		for range 100 {
+			crowd = append(crowd, &user{name: newUser().name, home: w.apps[2]})
+		}
+		w.browse(crowd, get, 0).want(t, 40, 0)
+		w.apps[2].set(refusing)
+		if _, onCanary := w.newcomers(20); onCanary > 0 || w.apps[0].requests.Load()+w.apps[1].requests.Load() != 20 {
+			t.Error("a version with no share does not take over from one that is down")
+		}
+	})
+}
+
+func TestFewVisitorsSeeACanaryThatErrs(t *testing.T) {
+	inWorld(t, canaryOf("browser", 50, ""), func(t *testing.T, w *world) {
+		w.apps[2].set(buggy)
+		failed := 0
+		for range 200 {
+			u := newUser()
+			if w.send(u, get, "/").status != http.StatusOK {
+				failed++
+				if len(u.cookies) > 0 {
+					t.Fatal("a visitor is tied to it")
+				}
+			}
+			time.Sleep(50 * time.Millisecond)
+		}
+		if warnings := fmt.Sprint(w.status().Warnings); failed > 15 || !strings.Contains(warnings, w.apps[2].address) {
+			t.Errorf("%d visitors saw it, with the warnings %s", failed, warnings)
+		}
+	})
+}
+
+func TestAFileThatOneVersionLacksComesFromAnother(t *testing.T) {
+	inWorld(t, canaryOf("browser", 50, ""), func(t *testing.T, w *world) {
+		u := w.logIn(1)[2][0]
+		w.apps[2].handle(func(out http.ResponseWriter, r *http.Request) {
+			out.Header().Set("Content-Type", "text/html")
+			if r.URL.Query().Has("strict") {
+				out.WriteHeader(http.StatusNotFound)
+			}
+		})
+		for _, old := range w.apps[:2] {
+			old.handle(func(out http.ResponseWriter, r *http.Request) {
+				out.Header().Set("Set-Cookie", "sid=another")
+				out.Header().Set("Content-Type", map[bool]string{true: "text/javascript", false: "text/html"}[strings.HasPrefix(r.URL.Path, "/old")])
+			})
+		}
+		cookies := maps.Clone(u.cookies)
+		for _, c := range []struct {
+			path, destination string
+			borrowed          bool
+		}{
+			{"/old.js", "", true}, {"/old.js?strict", "", true}, {"/old", "script", true},
+			{"/old?strict", "empty", false}, {"/old.js", "document", false}, {"/nowhere.js?strict", "script", false},
+		} {
+			u.header = http.Header{"Sec-Fetch-Dest": {c.destination}}
+			if got := w.send(u, get, c.path); (got.app != w.apps[2]) != c.borrowed || !maps.Equal(cookies, u.cookies) {
+				t.Errorf("%+v: %+v", c, got)
+			}
+		}
+	})
+}
