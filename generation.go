@@ -24,10 +24,6 @@ var generations = caddy.NewUsagePool()
 // generation ties the rings of one config to that config's life.
 type generation struct {
 	*cluster.Stage
-	// servesLearners is set once the config is known to have a ring that ring_learn is of use to.
-	servesLearners bool
-	// learnedIn has the servers and subroutes in which a ring_learn has been provisioned so far.
-	learnedIn       map[scope]bool
 	responseMatcher *caddyhttp.MatchExpression
 	// keepers has the proxies whose sockets the rings keep through a reload.
 	keepers []*proxy
@@ -38,7 +34,6 @@ type generation struct {
 
 // join adds the policy's ring to its config.
 func (s *Selection) join(ctx caddy.Context, d cluster.Definition) (err error) {
-	s.generation.servesLearners = s.generation.servesLearners || s.servesLearners()
 	d.Exiting = caddy.Exiting
 	d.Retired = func() bool { return ctx.Err() != nil }
 	d.Logger = ctx.Logger()
@@ -53,11 +48,11 @@ func generationOf(ctx caddy.Context) (*generation, error) {
 	app, _ := ctx.AppIfConfigured("events")
 	events, inConfig := app.(*caddyevents.App)
 	if !inConfig {
-		return &generation{Stage: cluster.NewLoneStage(), learnedIn: map[scope]bool{}}, nil
+		return &generation{Stage: cluster.NewLoneStage()}, nil
 	}
 	shared, _, err := generations.LoadOrNew(events, func() (caddy.Destructor, error) {
 		// The queue has room for a whole pool being replaced at once.
-		g := &generation{Stage: cluster.Process.NewStage(), learnedIn: map[scope]bool{}, events: events, queue: make(chan func(), 2*ring.MaxMembers)}
+		g := &generation{Stage: cluster.Process.NewStage(), events: events, queue: make(chan func(), 2*ring.MaxMembers)}
 		return g, errors.Join(events.On("started", g), events.On("stopping", g))
 	})
 	if err != nil {
@@ -128,7 +123,7 @@ func (g *generation) leave() error {
 	return err
 }
 
-// Destruct runs when the config's last policy or learner is cleaned up.
+// Destruct runs when the config's last policy is cleaned up.
 func (g *generation) Destruct() error {
 	g.Close()
 	return nil

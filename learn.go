@@ -26,8 +26,7 @@ type learner struct {
 	// A regular expression whose first group is the id. `body` needs one, and `header` may have one.
 	Regexp string `json:"regexp,omitempty"`
 
-	rule       *source.Rule
-	generation *generation
+	rule *source.Rule
 }
 
 // CaddyModule returns the Caddy module information.
@@ -59,27 +58,9 @@ func parseLearner(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
 }
 
 // Provision checks the options.
-func (l *learner) Provision(ctx caddy.Context) (err error) {
-	if l.rule, err = source.ParseRule(l.Source, l.Name, l.Regexp); err != nil {
-		return err
-	}
-	if l.generation, err = generationOf(ctx); err != nil {
-		return err
-	}
-	g, scopes := l.generation, scopesOf(ctx)
-	g.learnedIn[scopes[len(scopes)-1]] = true
-	return nil
-}
-
-// servesLearners holds for every ring: a ring_learn with nothing to do is harmless.
-func (*Selection) servesLearners() bool { return true }
-
-// Cleanup lets go of the config.
-func (l *learner) Cleanup() error {
-	if l.generation == nil {
-		return nil
-	}
-	return l.generation.leave()
+func (l *learner) Provision(caddy.Context) (err error) {
+	l.rule, err = source.ParseRule(l.Source, l.Name, l.Regexp)
+	return err
 }
 
 // learnersVar is the request variable that holds the learners.
@@ -87,8 +68,6 @@ const learnersVar = "consistent_ring.learners"
 
 // learners has the ring_learn handlers that a request has passed.
 type learners struct {
-	// request is the one that handle_errors will get.
-	request *http.Request
 	readers []*headerReader
 }
 
@@ -111,7 +90,7 @@ func learnersOf(ctx context.Context) *learners {
 func (l *learner) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	f := learnersOf(r.Context())
 	if f == nil {
-		f = &learners{request: r}
+		f = new(learners)
 		caddyhttp.SetVar(r.Context(), learnersVar, f)
 	}
 	reader := &headerReader{ResponseWriterWrapper: caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, rule: l.rule, request: r}
@@ -155,6 +134,5 @@ func (h *headerReader) readHeader(status int) {
 
 var (
 	_ caddy.Provisioner           = (*learner)(nil)
-	_ caddy.CleanerUpper          = (*learner)(nil)
 	_ caddyhttp.MiddlewareHandler = (*learner)(nil)
 )

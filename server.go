@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
@@ -26,24 +25,6 @@ func (s *Selection) describeServer(server *caddyhttp.Server, d *cluster.Definiti
 			}
 		}
 	}
-}
-
-// scope is a server, or a subroute in it.
-type scope struct {
-	server   *caddyhttp.Server
-	subroute *caddyhttp.Subroute
-}
-
-// scopesOf returns those that the module being provisioned is in, the innermost last.
-func scopesOf(ctx caddy.Context) []scope {
-	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	scopes := []scope{{server: server}}
-	for _, module := range ctx.Modules() {
-		if subroute, is := module.(*caddyhttp.Subroute); is {
-			scopes = append(scopes, scope{server, subroute})
-		}
-	}
-	return scopes
 }
 
 func listedRoutes(server *caddyhttp.Server) caddyhttp.RouteList {

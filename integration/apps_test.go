@@ -223,10 +223,8 @@ func liveThroughChanges(t *testing.T, app, way string, recipe func(upstreams []s
 	if joined := u.join("the time after it", 30); joined.uses(a[0]) {
 		t.Errorf("the drain is forgotten: %v", joined.counts())
 	}
-	// The heavy newcomer came after most users, who have stayed put. So the others may rightly be called crowded.
-	ofCrowding := func(warning string) bool { return strings.HasPrefix(warning, crowded) }
 	for _, p := range caddys {
-		if warnings := slices.DeleteFunc(p.status().Warnings, ofCrowding); len(warnings) > 0 {
+		if warnings := p.status().Warnings; len(warnings) > 0 {
 			t.Errorf("warnings %q", warnings)
 		}
 	}

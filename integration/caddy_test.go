@@ -82,6 +82,15 @@ func must(t *testing.T, err error) {
 	}
 }
 
+// replaced edits a config, and ends the test if that lacks the part.
+func replaced(t *testing.T, config, part, with string) string {
+	t.Helper()
+	if !strings.Contains(config, part) {
+		t.Fatalf("no %q in:\n%s", part, config)
+	}
+	return strings.Replace(config, part, with, 1)
+}
+
 // eventually allows far more time than anything needs, so that a busy machine fails no test.
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()

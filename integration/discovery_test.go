@@ -54,7 +54,8 @@ func TestConsulRecipe(t *testing.T) {
 	consul, err := rig.Run(exec.Command(program, "agent", "-dev", "-config-file", filepath.Join(files.Dir, config)), dns)
 	must(t, err)
 	t.Cleanup(consul.Kill)
-	site := strings.ReplaceAll(recipe(t, fleetPage, "Consul", "caddyfile", nil), "127.0.0.1:8600", dns)
+	site := replaced(t, recipe(t, fleetPage, "Consul", "caddyfile", nil), "resolvers tcp/127.0.0.1:8600", "resolvers tcp/"+dns)
+	site = replaced(t, site, "resolvers 127.0.0.1:8600", "resolvers "+dns)
 	wantWholePool(t, site, 100)
 
 	overUDP := startProxy(t, strings.NewReplacer("tcp/", "", "refresh 5s", "refresh 20ms").Replace(site))
@@ -97,8 +98,11 @@ func (d *clusterDNS) list(pods []string) {
 }
 
 // resolving adds what a pod has from resolv.conf, whose servers Go does ask again over TCP.
+// A site that it cannot edit must not run, since that would ask the machine's own resolver.
 func (d *clusterDNS) resolving(site string) string {
-	return strings.NewReplacer("refresh 5s", "refresh 5s\nresolvers tcp/"+d.address, "lb_retries", "transport http {\nresolvers "+d.address+"\n}\nlb_retries").Replace(site)
+	t := d.files.t
+	site = replaced(t, site, "refresh 5s", "refresh 5s\nresolvers tcp/"+d.address)
+	return replaced(t, site, "lb_policy", "transport http {\nresolvers "+d.address+"\n}\nlb_policy")
 }
 
 func podAddresses(n int, port string) (pods []string) {

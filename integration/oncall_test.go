@@ -147,5 +147,3 @@ func TestPinsOnABackupAreWarnedOf(t *testing.T) {
 		return !strings.Contains(fmt.Sprint(status.Warnings), "backup")
 	})
 }
-
-const crowded = "an upstream has over twice its share of pins: "

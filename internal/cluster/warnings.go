@@ -31,7 +31,6 @@ const (
 	oneKey
 	Unreadable
 	NothingToLearn
-	NoLearner
 	NeverLearned
 	NeverReturned
 	NoMemory
@@ -62,8 +61,6 @@ var signalTexts = [signKinds]string{
 		`add "header_up Accept-Encoding identity" to the proxy, and leave compression to Caddy's encode`,
 	NothingToLearn: "a bare ring_learn has nothing to learn, because the ring's key is in no cookie or header; " +
 		`say where the backend gives the id, as in "ring_learn header Location <regexp>" or "ring_learn body <regexp>"`,
-	NoLearner: "backends issue the ring's key to requests that had none, and no ring_learn sees those answers, so users' next requests go astray; " +
-		`add "ring_learn" to the site, before the proxy`,
 	NeverLearned: "ids keep arriving that were never learned, most likely because another Caddy has seen them issued; " +
 		`share pins with "store redis", or use the source browser. On a single Caddy, check that ring_learn sees every answer that gives an id`,
 	NeverReturned: "ids are learned and none ever returns, while clients come with others; most likely ring_learn picks the wrong field, so compare its regexp " +
