@@ -1,43 +1,130 @@
 package consistentring
 
 import (
+	"hash/maphash"
 	"net/http"
+	"net/url"
+	"strings"
 	"time"
 
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
-// browser is what an exchange keeps for the source of that name.
-type browser struct {
-	// lacksCookie is set if the request has no cookie of the ring.
-	lacksCookie bool
-}
-
-// readBrowser finds the key in a ring that has the browser source.
-func (e *exchange) readBrowser() {
-	s := e.policy
-	e.Cookie = s.revision.Browser.Read(e.header, time.Now())
-	e.key = s.keys.Find(e.request, e.Cookie.ID)
-	if e.Cookie.ID != "" {
-		return
+// readBrowser finds the key in a ring that has the browser source. Which cookie decides depends on the backends that there are.
+func (e *exchange) readBrowser(offered reverseproxy.UpstreamPool) {
+	s, now := e.policy, time.Now()
+	b := s.revision.Browser
+	cookies := b.Read(make([]cookie.Cookie, 0, 2), e.header, e.host, now)
+	e.Visitor.Name = b.Name
+	if view := s.view(&offered, e.request); view != nil {
+		e.Visitor = view.Identify(cookies, e.host, now)
+		view.Release()
 	}
-	e.Cookie, e.lacksCookie = cookie.Newcomer(), true
+	isNew := e.Visitor.IsNew()
+	if e.Visitor.ID == "" {
+		e.Visitor.ID = cookie.NewID()
+	}
+	if isNew {
+		e.key = s.keys.Find(e.request, "")
+	} else {
+		e.key = s.keys.Find(e.request, e.Visitor.ID)
+	}
 	if e.key.Source == source.NoSource {
-		e.key.Text, e.key.Source = e.Cookie.ID, s.keys.Browser
+		e.key.Text, e.key.Source = e.Visitor.ID, s.keys.Browser
+	}
+	if len(cookies) > 0 {
+		// A cache behind the ring stores nothing for a request with a cookie.
+		e.record = cookie.Remove(e.header, e.Visitor.Name)
+	} else if e.key.Source == s.keys.Browser && b.WasLeftOut(e.header) {
+		s.revision.Note(cluster.CookieLeftOut)
 	}
 }
 
+var markSeed = maphash.MakeSeed()
+
+// Browser implements route.Caller.
+func (e *exchange) Browser() (mark uint64, pageLoad bool) {
+	agent := e.header.Get("User-Agent")
+	if e.header["Sec-Fetch-Mode"] == nil && e.header["Sec-Fetch-Dest"] == nil && e.header["Sec-Fetch-Site"] == nil && !strings.HasPrefix(agent, "Mozilla/") {
+		return 0, false
+	}
+	type browser struct {
+		ring                                    *route.Counters
+		host, address, agent, language, version string
+	}
+	b := browser{e.Pool.Counters, e.host, source.ClientIP(e.request), agent, e.header.Get("Accept-Language"), e.AskedVersion}
+	return max(maphash.Comparable(markSeed, b), 1), isPageLoad(e.header)
+}
+
+// setCookie is called with a response that the client has yet to get any of.
 func (e *exchange) setCookie(response *http.Response) {
-	if e.Basis != route.ByCookie && !e.lacksCookie || !e.MakesHome(len(response.Header["Set-Cookie"]) > 0) {
+	b := e.Pool.Browser
+	if b == nil || !e.NeedsCookie(response.Header["Set-Cookie"] != nil) {
 		return
 	}
 	// The client's header also goes out when handle_response replaces the response.
-	header := response.Header
+	out := response.Header
 	if _, discarded := e.writer.(discardedResponse); e.writer != nil && !discarded {
-		header = e.writer.Header()
+		out = e.writer.Header()
 	}
-	// Caddy has set X-Forwarded-Proto by now, and has kept the client's only if that is a trusted proxy.
-	e.SetCookie(header, e.request.TLS != nil || e.header.Get("X-Forwarded-Proto") == "https")
+	repl, _ := e.Context.Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+	final, now := e.headerDown(response, repl), time.Now()
+	o := cookie.Occasion{
+		ID: e.Visitor.ID, Record: e.record, Host: strings.ToLower((&url.URL{Host: e.host}).Hostname()), Apps: final["Set-Cookie"],
+		Secure: e.isSecure(repl), Framed: e.header.Get("Sec-Fetch-Site") == "cross-site" && e.header.Get("Sec-Fetch-Dest") == "iframe",
+	}
+	// Over plain HTTP, Partitioned cannot be had.
+	o.Framed = o.Framed && o.Secure
+	if o.Apps == nil && (cookie.IsShared(final, now) || cookie.IsShared(out, now) || !o.Secure && e.mayHaveWithheldCookie()) {
+		return
+	}
+	o.Name, o.Backend = e.NameBeside(o.Apps, now), e.GiveCookie()
+	if e.Visitor.IsNew() {
+		b.NoteIssued(o.Apps)
+	}
+	out["Set-Cookie"] = append(out["Set-Cookie"], b.Lines(o, now)...)
+	if out["Cache-Control"] != nil {
+		cookie.MakePrivate(out)
+	}
+	if response.Header["Cache-Control"] != nil || out["Cache-Control"] == nil {
+		cookie.MakePrivate(response.Header)
+	}
+}
+
+// headerDown returns a response's header as the client will get it. Caddy applies header_down only after the transport.
+func (e *exchange) headerDown(response *http.Response, repl *caddy.Replacer) http.Header {
+	edits := e.policy.proxy.Headers
+	if edits == nil || edits.Response == nil || edits.Response.Require != nil && !edits.Response.Require.Match(response.StatusCode, response.Header) {
+		return response.Header
+	}
+	edited := response.Header.Clone()
+	edits.Response.ApplyTo(edited, repl)
+	return edited
+}
+
+// isSecure believes X-Forwarded-Proto from anyone, since a client that lies only loses its own cookie.
+// Caddy has overwritten that header by now, but the replacer reads the client's.
+func (e *exchange) isSecure(repl *caddy.Replacer) bool {
+	protocols, _ := repl.GetString("http.request.header.X-Forwarded-Proto")
+	first, _, _ := strings.Cut(protocols, ",")
+	return e.request.TLS != nil || isWord(first, "https")
+}
+
+// mayHaveWithheldCookie holds for a form that another site posts. It comes without a cookie that is not Secure, which a new one would replace.
+func (e *exchange) mayHaveWithheldCookie() bool {
+	origin := e.header.Get("Origin")
+	return e.Visitor.IsNew() && !e.IsGet && origin != "" && !strings.HasSuffix(origin, "://"+e.host) && isPageLoad(e.header)
+}
+
+// noticeIssuedKey is for a ring without pins. If a backend issues the cookie that it hashes, the user's next request goes astray.
+func (e *exchange) noticeIssuedKey(response *http.Response) {
+	if e.policy.learner == nil && e.policy.keys.IssuesKey(response.Header, e.key.Text) {
+		e.policy.revision.Note(cluster.UnpinnedCookie)
+	}
 }

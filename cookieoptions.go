@@ -3,6 +3,7 @@ package consistentring
 import (
 	"encoding/json"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -11,15 +12,17 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 // cookieOptions takes nil for a ring without pins.
-func (s *Selection) cookieOptions(pins *keeper.Options) (o cookie.Options, err error) {
+func (s *Selection) cookieOptions(pins *keeper.Options, sources []source.Source) (o cookie.Options, err error) {
 	for option, written := range map[string]bool{"cookie_domain": s.CookieDomain != "", "cookie_age": s.CookieAge != nil} {
 		if written && (pins == nil || pins.Cookie == "") {
 			return o, placement.Refuse(option, "is for the cookie of the browser source, which the ring does not have; add that, or remove %s", option)
 		}
 	}
+	o.DefaultName = slices.ContainsFunc(sources, func(s source.Source) bool { return s.Source == "browser" && s.Name == "" })
 	o.Domain = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(s.CookieDomain)), ".")
 	if (&http.Cookie{Name: "ring", Domain: o.Domain}).Valid() != nil {
 		return o, placement.Refuse("cookie_domain", "%q is no domain; write one like example.com, with no scheme or port", s.CookieDomain)

@@ -65,7 +65,8 @@ type exchange struct {
 
 	// sent is set once the transport has taken the try, and responded once it has a response.
 	sent, responded bool
-	browser
+	// record has the attributes of the browser's cookie.
+	record   string
 	response responseBody
 }
 
@@ -81,7 +82,7 @@ func (e *exchange) rings(yield func(*exchange) bool) {
 	}
 }
 
-func (s *Selection) exchangeOf(r *http.Request, w http.ResponseWriter, vars map[string]any) (_ *exchange, isRetry bool) {
+func (s *Selection) exchangeOf(offered reverseproxy.UpstreamPool, r *http.Request, w http.ResponseWriter, vars map[string]any) (_ *exchange, isRetry bool) {
 	latest, _ := vars[exchangeVar].(*exchange)
 	var outer *exchange
 	for e := latest; e != nil && e.request == r; e = e.inner {
@@ -93,7 +94,10 @@ func (s *Selection) exchangeOf(r *http.Request, w http.ResponseWriter, vars map[
 		}
 	}
 	e := &exchange{policy: s, request: r, writer: w, header: r.Header, host: r.Host, outer: outer}
-	e.read(vars)
+	if outer != nil {
+		offered = outer.offered
+	}
+	e.read(offered, vars)
 	switch {
 	case outer != nil:
 		outer.inner = e
@@ -107,7 +111,7 @@ func (s *Selection) exchangeOf(r *http.Request, w http.ResponseWriter, vars map[
 }
 
 // read turns Caddy's request into ours.
-func (e *exchange) read(vars map[string]any) {
+func (e *exchange) read(offered reverseproxy.UpstreamPool, vars map[string]any) {
 	s, r := e.policy, e.request
 	if s.learner != nil {
 		e.rules = s.learner.RulesFor(r)
@@ -116,7 +120,7 @@ func (e *exchange) read(vars map[string]any) {
 	if s.revision.Browser == nil {
 		e.key = s.keys.Find(r, "")
 	} else {
-		e.readBrowser()
+		e.readBrowser(offered)
 	}
 	e.Context, e.Prompt, e.Dice = r.Context(), e.key.Prompt, rand.Uint64()
 	e.Stream = isMarkedAsStream(vars) || source.IsStream(r)

@@ -54,7 +54,7 @@ func (s *Selection) compile() (d cluster.Definition, sources []source.Source, er
 	if err := cmp.Or(failures[:]...); err != nil {
 		return d, nil, err
 	}
-	if d.Cookie, err = s.cookieOptions(d.Pin); err != nil {
+	if d.Cookie, err = s.cookieOptions(d.Pin, sources); err != nil {
 		return d, nil, err
 	}
 	if d.Placement.Versions, err = s.versions(); err != nil {

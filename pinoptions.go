@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -14,6 +13,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
@@ -86,8 +86,6 @@ func (p *Pin) UnmarshalJSON(text []byte) error {
 	return cmp.Or(badHold, badLinger)
 }
 
-var notInCookieName = regexp.MustCompile(`[^\w.-]`)
-
 // pinOptions returns nil for a ring without pins.
 func (s *Selection) pinOptions(sources []source.Source, replicas int) (*keeper.Options, error) {
 	o, p := &keeper.Options{Idle: defaultIdle, Hold: defaultHold, Secret: s.Secret}, cmp.Or(s.Pin, new(Pin))
@@ -96,8 +94,7 @@ func (s *Selection) pinOptions(sources []source.Source, replicas int) (*keeper.O
 			return nil, placement.Refuse("key", "browser is repeated; keep one")
 		}
 		if source.Source == "browser" {
-			name := cmp.Or(strings.TrimSpace(s.Name), cluster.PinnedName)
-			o.Idle, o.Cookie = browserIdle, cmp.Or(source.Name, "ring_"+notInCookieName.ReplaceAllString(name, "_"))
+			o.Idle, o.Cookie = browserIdle, cmp.Or(source.Name, cookie.NameFor(cmp.Or(strings.TrimSpace(s.Name), cluster.PinnedName)))
 		}
 	}
 	if s.Secret != "" && o.Cookie == "" {

@@ -16,7 +16,6 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -40,7 +39,7 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Defini
 	}
 	// The signature covers what decides where a ring sends requests, and nothing else of the handler.
 	d.Signature = digest(d.Placement, d.Rule, d.LogKeys, d.Pin, s.MaxBody, s.FallbackRaw, parent.Upstreams, parent.DynamicUpstreamsRaw, parent.HealthChecks, parent.CBRaw)
-	if d.Cookie != (cookie.Options{}) {
+	if s.CookieDomain != "" || s.CookieAge != nil {
 		d.Signature = digest(d.Signature, d.Cookie)
 	}
 	if d.MoveOnPageLoad || s.Broadcast != nil || s.Replicate != nil {

@@ -164,6 +164,7 @@ func (e *exchange) take(response *http.Response, borrowed bool) {
 	if e.Learns() && !borrowed {
 		e.learnFrom(response)
 	}
+	e.noticeIssuedKey(response)
 	upgraded := response.StatusCode == http.StatusSwitchingProtocols
 	// Caddy leaves a body open if an upgrade fails, or if a handler under handle_response aborts.
 	if upgraded || len(e.policy.proxy.HandleResponse) > 0 {

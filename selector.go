@@ -18,7 +18,7 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 		return t.choose(r)
 	}
 	s.revision.Ready()
-	e, isRetry := s.exchangeOf(r, w, vars)
+	e, isRetry := s.exchangeOf(pool, r, w, vars)
 	e.holdBody()
 	e.tries++
 	if isRetry && !e.mayRetry() {
@@ -78,6 +78,8 @@ func (e *exchange) choose() {
 	if e.respond == nil {
 		e.Route(view.Pool, view.Upstreams)
 	}
+	// The browser's other requests may have overruled a fallback ring.
+	e.delegated = e.delegated && (e.inner.Upstream == e.Upstream || e.inner.respond != nil)
 }
 
 // streamVar is the request variable with which an operator marks streams.

@@ -14,6 +14,7 @@ import (
 func (s *Selection) describeServer(server *caddyhttp.Server, d *cluster.Definition) {
 	// Caddy provisions named routes last.
 	d.Server, d.InNamedRoute = server.Name(), !slices.ContainsFunc(listedRoutes(server), isUnprovisioned)
+	d.Site = cluster.SiteName(hostsOf(listedRoutes(server)), server.Listen)
 	for _, field := range s.keys.Headers() {
 		for _, rule := range [...]struct {
 			mark, option string
@@ -25,6 +26,20 @@ func (s *Selection) describeServer(server *caddyhttp.Server, d *cluster.Definiti
 			}
 		}
 	}
+}
+
+// hostsOf returns the hosts of the route that is being provisioned.
+func hostsOf(routes caddyhttp.RouteList) (hosts []string) {
+	current := slices.IndexFunc(routes, isUnprovisioned)
+	if current < 0 {
+		return nil
+	}
+	for _, matcher := range slices.Concat(routes[current].MatcherSets...) {
+		if listed, is := matcher.(*caddyhttp.MatchHost); is {
+			hosts = append(hosts, *listed...)
+		}
+	}
+	return hosts
 }
 
 func listedRoutes(server *caddyhttp.Server) caddyhttp.RouteList {

@@ -164,7 +164,7 @@ func lookup(r *http.Request) (report.Lookup, error) {
 	if err != nil {
 		return report.Lookup{}, err
 	}
-	text := source.Normalizer(ring.Sources())(request.Key)
+	text := source.Normalizer(ring.Sources())(source.ValueIn(ring.Sources(), request.Key))
 	if text == "" {
 		return report.Lookup{}, refuse(http.StatusBadRequest, errors.New("the key is empty; such a request is placed at random, or by the fallback policy"))
 	}

@@ -73,7 +73,8 @@ type Backend struct {
 	Pins   atomic.Int64
 	Counts Counts
 	// LastUser is when it last had a request, in Unix seconds. Only a ring with versions keeps that.
-	LastUser atomic.Int64
+	LastUser  atomic.Int64
+	Uncounted Uncounted
 	Record
 
 	flags     atomic.Uint32

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
@@ -24,6 +25,8 @@ type ringFinder struct {
 	define Definer
 	stage  *cluster.Stage
 	stock  []plan.Side
+	// hosts and listen are those of the site and the server that the walk is in.
+	hosts, listen []string
 }
 
 // findRings returns a config's rings, and its proxies that use one of Caddy's own hash policies.
@@ -47,6 +50,7 @@ func (f *ringFinder) walk(node json.RawMessage, path []string) error {
 			return err
 		}
 	}
+	f.noteSite(object, path)
 	for _, element := range elements {
 		if err := f.walk(element, path); err != nil {
 			return err
@@ -62,6 +66,24 @@ func (f *ringFinder) walk(node json.RawMessage, path []string) error {
 		}
 	}
 	return nil
+}
+
+func (f *ringFinder) noteSite(object map[string]json.RawMessage, path []string) {
+	if object == nil || len(path) < 4 || !slices.Equal(path[:3], []string{"apps", "http", "servers"}) {
+		return
+	}
+	switch strings.Join(path[4:], "/") {
+	case "":
+		f.listen = nil
+		_ = json.Unmarshal(object["listen"], &f.listen)
+	case "routes", "errors/routes", "named_routes":
+		var matchers []struct{ Host []string }
+		_ = json.Unmarshal(object["match"], &matchers)
+		f.hosts = nil
+		for _, matcher := range matchers {
+			f.hosts = append(f.hosts, matcher.Host...)
+		}
+	}
 }
 
 func (f *ringFinder) visitProxy(node json.RawMessage, path []string) error {
@@ -125,6 +147,7 @@ func (f *ringFinder) visitPolicy(raw json.RawMessage, proxy *reverseproxy.Handle
 	if len(path) > 4 && slices.Equal(path[:3], []string{"apps", "http", "servers"}) {
 		definition.Server, definition.InNamedRoute = path[3], path[4] == "named_routes"
 	}
+	definition.Site = cluster.SiteName(f.hosts, f.listen)
 	if _, err := f.stage.Add(definition); err != nil {
 		return fmt.Errorf("consistent_ring: name: %w", err)
 	}

@@ -25,23 +25,43 @@ func lookupCommand(c *common) *cobra.Command {
 		if c.json {
 			return printJSON(out, found)
 		}
-		rows := [][]string{{"ring", found.Ring}}
-		if found.Pool != "" {
-			rows = append(rows, []string{"pool", found.Pool})
-		}
-		rows = append(rows, []string{"owner", found.Owner}, []string{"goes to", cmp.Or(found.Upstream, "nowhere")}, []string{"reason", found.Reason})
-		if found.Pin != "" {
-			rows = append(rows, []string{"pin", found.Pin + ", " + report.Seconds(found.PinLeft) + " left"})
-		}
-		if e := found.Earlier; e != nil {
-			rows = append(rows, []string{"earlier", e.Upstream + ", until " + report.Clock(e.Time) + ", cause " + e.Cause})
-		}
-		if len(found.Replicas) > 1 {
-			rows = append(rows, []string{"replicas", strings.Join(found.Replicas, ", ")})
-		}
-		out.table(append(rows, []string{"next", cmp.Or(strings.Join(found.Next, ", "), "none")}, []string{"key_hash", found.KeyHash}))
+		printLookup(out, found)
 		return nil
 	})
 	poolFlag(cmd, &pool)
 	return cmd
+}
+
+func printLookup(out *terminal, found report.Lookup) {
+	var rows [][]string
+	add := func(name, value string) {
+		if value != "" {
+			rows = append(rows, []string{name, value})
+		}
+	}
+	add("ring", found.Ring)
+	add("pool", found.Pool)
+	add("unknown", found.Unknown)
+	add("owner", found.Owner)
+	if found.Owner != "" {
+		add("goes to", cmp.Or(found.Upstream, "nowhere"))
+	} else {
+		add("went to", found.Upstream)
+	}
+	add("version", found.Version)
+	add("reason", found.Reason)
+	if found.Pin != "" {
+		add("pin", found.Pin+", "+report.Seconds(found.PinLeft)+" left")
+	}
+	if e := found.Earlier; e != nil {
+		add("earlier", e.Upstream+", until "+report.Clock(e.Time)+", cause "+e.Cause)
+	}
+	if len(found.Replicas) > 1 {
+		add("replicas", strings.Join(found.Replicas, ", "))
+	}
+	if found.Owner != "" {
+		add("next", cmp.Or(strings.Join(found.Next, ", "), "none"))
+	}
+	add("key_hash", found.KeyHash)
+	out.table(rows)
 }

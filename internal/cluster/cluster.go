@@ -14,6 +14,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
@@ -48,6 +49,7 @@ type Cluster struct {
 	// bySource lets counts run on through reloads.
 	bySource map[string]*atomic.Uint64
 	history  history
+	moves    []report.Move
 	warnings warnings
 }
 

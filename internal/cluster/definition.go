@@ -22,6 +22,8 @@ type Definition struct {
 	// Server and InNamedRoute order the rings of a config.
 	Server       string
 	InNamedRoute bool
+	// Site is from SiteName, and names a further ring with the browser source.
+	Site string
 
 	Placement placement.Spec
 	// The ring's Pins, Browser and Counters are set when it joins a config.

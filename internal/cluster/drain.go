@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -181,16 +182,26 @@ func (c *Cluster) progress(r *Revision, s subject) report.Drain {
 	if !countPins {
 		return state
 	}
-	state.Pins = sum(r.Pins.ByMember(), s.pinNames)
+	var standIns []string
+	for _, name := range s.pinNames {
+		standIns = append(standIns, pin.StandIn(name))
+	}
+	own := r.Pins.ByMember()
+	state.Pins = sum(own, s.pinNames)
+	uncounted := sum(own, standIns) > 0 || r.Browser != nil && r.Pins.HasDropped(s.pinNames)
 	if store := r.Pins.Shared(); store != nil {
-		stored, partial, err := store.Count(s.pinNames)
+		stored, partial, err := store.Count(slices.Concat(s.pinNames, standIns))
 		state.Pins = max(state.Pins, sum(stored, s.pinNames))
+		uncounted = uncounted || sum(stored, standIns) > 0
 		switch {
 		case err != nil:
 			state.Unconfirmed = "the store is away, so the rest of the fleet is not counted and may not know"
 		case partial:
 			state.Unconfirmed = "the store is new or being refilled, so the rest of the fleet may have more pins"
 		}
+	}
+	if uncounted && state.Unconfirmed == "" {
+		state.Unconfirmed = "it has users who are not counted, as they have sent only one request or the ring is at its max"
 	}
 	return state
 }

@@ -75,9 +75,13 @@ func (c *Cluster) holdBack(p *Picker, now time.Time) {
 
 func justJoined(b *backend.Backend, now time.Time) bool { return now.Sub(b.Joined) < fleet.ReportTime }
 
-// awaitsOthersDNS is for Caddys that share only browsers' cookies. The others have a new member once their own DNS answer has lapsed.
+// dnsCacheTime is how long a cluster's DNS commonly repeats an answer.
+const dnsCacheTime = 30 * time.Second
+
+// awaitsOthersDNS is for Caddys that share browsers' cookies. The others have a new member once their own answer, and their resolver's, has lapsed.
 func (p *Picker) awaitsOthersDNS(member int, now time.Time) bool {
-	return p.Pins.Shared() == nil && now.Sub(p.Backends[member].Joined) < p.revision.Refresh && p.OtherCaddysSetCookies(now)
+	r := p.revision
+	return r.Static == nil && now.Sub(p.Backends[member].Joined) < r.Refresh+dnsCacheTime && p.OtherCaddysSetCookies(now)
 }
 
 // awaited names the Caddys that a member is held back for.

@@ -86,6 +86,10 @@ func (c *Cluster) observe() {
 		if settled {
 			picker.Observe(findings, now)
 		}
+		if picker.Pin != nil {
+			// The keeper does this too, but not while it sleeps.
+			c.holdBack(picker, now)
+		}
 		for i, m := range picker.Backends {
 			if settled {
 				picker.judge(i, findings[i])

@@ -3,6 +3,7 @@ package cluster
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
@@ -27,6 +28,11 @@ func (r *Revision) Traits() Traits {
 	return t
 }
 
+// hasBrowser holds for a ring whose name, unless it is configured, depends on the other sites.
+func (t Traits) hasBrowser() bool {
+	return slices.ContainsFunc(t.Key, func(source string) bool { return strings.HasPrefix(source, "browser") })
+}
+
 func traitsOf(revisions []*Revision) (traits []Traits) {
 	for _, r := range revisions {
 		traits = append(traits, r.Traits())
@@ -39,7 +45,7 @@ func traitsOf(revisions []*Revision) (traits []Traits) {
 func Match(olds, news []Traits) []int {
 	m := matching{olds, news, slices.Repeat([]int{-1}, len(news)), make([]bool, len(olds))}
 	m.pairBy(func(t Traits) []string {
-		if t.Named || t.Pinned {
+		if t.Named || t.Pinned && !t.hasBrowser() {
 			return []string{t.Name}
 		}
 		return nil
@@ -65,6 +71,12 @@ func Match(olds, news []Traits) []int {
 				marks = append(marks, placement.Canonical(dial))
 			}
 			return marks
+		},
+		func(t Traits) []string {
+			if t.Pinned {
+				return []string{t.Name}
+			}
+			return nil
 		},
 	} {
 		m.pairBy(marks)

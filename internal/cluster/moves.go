@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -32,7 +33,7 @@ func (c *Cluster) reportReassignments(r *Revision, now time.Time, last bool) {
 	}
 	entries, leftOut := c.counters.MovedPins.Take(limit)
 	for _, entry := range entries {
-		logMove(r, entry, leftOut)
+		c.logMove(r, entry, leftOut)
 		t.logged[entry.Reason]++
 		leftOut = 0
 	}
@@ -42,12 +43,33 @@ func (c *Cluster) reportReassignments(r *Revision, now time.Time, last bool) {
 			continue
 		}
 		entry, total := c.counters.Pending[reason].Swap(nil), c.counters.Selections(reason)
-		logMove(r, entry, max(total, t.logged[reason]+1)-t.logged[reason]-1)
+		c.logMove(r, entry, max(total, t.logged[reason]+1)-t.logged[reason]-1)
 		t.logged[reason], t.busyUntil[reason] = total, now.Add(backlog+logInterval)
 	}
 }
 
-func logMove(r *Revision, entry *route.Reassignment, suppressed uint64) {
+// A ring remembers keptMoves for lookups, and shows the last shownMoves in status.
+const keptMoves, shownMoves = 8000, 20
+
+func (c *Cluster) lastMoveOf(keyHash string) (report.Move, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, move := range slices.Backward(c.moves) {
+		if move.KeyHash == keyHash {
+			return move, true
+		}
+	}
+	return report.Move{}, false
+}
+
+func (c *Cluster) logMove(r *Revision, entry *route.Reassignment, suppressed uint64) {
+	c.mu.Lock()
+	c.moves = append(c.moves[max(len(c.moves)+1-keptMoves, 0):], report.Move{
+		Time: entry.Time, From: entry.From, To: entry.To, Reason: entry.Reason.String(), Cause: string(entry.Cause),
+		KeyHash: report.FormatHash(entry.KeyHash), Host: entry.Host, Client: entry.Client,
+	})
+	c.mu.Unlock()
+
 	fields := []zap.Field{
 		zap.String("from", entry.From), optional("from_identity", entry.FromIdentity), zap.String("to", entry.To), optional("to_identity", entry.ToIdentity),
 		zap.Stringer("reason", entry.Reason), zap.String("key_hash", report.FormatHash(entry.KeyHash)), zap.Uint64("suppressed", suppressed),

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -81,16 +82,31 @@ func NewLoneStage() *Stage {
 const PinnedName = "sessions"
 
 func (d *Definition) fixedName() string {
-	if d.Name == "" && d.Pin != nil {
+	if d.Name == "" && d.Pin != nil && d.Pin.Cookie == "" {
 		return PinnedName
 	}
 	return d.Name
+}
+
+// SiteName takes the hosts that a site matches and the addresses that its server listens at.
+func SiteName(hosts, listen []string) string {
+	if len(hosts) > 0 {
+		return strings.ToLower(slices.Min(hosts))
+	}
+	if len(listen) > 0 {
+		return "port-" + listen[0][strings.LastIndexAny(listen[0], ":/")+1:]
+	}
+	return "site"
 }
 
 // Add returns the revision for a definition. Handlers that define the same ring, as a site on two ports does, share it.
 func (s *Stage) Add(d Definition) (*Revision, error) {
 	name := d.fixedName()
 	id := cmp.Or(name, "\x00"+d.Signature)
+	if name == "" && d.Pin != nil {
+		// The signature is shown, and so leaves the secret out.
+		id += d.Pin.Secret
+	}
 	switch r := s.byID[id]; {
 	case r == nil:
 	case r.Signature == d.Signature && (d.Pin == nil || *r.Pin == *d.Pin):
@@ -98,7 +114,7 @@ func (s *Stage) Add(d Definition) (*Revision, error) {
 			return r, nil
 		}
 		// It takes its place among the rings of the first server, whichever Caddy provisions first.
-		r.Server, r.InNamedRoute = d.Server, d.InNamedRoute
+		r.Server, r.InNamedRoute, r.Site = d.Server, d.InNamedRoute, d.Site
 		s.revisions = append(slices.DeleteFunc(s.revisions, func(other *Revision) bool { return other == r }), r)
 		return r, nil
 	case d.Name == "" || r.Definition.Name == "":
@@ -108,9 +124,6 @@ func (s *Stage) Add(d Definition) (*Revision, error) {
 		return nil, fmt.Errorf("%q also names a ring with other options, upstreams or health checks; give each its own", name)
 	}
 	r := &Revision{Definition: d, Name: name, stage: s}
-	if d.Pin != nil && d.Pin.Cookie != "" {
-		r.Browser = cookie.NewBrowser(d.Pin.Cookie, d.Pin.Secret, d.Pin.Idle)
-	}
 	s.byID[id], s.revisions = r, append(s.revisions, r)
 	return r, nil
 }
@@ -128,6 +141,7 @@ func (s *Stage) Named() []*Revision {
 	slices.SortStableFunc(s.revisions, func(a, b *Revision) int {
 		return cmp.Or(cmp.Compare(a.Server, b.Server), cmp.Compare(place(a), place(b)))
 	})
+	s.nameBrowserRings()
 	unnamed, number := slices.DeleteFunc(slices.Clone(s.revisions), func(r *Revision) bool { return r.Name != "" }), 0
 	for _, r := range unnamed {
 		if len(unnamed) == 1 {
@@ -139,6 +153,27 @@ func (s *Stage) Named() []*Revision {
 		}
 	}
 	return s.revisions
+}
+
+// nameBrowserRings calls the first unnamed one "sessions", and the others after their sites. Their cookies are called after them.
+func (s *Stage) nameBrowserRings() {
+	for _, r := range s.revisions {
+		if r.Pin == nil || r.Pin.Cookie == "" {
+			continue
+		}
+		if r.Name == "" {
+			r.Name = PinnedName
+			for number := 1; s.byID[r.Name] != nil; number++ {
+				r.Name = strings.TrimSuffix(r.Site+"-"+strconv.Itoa(number), "-1")
+			}
+			s.byID[r.Name] = r
+		}
+		r.Cookie.Name = r.Pin.Cookie
+		if r.Cookie.DefaultName {
+			r.Cookie.Name = cookie.NameFor(r.Name)
+		}
+		r.Browser = cookie.NewBrowser(r.Cookie, r.Pin.Secret, r.Pin.Idle)
+	}
 }
 
 // bind ties each revision to the cluster that it revises, or to a new one. Further calls cost one atomic load.

@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -13,7 +12,6 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
-	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
 // Status describes the ring and the given pool, or else the one used last.
@@ -30,6 +28,7 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 	pickers := c.pickers()
 	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), slices.Sorted(maps.Keys(c.drains.Active()))
 	status.Warnings = slices.DeleteFunc(slices.Concat(r.Cautions, c.warnings.shown[:]), func(text string) bool { return text == "" })
+	status.Moves = append([]report.Move{}, c.moves[max(len(c.moves)-shownMoves, 0):]...)
 	c.mu.Unlock()
 	for i, source := range r.Placement.Key {
 		status.Sources = append(status.Sources, report.Source{Source: source, Requests: r.bySource[i].Load()})
@@ -104,8 +103,10 @@ func (r *Revision) pinStatus() (status *report.Pins, byMember map[string]int) {
 		Hold: r.Pin.Hold.Seconds(), Linger: r.Pin.Linger.Seconds(), Strict: r.Pin.Strict, Fewest: r.Pin.Fewest,
 		Made: k.Made.Load(), Learned: k.Learned.Load(), Moved: k.Moved.Load(), Expired: k.Expired.Load(), Dropped: k.Dropped.Load(),
 	}, k.ByMember()
-	for _, pins := range byMember {
-		status.Live += pins
+	for name, pins := range byMember {
+		if !pin.IsStandIn(name) {
+			status.Live += pins
+		}
 	}
 	return status, byMember
 }
@@ -186,43 +187,4 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 		}
 	}
 	return status
-}
-
-const nextMembers = 5
-
-// Lookup routes a key without counting it, and without making or moving a pin.
-func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
-	r := c.current.Load()
-	r.readyForOperator()
-	p, err := c.choose(c.lockedPickers(), poolID)
-	if err != nil {
-		return report.Lookup{}, err
-	}
-	if p.Table.Err != nil {
-		return report.Lookup{}, fmt.Errorf("ring %q cannot place keys: %w", r.Name, p.Table.Err)
-	}
-	var pinned pin.Member
-	var left time.Duration
-	if p.Pin != nil {
-		text, pinned, left = p.Lookup(text)
-	}
-	key := ring.NewKey(text)
-	lookup := report.Lookup{
-		Ring: r.Name, Pool: p.ID, KeyHash: report.FormatHash(key.Hash()),
-		Replicas: p.Table.Preferred(key, r.Rule.Replicas), Next: p.Table.Preferred(key, 1+nextMembers)[1:],
-	}
-	if p.Pin != nil {
-		lookup.Pin, lookup.PinLeft = p.AddressOf(pinned), left.Seconds()
-		// A pin that has lapsed here may live on in a shared store, or have been made again on the same member.
-		last := p.Pins.Earlier(pin.DigestOf(p.ID, text))
-		if harmless := last.From == pinned && (last.Cause == pin.Lapsed || last.Cause == pin.Dropped); last.Cause != "" && !harmless {
-			lookup.Earlier = &report.Departure{Upstream: cmp.Or(p.AddressOf(last.From), "unknown"), Time: time.UnixMilli(last.At), Cause: string(last.Cause)}
-		}
-	}
-	preview := p.Preview(key, pinned)
-	lookup.Owner, lookup.Reason = p.Table.Addresses[p.Table.Owner(key)], preview.Outcome.String()
-	if preview.Upstream != nil {
-		lookup.Upstream = preview.Upstream.String()
-	}
-	return lookup, nil
 }

@@ -31,6 +31,8 @@ const (
 	oneKey
 	Unreadable
 	NothingToLearn
+	UnpinnedCookie
+	CookieLeftOut
 	NeverLearned
 	NeverReturned
 	NoMemory
@@ -61,6 +63,10 @@ var signalTexts = [signKinds]string{
 		`add "header_up Accept-Encoding identity" to the proxy, and leave compression to Caddy's encode`,
 	NothingToLearn: "a bare ring_learn has nothing to learn, because the ring's key is in no cookie or header; " +
 		`say where the backend gives the id, as in "ring_learn header Location <regexp>" or "ring_learn body <regexp>"`,
+	UnpinnedCookie: "backends issue the cookie that the ring hashes, so a user's next request may reach another backend than the one that began the session; " +
+		`add "pin" to the ring, unless all backends share their sessions`,
+	CookieLeftOut: "clients send the app's cookie back without the ring's, so they are placed afresh and lose their sessions; " +
+		`if a proxy or CDN in front filters cookies, let the ring's through. For clients that keep only the app's, add "key cookie NAME" after browser`,
 	NeverLearned: "ids keep arriving that were never learned, most likely because another Caddy has seen them issued; " +
 		`share pins with "store redis", or use the source browser. On a single Caddy, check that ring_learn sees every answer that gives an id`,
 	NeverReturned: "ids are learned and none ever returns, while clients come with others; most likely ring_learn picks the wrong field, so compare its regexp " +

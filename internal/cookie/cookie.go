@@ -9,7 +9,6 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"hash"
-	"net/http"
 	"strings"
 	"sync"
 	"time"
@@ -25,9 +24,6 @@ const (
 	timeEnd   = memberEnd + 8
 	issuerEnd = timeEnd + 4
 	cookieEnd = issuerEnd + 20
-
-	// renewals is how often in its idle time a cookie is set again.
-	renewals = 8
 )
 
 var (
@@ -44,7 +40,7 @@ func randomText(size int) string {
 
 // Browser reads and writes the cookie of the browser source.
 type Browser struct {
-	name    string
+	Options
 	idle    time.Duration
 	signers sync.Pool
 }
@@ -54,10 +50,10 @@ type signer struct {
 	buffer []byte
 }
 
-// NewBrowser takes the cookie's name, the secret that signs it, and the ring's idle time.
-func NewBrowser(name, secret string, idle time.Duration) *Browser {
+// NewBrowser takes the secret that signs the cookie, and the ring's idle time.
+func NewBrowser(o Options, secret string, idle time.Duration) *Browser {
 	newSigner := func() any { return &signer{mac: hmac.New(sha256.New, []byte(secret))} }
-	return &Browser{name: name, idle: idle, signers: sync.Pool{New: newSigner}}
+	return &Browser{Options: o, idle: idle, signers: sync.Pool{New: newSigner}}
 }
 
 // sign keeps the kinds of text that it signs apart by a purpose.
@@ -88,78 +84,53 @@ func (b *Browser) CaddysValue(dial string) string {
 	return hex.EncodeToString(sum[:])
 }
 
-// Cookie is what a browser has sent. The zero value is a newcomer's.
+// Cookie is what a browser has sent.
 type Cookie struct {
-	// ID is the key.
+	Name string
+	// ID is the key, and is empty for a cookie of Caddy's own policy.
 	ID string
-	// Backend is empty for a newcomer.
+	// Backend and Date are set only if the signature is right. A cookie of Caddy's own policy has no date.
 	Backend string
-	// Date is zero for a cookie of Caddy's own policy.
-	Date time.Time
-	// Foreign is set if another process has made it.
-	Foreign bool
+	Date    time.Time
+	// Own is set if it has a name that this ring uses, and Foreign if another process has made it.
+	Own, Foreign bool
 }
 
-// Read returns the first valid cookie. Of one that Caddy's own policy may have set, only the pool can tell whether it is.
-func (b *Browser) Read(header http.Header, now time.Time) (found Cookie) {
-	for _, line := range header["Cookie"] {
-		for pair := range strings.SplitSeq(line, ";") {
-			name, value, _ := strings.Cut(pair, "=")
-			if strings.TrimSpace(name) != b.name {
-				continue
-			}
-			value = strings.Trim(value, `" `)
-			if c, valid := b.Parse(value, now); valid {
-				return c
-			}
-			if len(value) == hex.EncodedLen(sha256.Size) && found.ID == "" {
-				found = Cookie{ID: randomText(12), Backend: value}
-			}
-		}
-	}
-	return found
-}
+// mostAhead is how far the clocks of a fleet may differ.
+const mostAhead = 30 * time.Minute
 
-// Parse reads one value.
-func (b *Browser) Parse(value string, now time.Time) (c Cookie, valid bool) {
-	if len(value) != cookieEnd || !strings.HasPrefix(value, cookieVersion) ||
-		!hmac.Equal(b.appendSignature(make([]byte, 0, cookieEnd-issuerEnd), value[:issuerEnd]), []byte(value[issuerEnd:])) {
+// Parse reads one value. found is set for any that has the format, whoever has signed it.
+func (b *Browser) Parse(value string, now time.Time) (c Cookie, found bool) {
+	if len(value) != cookieEnd || !strings.HasPrefix(value, cookieVersion) {
 		return c, false
 	}
-	var milliseconds [8]byte
-	_, err := base64.RawURLEncoding.Decode(milliseconds[2:], []byte(value[memberEnd:timeEnd]))
-	c = Cookie{value[len(cookieVersion):idEnd], value[idEnd:memberEnd], time.UnixMilli(int64(binary.BigEndian.Uint64(milliseconds[:]))), value[timeEnd:issuerEnd] != issuer}
 	// Without a secret anybody can sign, and the id is written back.
 	var id [12]byte
-	n, badID := base64.RawURLEncoding.Decode(id[:], []byte(c.ID))
-	return c, err == nil && badID == nil && n == len(id) && now.Sub(c.Date) <= b.idle
+	n, err := base64.RawURLEncoding.Decode(id[:], []byte(value[len(cookieVersion):idEnd]))
+	if err != nil || n != len(id) {
+		return c, false
+	}
+	c.ID = value[len(cookieVersion):idEnd]
+	var milliseconds [8]byte
+	_, err = base64.RawURLEncoding.Decode(milliseconds[2:], []byte(value[memberEnd:timeEnd]))
+	date := time.UnixMilli(int64(binary.BigEndian.Uint64(milliseconds[:])))
+	signature := b.appendSignature(make([]byte, 0, cookieEnd-issuerEnd), value[:issuerEnd])
+	if err == nil && date.Sub(now) <= mostAhead && hmac.Equal(signature, []byte(value[issuerEnd:])) {
+		c.Backend, c.Date, c.Foreign = value[idEnd:memberEnd], date, value[timeEnd:issuerEnd] != issuer
+	}
+	return c, true
 }
 
-// Newcomer returns the cookie of a browser that has none.
-func Newcomer() Cookie { return Cookie{ID: randomText(12)} }
+// NewID returns the id of a browser that has none.
+func NewID() string { return randomText(12) }
 
 func (b *Browser) value(id, member string, now time.Time) string {
 	fields := cookieVersion + id + b.BackendField(member) + encode(binary.BigEndian.AppendUint64(nil, uint64(now.UnixMilli()))[2:]) + issuer
 	return string(b.appendSignature([]byte(fields), fields))
 }
 
-// Set replaces the cookie that an earlier attempt or ring has put in the answer.
-func (b *Browser) Set(answer http.Header, id, member string, secure bool, now time.Time) {
-	cookie := http.Cookie{Name: b.name, Value: b.value(id, member, now), Path: "/", MaxAge: int((b.idle + time.Second - 1) / time.Second), HttpOnly: true}
-	if secure {
-		cookie.Secure, cookie.SameSite = true, http.SameSiteNoneMode
-	}
-	var lines []string
-	for _, line := range answer["Set-Cookie"] {
-		if !strings.HasPrefix(line, b.name+"=") {
-			lines = append(lines, line)
-		}
-	}
-	answer["Set-Cookie"] = append(lines, cookie.String())
-}
-
-// Due reports whether the cookie is to be set again.
-func (b *Browser) Due(c Cookie, now time.Time) bool { return now.Sub(c.Date) >= b.idle/renewals }
-
 // ShowsFleet reports whether another Caddy has made the cookie while this one was running.
 func (c Cookie) ShowsFleet() bool { return c.Foreign && c.Date.After(processStart) }
+
+// Process tells this Caddy from others.
+func Process() string { return issuer }

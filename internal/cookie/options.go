@@ -1,11 +1,23 @@
 package cookie
 
-import "time"
+import (
+	"regexp"
+	"time"
+)
 
-// Options overrides what the cookie would take from the app's own.
+// Options is what a config says about the cookie.
 type Options struct {
+	Name string
+	// DefaultName is set if the config gives none. Only such a name gets a suffix where it is taken.
+	DefaultName bool
+	// The rest overrides what the cookie would take from the app's own.
 	Domain string
 	// Age is 0 by default. With Session the browser drops the cookie when it closes.
 	Age     time.Duration
 	Session bool
 }
+
+var notInName = regexp.MustCompile(`[^\w.-]`)
+
+// NameFor returns the default name of a ring's cookie.
+func NameFor(ring string) string { return "ring_" + notInName.ReplaceAllString(ring, "_") }

@@ -3,6 +3,7 @@ package pin
 
 import (
 	"crypto/sha256"
+	"strings"
 	"time"
 	"unique"
 )
@@ -55,6 +56,14 @@ func (m Member) String() string {
 
 // AnyMember, as a record's From, overrules whatever a store holds.
 var AnyMember = Named("\x00")
+
+const standInSuffix = " (uncounted)"
+
+// StandIn returns the name of pins that stand for a member's uncounted users. They hold up its drain and end with it.
+func StandIn(name string) string { return name + standInSuffix }
+
+// IsStandIn reports whether a name comes from StandIn.
+func IsStandIn(name string) bool { return strings.HasSuffix(name, standInSuffix) }
 
 // Limits is what a config says about a table.
 type Limits struct {

@@ -85,6 +85,8 @@ type shard struct {
 	swept    int32
 	byMember map[Member]int
 	traffic  map[int32]*traffic
+	// dropped has the last use among each member's returning keys that went for want of room.
+	dropped map[Member]int64
 	// unsaved has the pins that the store has yet to hear of, each with the member that the store holds.
 	unsaved map[Digest]Member
 	// Pins end all the time, and must not push out the memory of the few that move.

@@ -2,6 +2,7 @@ package pin
 
 import (
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 )
@@ -173,14 +174,17 @@ func (t *Table) EndAll(names []string) (ended int) {
 	now := t.Now()
 	for s := range t.eachShard {
 		s.each(func(i int32) {
-			if e := &s.entries[i]; slices.Contains(names, e.member.String()) {
-				if e.live() {
-					s.noteMove(e, Cleared, now)
-					ended++
-				}
-				t.noteChange(s, e.digest, e.member)
-				s.end(i)
+			e := &s.entries[i]
+			name, standsIn := strings.CutSuffix(e.member.String(), standInSuffix)
+			if !slices.Contains(names, name) {
+				return
 			}
+			if e.live() && !standsIn {
+				s.noteMove(e, Cleared, now)
+				ended++
+			}
+			t.noteChange(s, e.digest, e.member)
+			s.end(i)
 		})
 	}
 	return ended

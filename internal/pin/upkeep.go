@@ -1,8 +1,10 @@
 package pin
 
 import (
+	"maps"
 	"math"
 	"runtime"
+	"slices"
 	"time"
 )
 
@@ -45,6 +47,7 @@ func (t *Table) sweepBatch(s *shard) (more bool) {
 		}
 	}
 	t.sweepResting(s, now)
+	maps.DeleteFunc(s.dropped, func(_ Member, used int64) bool { return used+t.idle.Load() <= now })
 	for i := s.entries[inUse].next; i != inUse && t.saved.Load(); i = s.entries[i].next {
 		if e := &s.entries[i]; e.member != (Member{}) {
 			t.renew(s, e, now)
@@ -107,6 +110,12 @@ func (t *Table) dropFront(s *shard, list int32) bool {
 	if front == list {
 		return false
 	}
+	if list == guessedReturning {
+		if s.dropped == nil {
+			s.dropped = map[Member]int64{}
+		}
+		s.dropped[s.entries[front].member] = s.entries[front].used
+	}
 	s.forget(front, Dropped, t.Now())
 	// Nobody will miss these, so they are no cause for a warning.
 	if list == retired || list == restingOnce {
@@ -115,6 +124,16 @@ func (t *Table) dropFront(s *shard, list int32) bool {
 		t.Dropped.Add(1)
 	}
 	return true
+}
+
+// HasDropped reports whether a returning key of a member went for want of room, and would still count otherwise.
+func (t *Table) HasDropped(names []string) (dropped bool) {
+	for s := range t.eachShard {
+		s.mu.Lock()
+		dropped = dropped || slices.ContainsFunc(names, func(name string) bool { return s.dropped[Named(name)]+t.idle.Load() > t.Now() })
+		s.mu.Unlock()
+	}
+	return dropped
 }
 
 // firstOf is oldest for the first of two classes, or for the second if the first has no idle pin.

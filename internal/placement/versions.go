@@ -153,6 +153,11 @@ func (t *Table) HasShare(member, share int) bool {
 	return version == share || share == Unversioned && t.Versions[version].Percent == nil
 }
 
+// TakesNewKeys reports whether a member gets any while all are usable.
+func (t *Table) TakesNewKeys(member int) bool {
+	return t.Members[member].Weight > 0 && !t.Backup[member] && (t.Versions == nil || !t.Versions[t.VersionOf[member]].Idle)
+}
+
 // Owner returns the member that has a key while all are usable.
 func (t *Table) Owner(key ring.Key) int {
 	if t.Versions != nil {

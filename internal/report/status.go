@@ -29,6 +29,8 @@ type Status struct {
 	Requests    Requests     `json:"requests"`
 	Sources     []Source     `json:"sources"`
 	Transitions []Transition `json:"transitions"`
+	// Moves has the last entries of the log about requests that left their backend.
+	Moves []Move `json:"moves"`
 	// Drains lists the drained addresses, with those that have left the pool for now.
 	Drains   []string `json:"drains,omitempty"`
 	Pins     *Pins    `json:"pins,omitempty"`
@@ -200,6 +202,18 @@ type Transition struct {
 	Heirs map[string]float64 `json:"heirs,omitempty"`
 }
 
+// Move is a request that left its backend. It has a Cause if its pin has moved too.
+type Move struct {
+	Time    time.Time `json:"time"`
+	From    string    `json:"from"`
+	To      string    `json:"to"`
+	Reason  string    `json:"reason"`
+	Cause   string    `json:"cause,omitempty"`
+	KeyHash string    `json:"key_hash"`
+	Host    string    `json:"host,omitempty"`
+	Client  string    `json:"client_ip,omitempty"`
+}
+
 // Readings is what metrics are made from.
 type Readings struct {
 	Ring string
@@ -227,6 +241,9 @@ type Lookup struct {
 	PinLeft float64 `json:"pin_seconds_left,omitempty"`
 	// Earlier is nil unless this Caddy remembers that the key's pin has left a member.
 	Earlier *Departure `json:"earlier,omitempty"`
+	Version string     `json:"version,omitempty"`
+	// Unknown is set if this Caddy does not know the user, and says what that means.
+	Unknown string `json:"unknown,omitempty"`
 }
 
 // Departure is a pin leaving a member.

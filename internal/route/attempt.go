@@ -9,7 +9,6 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -32,6 +31,8 @@ type Caller interface {
 	FallBack(excluded []string) backend.Upstream
 	// Client describes the request for the log.
 	Client() (host, address string)
+	// Browser returns a mark that is equal for the requests of one browser, or 0 for any other client.
+	Browser() (mark uint64, pageLoad bool)
 	// Waiting is called before each wait. The channel, which may be nil, is closed if the request can wait no longer.
 	Waiting() (impatient <-chan struct{})
 }
@@ -41,8 +42,8 @@ type Request struct {
 	balance.Request
 	Context context.Context
 	Basis   Basis
-	// Cookie has no id unless the ring has the browser source.
-	Cookie cookie.Cookie
+	// Visitor has no id unless the ring has the browser source.
+	Visitor Visitor
 	// Prompt is nil unless the ring has that source and the request has one, whichever source decides.
 	Prompt *prompt.Prompt
 	Caller Caller

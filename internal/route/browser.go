@@ -1,13 +1,28 @@
 package route
 
 import (
-	"net/http"
+	"slices"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
+
+// Visitor is what a request's cookies say of its browser.
+type Visitor struct {
+	// Cookie is the one that decides, under the name that the next is to be set by. A newcomer's has no backend.
+	cookie.Cookie
+	// home is nobody unless the cookie, or else the table, names a backend.
+	home pin.Member
+	// returning is set if the browser has had a cookie of this ring, and current if that needs no change.
+	returning, current bool
+}
+
+// IsNew reports whether the browser has shown no cookie that the ring can follow.
+func (v *Visitor) IsNew() bool { return v.home == nobody && v.Backend == "" }
 
 func (p *Pool) indexCookies() {
 	p.byCookie = map[string]pin.Member{}
@@ -24,64 +39,88 @@ func (p *Pool) indexCookies() {
 	}
 }
 
-// followCookie routes by the browser source. The table decides nothing: it counts the users whose cookie has come back, and knows their streams.
-func (a *Attempt) followCookie() wait {
-	p, c := a.Pool, a.Cookie
-	returning := !c.Date.IsZero()
-	a.home = p.byCookie[c.Backend]
-	if a.home == nobody && !returning {
-		a.madePin = true
-		a.take(a.place())
-		return wait{}
+// Identify chooses among a request's cookies, which are in the order that Browser.Read gives. host is the Host header.
+func (p *Pool) Identify(cookies []cookie.Cookie, host string, now time.Time) Visitor {
+	others := slices.IndexFunc(cookies, func(c cookie.Cookie) bool { return !c.Own })
+	if others < 0 {
+		others = len(cookies)
 	}
-	if c.ShowsFleet() && c.Date.UnixMilli() > p.Counters.otherCaddy.Load() {
-		p.Counters.otherCaddy.Store(c.Date.UnixMilli())
+	own := cookies[:others]
+	v := p.recognise(own, now)
+	if v.Own && p.byCookie[v.Backend] != nobody {
+		v.current = true
+		return v
 	}
-	// A fleet is reloaded one Caddy at a time, so the backend may be about to join this one too.
-	if a.home == nobody && c.Foreign && time.Since(c.Date) < p.Pin.Hold && time.Since(a.arrival()) < p.Pin.Hold {
-		return wait{until: time.Now().Add(p.Pin.Hold - max(time.Since(c.Date), time.Since(a.arrival())))}
+	if v.IsNew() {
+		v = p.recognise(cookies[others:], now)
 	}
-	if returning {
-		a.digest, a.pinned = pin.DigestOf(p.ID, c.ID), true
+	name := p.freeName(own, host, now)
+	if v.IsNew() && len(own) > 0 && !own[0].Date.IsZero() {
+		// Its backend has gone, or else the cookie is that of a Caddy on another port.
+		v = Visitor{Cookie: own[0], returning: name == own[0].Name}
 	}
-	var w wait
-	if member, listed := p.ByName[a.home]; listed && p.Backends[member].Has(backend.Cleared) {
-		a.leave(member, pin.Cleared)
-	} else {
-		w = a.goHome()
-	}
-	a.moves = a.moves && returning
-	if a.moves {
-		a.openPin()
-		a.followHeir()
-	}
-	return w
+	v.Name = name
+	return v
 }
 
-// countBrowser reports whether the table has changed.
-func (a *Attempt) countBrowser(on pin.Member) (changed bool) {
-	pins, known := a.Pool.Pins, a.use.Member != nobody
-	use, changed := pins.Swap(pin.Record{Digest: a.digest, Member: on, From: pin.AnyMember, Flags: pin.Returning | pin.Firm})
-	a.replaceUse(use)
-	if changed && !known && !a.moves {
-		pins.Made.Add(1)
+// recognise goes by the first cookie that names a backend of the pool, and else by the table.
+func (p *Pool) recognise(cookies []cookie.Cookie, now time.Time) Visitor {
+	for _, c := range cookies {
+		home := p.byCookie[c.Backend]
+		if home != nobody && c.ShowsFleet() && c.Date.UnixMilli() > p.Counters.otherCaddy.Load() {
+			p.Counters.otherCaddy.Store(c.Date.UnixMilli())
+		}
+		if home != nobody || c.Own && p.mayBeJoining(c, now) {
+			return Visitor{Cookie: c, home: home, returning: c.ID != ""}
+		}
 	}
-	return changed
+	for _, c := range cookies {
+		if c.ID == "" {
+			continue
+		}
+		p.Pins.AwaitLoad()
+		if home := p.pinOf(pin.DigestOf(p.ID, c.ID)).Member; home != nobody {
+			return Visitor{Cookie: c, home: home, returning: true}
+		}
+	}
+	return Visitor{}
 }
 
-// MakesHome reports whether the response lets a cookie name the attempt's backend. A backend that has failed a
-// newcomer is not its home. But an app that errs may still have begun a session, as it has if it sets a cookie.
-func (a *Attempt) MakesHome(appSetsCookie bool) bool {
-	return a.result == backend.Answered || a.Outcome == balance.Pinned || a.result == backend.Erred && appSetsCookie && !a.MovesPin
+// freeName returns the name to set for a browser that has no cookie which is this ring's beyond doubt.
+func (p *Pool) freeName(own []cookie.Cookie, host string, now time.Time) string {
+	b := p.Browser
+	name := b.Name
+	for _, c := range own {
+		if len(c.Name) > len(name) {
+			name = c.Name
+		}
+	}
+	switch {
+	case name != b.Name:
+		return name
+	case now.Sub(time.UnixMilli(p.Counters.nameTaken.Load())) < p.Pin.Idle:
+		return b.InFront(name)
+	case len(own) > 0:
+		return b.OnPort(host)
+	}
+	return name
 }
 
-// SetCookie gives a browser its cookie if it has none, has moved, or has one that is due to be renewed.
-// Call it once the attempt is answered, so that a cookie never names a backend that has not.
-func (a *Attempt) SetCookie(response http.Header, secure bool) {
-	b, now := a.Pool.Browser, time.Now()
-	if !a.isOn(a.Pool.byCookie[a.Cookie.Backend]) || b.Due(a.Cookie, now) {
-		b.Set(response, a.Cookie.ID, a.to.String(), secure, now)
+// NameBeside returns the name for the browser's cookie, in a response with the app's own Set-Cookie lines.
+func (a *Attempt) NameBeside(lines []string, now time.Time) string {
+	b, name := a.Pool.Browser, a.Visitor.Name
+	if cookie.Sets(lines, b.Name) {
+		a.Pool.Counters.nameTaken.Store(now.UnixMilli())
 	}
+	for b.DefaultName && cookie.Sets(lines, name) {
+		name = b.InFront(name)
+	}
+	return name
+}
+
+// mayBeJoining reports whether the unknown backend of a cookie is worth waiting for. A fleet is reloaded one Caddy at a time.
+func (p *Pool) mayBeJoining(c cookie.Cookie, now time.Time) bool {
+	return c.Foreign && now.Sub(c.Date) < p.Pin.Hold && p.OtherCaddysSetCookies(now)
 }
 
 // OtherCaddysSetCookies reports whether browsers have shown that this Caddy is one of several.
@@ -89,11 +128,95 @@ func (p *Pool) OtherCaddysSetCookies(now time.Time) bool {
 	return now.Sub(time.UnixMilli(p.Counters.otherCaddy.Load())) < p.Pin.Idle
 }
 
-// lookUpCookie gives no id if the value is not a cookie's.
-func (p *Pool) lookUpCookie(value string) (id string, member pin.Member, left time.Duration) {
-	c, valid := p.Browser.Parse(value, time.Now())
-	if !valid {
-		return "", nobody, 0
+// followCookie routes by the browser source. The table counts the users whose cookie has come back, and knows their streams.
+func (a *Attempt) followCookie() wait {
+	p, v := a.Pool, &a.Visitor
+	if v.home == nobody {
+		v.home = p.byCookie[v.Backend]
 	}
-	return c.ID, p.byCookie[c.Backend], p.Pin.Idle - time.Since(c.Date)
+	a.home = v.home
+	if a.home == nobody && v.Backend != "" {
+		now := time.Now()
+		until := earlier(v.Date, a.arrival()).Add(p.Pin.Hold)
+		if p.mayBeJoining(v.Cookie, now) && now.Before(until) {
+			return wait{until: until}
+		}
+	}
+	if a.home == nobody && !v.returning {
+		a.placeNewcomer()
+		return wait{}
+	}
+	if v.returning {
+		a.digest, a.pinned = pin.DigestOf(p.ID, v.ID), true
+	}
+	var w wait
+	member, listed := p.ByName[a.home]
+	if !listed {
+		member = ring.None
+	}
+	if listed && p.Backends[member].Has(backend.Cleared) {
+		a.leave(member, pin.Cleared)
+	} else if !a.moveIfIdle(member) {
+		w = a.goHome()
+	}
+	a.moves = a.moves && v.returning
+	if a.moves {
+		a.openPin()
+		a.followHeir()
+	}
+	return w
+}
+
+// moveIfIdle moves a user who no longer counts, if home is on its way out or has no share. Elsewhere they may still be logged in.
+func (a *Attempt) moveIfIdle(home int) bool {
+	p, v := a.Pool, &a.Visitor
+	age := time.Since(v.Date)
+	if !v.returning || age < p.Pin.Idle || home == ring.None && p.departed[a.home] == nil {
+		return false
+	}
+	if !p.isOutgoing(home) && p.Table.TakesNewKeys(home) {
+		return false
+	}
+	_, left := p.Pins.Lookup(a.digest)
+	// The user's last request may have come some time after the cookie's last renewal.
+	mayHaveBeenSeen := age < p.Pin.Idle+p.Pin.Idle/cookie.Renewals && p.Pins.Earlier(a.digest).Cause != pin.Lapsed
+	return left == 0 && !mayHaveBeenSeen && a.moveIfBetter(home, pin.Lapsed)
+}
+
+// countBrowser reports whether the table has changed.
+func (a *Attempt) countBrowser(on pin.Member) (changed bool) {
+	pins, known := a.Pool.Pins, a.use.Member != nobody
+	use, changed := pins.Swap(pin.Record{Digest: a.digest, Member: on, From: pin.AnyMember, Flags: pin.Returning | pin.Firm})
+	a.replaceUse(use)
+	if changed && !known {
+		a.noteReturn()
+	}
+	if changed && !known && !a.moves {
+		pins.Made.Add(1)
+	}
+	return changed
+}
+
+// NeedsCookie reports whether the browser is to get a cookie with this response. Call it once the attempt is answered.
+//
+// A backend that has failed a newcomer is not its home. But an app that errs may still have begun a session, as it has if it sets a cookie.
+func (a *Attempt) NeedsCookie(appSetsCookie bool) bool {
+	v := &a.Visitor
+	atHome := a.isOn(v.home)
+	switch {
+	case a.Basis != ByCookie && !v.IsNew() && !atHome:
+		return false
+	case a.result != backend.Answered && a.Outcome != balance.Pinned && (a.result != backend.Erred || !appSetsCookie || a.MovesPin):
+		return false
+	}
+	return appSetsCookie || !atHome || !v.current || a.Pool.Browser.Due(v.Cookie, time.Now())
+}
+
+// GiveCookie returns the name of the backend that the cookie is to have.
+func (a *Attempt) GiveCookie() string {
+	a.gaveCookie = true
+	if !a.Visitor.returning && a.backend != nil {
+		a.noteUncounted()
+	}
+	return a.to.String()
 }

@@ -26,6 +26,8 @@ type Counters struct {
 	LastResort atomic.Uint64
 	// otherCaddy is when a cookie last came that another running Caddy had set, in Unix milliseconds.
 	otherCaddy atomic.Int64
+	// nameTaken is when a backend last set a cookie of the ring's own name.
+	nameTaken atomic.Int64
 }
 
 // Stripes is the number of parts that selections are counted in.

@@ -20,7 +20,7 @@ func reasonFor(cause pin.Cause) balance.Outcome {
 	switch cause {
 	case FailedAttempt:
 		return balance.Retry
-	case pin.Cleared, PageLoad:
+	case pin.Cleared, pin.Lapsed, PageLoad:
 		return balance.Drained
 	}
 	return balance.Unhealthy

@@ -1,8 +1,12 @@
 package route
 
 import (
+	"cmp"
+	"net/http"
+	"slices"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -27,13 +31,19 @@ func (p *Pool) preview(key ring.Key) *Attempt {
 	return a
 }
 
-// Lookup finds a key's pin, also in a shared store, and changes nothing. It takes the value of a browser's cookie as well.
+// Lookup finds a key's pin, also in a shared store, and changes nothing. It takes a browser's cookie as well, alone or among others.
 func (p *Pool) Lookup(text string) (key string, member pin.Member, left time.Duration) {
+	var c cookie.Cookie
 	if p.Browser != nil {
-		if key, member, left = p.lookUpCookie(text); key != "" {
-			return key, member, left
+		cookies := p.Browser.Read(nil, http.Header{"Cookie": {text, p.Browser.Name + "=" + text}}, "", time.Now())
+		if len(cookies) > 0 {
+			c = cookies[max(slices.IndexFunc(cookies, func(c cookie.Cookie) bool { return p.byCookie[c.Backend] != nobody }), 0)]
 		}
 	}
-	member, left = p.Pins.Lookup(pin.DigestOf(p.ID, text))
-	return text, member, left
+	key = cmp.Or(c.ID, text)
+	member, left = p.Pins.Lookup(pin.DigestOf(p.ID, key))
+	if named := p.byCookie[c.Backend]; named != nobody {
+		return key, named, max(left, p.Pin.Idle-time.Since(c.Date))
+	}
+	return key, member, left
 }

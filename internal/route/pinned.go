@@ -27,6 +27,8 @@ type session struct {
 	left *backend.Backend
 	// pinned is set if the table is to keep the key, and fetched if its pin came from a shared store.
 	pinned, moves, fetched bool
+	// gaveCookie is set if the response has the cookie of the browser source.
+	gaveCookie bool
 	// Visits is set if the try goes to the version that it asks for, and the pin stays on another.
 	Visits bool
 	// Fresh is set if no Caddy had a pin for the key.

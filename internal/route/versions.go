@@ -59,16 +59,22 @@ func (a *Attempt) visit(home int) bool {
 
 // moveAtPageLoad moves a user who is about to get a new page anyway, if home is on its way out or their share is another version's.
 func (a *Attempt) moveAtPageLoad(home int) bool {
+	return (a.Pool.isOutgoing(home) || a.hasLostShare(home)) && a.moveIfBetter(home, PageLoad)
+}
+
+// isOutgoing reports whether a member is drained or lingers. One that is ring.None has left the pool.
+func (p *Pool) isOutgoing(member int) bool {
+	return member == ring.None || p.Backends[member].Has(backend.Draining) || !p.LingersUntil(member, time.Now()).IsZero()
+}
+
+// moveIfBetter moves a user whom home could still serve.
+func (a *Attempt) moveIfBetter(home int, cause pin.Cause) bool {
 	p := a.Pool
-	outgoing := home == ring.None || p.Backends[home].Has(backend.Draining) || !p.LingersUntil(home, time.Now()).IsZero()
-	if !outgoing && !a.hasLostShare(home) {
-		return false
-	}
-	a.leave(home, PageLoad)
+	a.leave(home, cause)
 	if a.moves {
 		// A backend that is no better, as when the new version is down, is not worth a move.
 		_, rank := p.Balancer.Obstacle(a.Member, &a.Request.Request)
-		a.moves = rank <= balance.Unshared || outgoing && rank <= balance.Standby
+		a.moves = rank <= balance.Unshared || p.isOutgoing(home) && rank <= balance.Standby
 	}
 	if !a.moves {
 		a.MovesPin = false

@@ -31,6 +31,8 @@ type Chain struct {
 
 	steps   []step
 	maxBody int
+	// cookies has the names of those that are sources.
+	cookies []string
 }
 
 // NoSource is the source of a request that has no key.
@@ -45,6 +47,9 @@ func Compile(sources []Source, o Options) Chain {
 			c.Browser = i
 		case "prompt":
 			c.Prompt = i
+		}
+		if plain := s.Plain(); plain.Source == "cookie" {
+			c.cookies = append(c.cookies, plain.Name)
 		}
 		for _, p := range s.protocol(o).places {
 			c.steps = append(c.steps, step{p, i})

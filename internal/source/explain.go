@@ -50,7 +50,7 @@ func (c *Chain) spelled() string {
 
 // NoKeyCause says what to look at if nearly all requests have no key, or is empty if that is normal for the sources.
 func (c *Chain) NoKeyCause() string {
-	if c.has("socketio", "signalr", "mcp", "responses") {
+	if c.has("browser", "socketio", "signalr", "mcp", "responses") {
 		return ""
 	}
 	if c.has("json", "conversation", "prompt") {

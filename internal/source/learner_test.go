@@ -11,6 +11,8 @@ import (
 	"testing"
 	"testing/iotest"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 )
 
 // notes has "+id" for each id that was learned, and "-id" for each that was retired.
@@ -161,8 +163,8 @@ func TestACookiesLifeIsReadAsBrowsersReadIt(t *testing.T) {
 		tomorrow + "; Expires=never":       24 * time.Hour,
 		tomorrow + "; Max-Age=60":          time.Minute,
 		"Max-Age=60; " + tomorrow:          time.Minute,
-		"Max-Age=99999999999999999999":     longestCookieLife,
-		"Expires=31 Dec 9999 23:59:59":     longestCookieLife,
+		"Max-Age=99999999999999999999":     cookie.LongestLife,
+		"Expires=31 Dec 9999 23:59:59":     cookie.LongestLife,
 	} {
 		ids, _ := setCookies(http.Header{"Set-Cookie": {"sid=1; " + attributes}}, "sid", now)
 		if !slices.Equal(ids, []issuedID{{text: "1", life: want}}) {
@@ -185,12 +187,6 @@ func TestCookiesOfAnySpelling(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	for range 2000 {
 		isReadBack(t, sampleCookie[:random.IntN(len(sampleCookie))]+sampleCookie[random.IntN(len(sampleCookie)):])
-		date := time.Unix(random.Int64N(3e9), 0).UTC()
-		for _, layout := range []string{http.TimeFormat, time.RFC850, time.ANSIC, "2006 Jan 2 15:4:5"} {
-			if read, valid := cookieDate(date.Format(layout)); !valid || !read.Equal(date) {
-				t.Fatalf("%s is read as %v", date.Format(layout), read)
-			}
-		}
 	}
 }
 

@@ -22,6 +22,20 @@ func Normalizer(sources []string) func(string) string {
 	return func(value string) string { return value }
 }
 
+// ValueIn returns the value if an operator has typed "name=value" for one of the sources, perhaps among other cookies, and else the text.
+func ValueIn(sources []string, text string) string {
+	for _, spelled := range sources {
+		kind, name, _ := strings.Cut(spelled, " ")
+		for pair := range strings.SplitSeq(text, ";") {
+			typed, value, isPair := strings.Cut(strings.TrimSpace(pair), "=")
+			if isPair && strings.EqualFold(typed, name) && slices.Contains([]string{"cookie", "header", "query", "form"}, kind) {
+				return strings.Trim(value, `" `)
+			}
+		}
+	}
+	return text
+}
+
 func normalizeHost(host string) string {
 	return strings.ToLower(strings.TrimSuffix(withoutPort(host), "."))
 }
