@@ -67,6 +67,19 @@ func TestPinsBackupsAndBodiesHaveAJSONForm(t *testing.T) {
 	provision(t, selection.Case{Upstreams: 3, Options: `"headroom": "auto", ` + want[1:len(want)-1]})
 }
 
+func TestVersionsCopiesAndTheCookieHaveAJSONForm(t *testing.T) {
+	for text, want := range map[string]string{
+		"browser {\nVersion Green 12.5% 10.0.0.1:8080\ncookie_domain .Example.com\ncookie_age Session\npin {\nMove Page_Load\n}\n}": `{"key":[{"source":"browser"}],` +
+			`"pin":{"move":"page_load"},"version":[{"name":"Green","percent":12.5,"upstreams":["10.0.0.1:8080"]}],"cookie_domain":".Example.com","cookie_age":"session"}`,
+		"{\nbroadcast purge BAN\nreplicate PUT\n}": `{"broadcast":["purge","BAN"],"replicate":["PUT"]}`,
+	} {
+		if got, err := adapt(t, "consistent_ring "+text); got != want {
+			t.Errorf("got %s, %v", got, err)
+		}
+		provision(t, selection.Case{Upstreams: 3, Options: want[1 : len(want)-1]})
+	}
+}
+
 func TestSessionOptionsHaveAJSONForm(t *testing.T) {
 	const text = "consistent_ring Browser lb {\r\nkey TUS /files/\nkey path_regexp `^/r/(\\w{2})`\nkey form room\nkey MCP\nkey prompt\nSecret {env.PATH}\n" +
 		"pin {\r\n\r\nHold OFF\nlinger 1H \nStrict\nplace Fewest\nstore redis rediss://a {\nTLS_CA ca.pem\ntls_client a.pem a.key\n}\n}\n}"
@@ -143,7 +156,21 @@ func TestBadCaddyfileOptions(t *testing.T) {
 		"key json":                         "no path into a JSON body",
 		"key json $.user":                  "no path into a JSON body",
 		"key json params[0].id":            "json params.0.id",
-		"log_keys yes":                     "log_keys: wrong number of arguments",
+		"version blue":                     "version <name>",
+		"version blue 10 a:1":              "write 10%",
+		"version blue ten% a:1":            "not a finite number",
+		"version blue 10%":                 "blue needs 1 to",
+		"version blue 101% a:1":            "blue has the share 101%",
+		"version a:1 b:1":                  "cannot be a name",
+		"broadcast":                        "needs a method",
+		"broadcast PURGE,BAN":              "separate them by spaces",
+		"replicate get":                    "GET writes nothing",
+		"broadcast PUT\nreplicate put":     "PUT is also in broadcast",
+		"key browser\nreplicate PUT":       "cannot go with pins",
+		"cookie_age 1d":                    "which the ring does not have",
+		"key browser\ncookie_age 30":       "use one like 30d",
+		"key browser\ncookie_domain https://example.com": "no scheme or port",
+		"log_keys yes": "log_keys: wrong number of arguments",
 	} {
 		line := "Testfile:" + string(rune('2'+strings.Count(options, "\n")))
 		if _, err := adapt(t, "consistent_ring {\n"+options+"\n}"); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), line) {
@@ -165,9 +192,14 @@ func TestBadJSONOptions(t *testing.T) {
 		`"key": [{"source": "browser"}], "secret": "{env.RING_TEST_UNSET}"`:       "secret: its placeholder is empty",
 		`"pin": {"max": 0}`:       "pin: max: 0 is out of range",
 		`"pin": {"stor": "file"}`: `unknown field "stor"`,
-		`"pin": {"store": "redis", "url": "{env.RING_NOT_SET}"}`: "env.RING_NOT_SET",
-		`"backup": ["10.0.0.1-2:80"]`:                            "no such upstream",
-		`"backup": ["10.0.0.1:8080", "10.0.0.2:8080"]`:           "leave at least one out",
+		`"pin": {"store": "redis", "url": "{env.RING_NOT_SET}"}`:  "env.RING_NOT_SET",
+		`"backup": ["10.0.0.1-2:80"]`:                             "no such upstream",
+		`"backup": ["10.0.0.1:8080", "10.0.0.2:8080"]`:            "leave at least one out",
+		`"key": [{"source": "browser"}], "pin": {"move": "soon"}`: "use idle or page_load",
+		`"version": [{"name": "a", "percent": 60, "upstreams": ["10.0.0.1:8080"]}, {"name": "b", "percent": 41, "upstreams": ["10.0.0.2:8080"]}]`: "a, b add up to 101%",
+		`"version": [{"name": "a", "upstreams": ["10.0.0.1:8080"]}, {"name": "b", "upstreams": ["10.0.0.1:8080"]}]`:                               "10.0.0.1:8080 is in both a and b",
+		`"version": [{"name": "a", "upstreams": ["10.0.0.1:8080"]}], "identity": {"10.0.0.2:8080": "A"}`:                                          "also the identity of 10.0.0.2:8080",
+		`"version": [{"name": "a", "upstreams": ["10.0.0.9:8080"]}]`:                                                                              "which is no upstream",
 		`"vnodes": 0`:                    "vnodes: 0 is out of range",
 		`"vnodes": "many"`:               "vnodes",
 		`"balance_factor": 125`:          "use 1.25",

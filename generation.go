@@ -11,6 +11,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
@@ -35,6 +36,7 @@ type generation struct {
 // join adds the policy's ring to its config.
 func (s *Selection) join(ctx caddy.Context, d cluster.Definition) (err error) {
 	d.Exiting = caddy.Exiting
+	d.NewUpstream = func(dial string) backend.Upstream { return unlisted(dial) }
 	d.Retired = func() bool { return ctx.Err() != nil }
 	d.Logger = ctx.Logger()
 	d.Emit = func(ring string, t report.Transition) { s.generation.emit(ctx, d.Logger, ring, t) }

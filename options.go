@@ -63,6 +63,7 @@ func (s *Selection) compile() (d cluster.Definition, sources []source.Source, er
 	if s.copies, err = s.copyOptions(d.Pin != nil); err != nil {
 		return d, nil, err
 	}
+	d.MoveOnPageLoad = s.Pin != nil && isWord(s.Pin.Move, "page_load")
 	d.Placement.Replicas = d.Rule.Replicas
 	for _, source := range sources {
 		d.Placement.Key = append(d.Placement.Key, source.String())

@@ -10,7 +10,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 )
 
-var errPinUsage = errors.New(`its block takes "hold <duration>|off", "linger <duration>|off", "strict", "place ring|fewest", "max <n>", ` +
+var errPinUsage = errors.New(`its block takes "hold <duration>|off", "linger <duration>|off", "strict", "move idle|page_load", "place ring|fewest", "max <n>", ` +
 	`and "store memory", "store file [<folder>]" or "store redis <url>"`)
 
 // unmarshal never repeats a store's arguments, which may hold a password.
@@ -56,6 +56,8 @@ func (p *Pin) setOption(option string, args []string) (err error) {
 		return err
 	case option == "strict" && len(args) == 0:
 		p.Strict = true
+	case option == "move" && len(args) == 1:
+		p.Move = strings.ToLower(args[0])
 	case option == "place" && len(args) == 1:
 		p.Place = strings.ToLower(args[0])
 	case option == "store" && len(args) == 1:

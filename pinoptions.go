@@ -62,6 +62,9 @@ type Pin struct {
 	// Fail a request rather than move its pin, as long as its upstream is in the pool.
 	Strict bool `json:"strict,omitempty"`
 
+	// When a user leaves a backend that is drained or lingers: once `idle`, which is the default, or at their next `page_load`.
+	Move string `json:"move,omitempty"`
+
 	// Who gets a new key: its owner on the `ring`, which is the default, or the upstream with the `fewest` pins for its weight.
 	Place string `json:"place,omitempty"`
 }
@@ -135,6 +138,8 @@ func (p *Pin) applyRules(o *keeper.Options) (err error) {
 		return fmt.Errorf("hold: %s is out of range; use up to 1h, or off", o.Hold)
 	case o.Linger < 0:
 		return fmt.Errorf("linger: %s is out of range; use a duration like 1h, or off", o.Linger)
+	case p.Move != "" && !isWord(p.Move, "idle") && !isWord(p.Move, "page_load"):
+		return fmt.Errorf("move: %q is unknown; use idle or page_load", p.Move)
 	case place != "" && place != "ring" && !o.Fewest:
 		return fmt.Errorf("place: %q is unknown; use ring or fewest", p.Place)
 	}

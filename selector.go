@@ -37,7 +37,7 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 	s.revision.Counters.Count(&e.Attempt)
 	if e.respond != nil {
 		// Only the transport can give the client a response. This upstream takes the counts that no backend should.
-		return &reverseproxy.Upstream{Dial: cmp.Or(e.standsFor, "none.invalid:0"), Host: new(reverseproxy.Host)}
+		return unlisted(cmp.Or(e.standsFor, "none.invalid:0"))
 	}
 	if !isRetry {
 		e.noteKeys()
@@ -50,6 +50,10 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 		e.giveUpBody()
 	}
 	return selected
+}
+
+func unlisted(dial string) *reverseproxy.Upstream {
+	return &reverseproxy.Upstream{Dial: dial, Host: new(reverseproxy.Host)}
 }
 
 // mayRetry has the last word on a retry that Caddy has begun. A fallback ring is asked only if the outer one has agreed.

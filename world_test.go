@@ -277,6 +277,26 @@ func (w *world) reload() {
 	w.stop = stop
 }
 
+// restart ends the config, and so its rings, before it loads the next.
+func (w *world) restart() {
+	w.stop()
+	w.stop = nil
+	w.reload()
+}
+
+func (w *world) restartWith(lines string) {
+	w.config = "reverse_proxy APP0 APP1 APP2 {\n" + lines + "\n}"
+	w.restart()
+}
+
+func (w *world) drain(o cluster.Order) report.Drain {
+	state, err := cluster.Process.Drain(o)
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	return state
+}
+
 func (w *world) status() report.Status {
 	status, _ := cluster.Process.Live()[0].Status("")
 	return status

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"syscall"
@@ -100,7 +101,7 @@ func TestAFleetFollowsMovesAndDrains(t *testing.T) {
 	}
 	eventually(t, "a drain counts the whole fleet", func() bool {
 		state := decode[report.Drain](t, f[2].steer("drain", a[1]).Body)
-		return state == report.Drain{Ring: "sessions", Upstream: a[1], Drained: true, InFlight: 1, Pins: moved.counts()[a[1]]}
+		return reflect.DeepEqual(state, report.Drain{Ring: "sessions", Upstream: a[1], Drained: true, InFlight: 1, Pins: moved.counts()[a[1]]})
 	})
 	backends.release()
 	f[2].ring("drain", a[1], "--now", "--wait")

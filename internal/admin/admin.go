@@ -8,12 +8,12 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
@@ -36,12 +36,14 @@ type LookupRequest struct {
 	Key  string `json:"key"`
 }
 
-// DrainRequest is the body of the drain and undrain routes.
+// DrainRequest is the body of the drain and undrain routes. Upstream and Upstreams have addresses, identities or versions.
 type DrainRequest struct {
-	Ring     string `json:"ring,omitempty"`
-	Upstream string `json:"upstream"`
-	// Now also drops the member's pins.
-	Now bool `json:"now,omitempty"`
+	Ring      string   `json:"ring,omitempty"`
+	Upstream  string   `json:"upstream,omitempty"`
+	Upstreams []string `json:"upstreams,omitempty"`
+	// Now also drops the members' pins, and Within does so after that time.
+	Now    bool           `json:"now,omitempty"`
+	Within caddy.Duration `json:"within,omitempty"`
 }
 
 // API is the admin module. Caddy builds it before the apps, so it looks rings up for each request.
@@ -64,8 +66,8 @@ func (API) Routes() []caddy.AdminRoute {
 var routes = map[string]map[string]caddy.AdminHandlerFunc{
 	"status":  {http.MethodGet: answer(status)},
 	"lookup":  {http.MethodPost: answer(lookup)},
-	"drain":   {http.MethodPost: answer(setDrained(true)), http.MethodGet: answer(drainState)},
-	"undrain": {http.MethodPost: answer(setDrained(false))},
+	"drain":   {http.MethodPost: answer(steer(cluster.Process.Drain)), http.MethodGet: answer(drainState)},
+	"undrain": {http.MethodPost: answer(steer(cluster.Process.Undrain))},
 }
 
 func serve(w http.ResponseWriter, r *http.Request) error {
@@ -114,25 +116,20 @@ func decode[T LookupRequest | DrainRequest](r *http.Request) (request T, err err
 	return request, nil
 }
 
-func findRing(name string) (*cluster.Cluster, error) {
-	rings := cluster.Process.Live()
-	if name = strings.TrimSpace(name); name == "" && len(rings) == 1 {
-		return rings[0], nil
-	}
-	var names []string
-	for _, r := range rings {
-		if r.Name() == name {
-			return r, nil
-		}
-		names = append(names, r.Name())
-	}
+// explain gives an error of the rings its status.
+func explain(err error) error {
 	switch {
-	case len(rings) == 0:
-		return nil, refuse(http.StatusNotFound, errors.New("the running config has no lb_policy consistent_ring"))
-	case name == "":
-		return nil, refuse(http.StatusBadRequest, fmt.Errorf("there are several rings; choose one of %s with --ring", placement.Summary(names)))
+	case errors.Is(err, cluster.ErrNoneRemains):
+		return refuse(http.StatusConflict, err)
+	case errors.Is(err, cluster.ErrSeveralRings):
+		return refuse(http.StatusBadRequest, err)
 	}
-	return nil, refuse(http.StatusNotFound, fmt.Errorf("there is no ring %q; the running config has %s", name, placement.Summary(names)))
+	return refuse(http.StatusNotFound, err)
+}
+
+func findRing(name string) (*cluster.Cluster, error) {
+	found, err := cluster.Process.Find(name)
+	return found, explain(err)
 }
 
 func status(r *http.Request) (Statuses, error) {
@@ -172,33 +169,29 @@ func lookup(r *http.Request) (report.Lookup, error) {
 	return result, refuse(http.StatusNotFound, err)
 }
 
-func setDrained(drained bool) func(*http.Request) (report.Drain, error) {
+func steer(carryOut func(cluster.Order) (report.Drain, error)) func(*http.Request) (report.Drain, error) {
 	return func(r *http.Request) (report.Drain, error) {
 		request, err := decode[DrainRequest](r)
 		if err != nil {
 			return report.Drain{}, err
 		}
-		ring, err := findRing(request.Ring)
-		if err != nil {
-			return report.Drain{}, err
+		o := cluster.Order{Ring: request.Ring, Names: request.Upstreams, Now: request.Now, Within: time.Duration(request.Within)}
+		if request.Upstream != "" || len(o.Names) == 0 {
+			o.Names = append(o.Names, request.Upstream)
 		}
-		if !drained {
-			result, err := ring.Undrain(request.Upstream)
-			return result, refuse(http.StatusNotFound, err)
+		if o.Within < 0 || o.Within > 0 && o.Now {
+			return report.Drain{}, refuse(http.StatusBadRequest, errors.New(`give either now, or within as a duration like "1h"`))
 		}
-		result, err := ring.Drain(request.Upstream, request.Now)
-		if errors.Is(err, cluster.ErrLastMember) {
-			return result, refuse(http.StatusConflict, err)
-		}
-		return result, refuse(http.StatusNotFound, err)
+		result, err := carryOut(o)
+		return result, explain(err)
 	}
 }
 
 func drainState(r *http.Request) (report.Drain, error) {
-	ring, err := findRing(r.URL.Query().Get("ring"))
-	if err != nil {
-		return report.Drain{}, err
+	o := cluster.Order{Ring: r.URL.Query().Get("ring"), Names: r.URL.Query()["upstream"]}
+	if o.Names == nil {
+		o.Names = []string{""}
 	}
-	result, err := ring.DrainState(r.URL.Query().Get("upstream"))
-	return result, refuse(http.StatusNotFound, err)
+	result, err := cluster.Process.DrainState(o)
+	return result, explain(err)
 }

@@ -3,6 +3,7 @@ package backend
 import (
 	"context"
 	"errors"
+	"math/rand/v2"
 	"net"
 	"os"
 	"time"
@@ -42,6 +43,14 @@ func (dial Dialer) accepts() bool {
 	return err == nil || errors.Is(err, os.ErrDeadlineExceeded)
 }
 
+// TakesConnection tries one now. If the backend cannot be probed, dial is nil, and what is known of it counts.
+func (b *Backend) TakesConnection(dial Dialer) bool {
+	if dial == nil {
+		return !b.Has(Refusing)
+	}
+	return dial.accepts()
+}
+
 // prober is the one probe that all requests for a backend share. The backend's mutex guards it.
 type prober struct {
 	dial Dialer
@@ -59,10 +68,11 @@ func (b *Backend) Probe(dial Dialer) {
 }
 
 // ProbeIsDue reports whether a backend that vouches for the others' trouble should be probed again.
+// The pauses vary, or a backend in a crash loop could seem up at each probe.
 func (b *Backend) ProbeIsDue(now time.Time) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.prober.wanted == nil && now.Sub(b.prober.probedAt) >= slowProbeInterval
+	return b.prober.wanted == nil && now.Sub(b.prober.probedAt) >= slowProbeInterval-rand.N(slowProbeInterval*3/4)
 }
 
 func (b *Backend) probeSoon(dial Dialer) {

@@ -48,7 +48,8 @@ func command(use, short string, run func(out *terminal, args []string) error) *c
 	return &cobra.Command{
 		Use: use, Short: short,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) != strings.Count(use, " ") {
+			wanted := strings.Count(use, " ")
+			if len(args) < wanted || len(args) > wanted && !strings.HasSuffix(use, "...") {
 				return fmt.Errorf("wrong number of arguments; write \"caddy ring %s\"", use)
 			}
 			for i := range args {

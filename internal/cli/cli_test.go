@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"net/http"
 	"net/http/httptest"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -80,7 +81,7 @@ func TestWaitEndsOnlyWhenNothingIsLeft(t *testing.T) {
 		progress := printed(t, func(out *terminal) {
 			_, err = awaitIdle(&common{address: server.Listener.Addr().String()}, out, report.Drain{}, time.Minute)
 		})
-		if server.Close(); len(answers) > 0 || (err == nil) != (want == "") || err == nil && !strings.Contains(progress, "2 pinned") {
+		if server.Close(); len(answers) > 0 || (err == nil) != (want == "") || err == nil && !strings.Contains(progress, "1 in flight; times out in") {
 			t.Errorf("%d answers are left after %v, with %q", len(answers), err, progress)
 		}
 	}
@@ -97,7 +98,7 @@ func TestDrainSendsItsFlags(t *testing.T) {
 	cmd.SetOut(&output)
 	cmd.SetArgs([]string{" a:1 ", "--now"})
 	err := cmd.Execute()
-	if server.Close(); err != nil || sent != (admin.DrainRequest{Ring: "shop", Upstream: "a:1", Now: true}) || !strings.Contains(output.String(), " drained") {
+	if server.Close(); err != nil || !reflect.DeepEqual(sent, admin.DrainRequest{Ring: "shop", Upstream: "a:1", Now: true}) || !strings.Contains(output.String(), " drained") {
 		t.Errorf("sent %+v and printed %q, %v", sent, &output, err)
 	}
 }

@@ -20,7 +20,10 @@ import (
 
 const adminTimeout = 10 * time.Second
 
-var errNoModule = errors.New("the running Caddy was built without the consistent_ring module")
+var (
+	errNoModule    = errors.New("the running Caddy was built without the consistent_ring module")
+	errUnreachable = errors.New("cannot reach the admin API")
+)
 
 // findAdmin sets the address as "caddy reload" would. config is the content of --config, if that has been read.
 func (c *common) findAdmin(config []byte) (err error) {
@@ -46,7 +49,9 @@ type answer interface {
 }
 
 func get[A answer](c *common, route string, query url.Values) (A, error) {
-	query.Set("ring", c.ring)
+	if !query.Has("ring") {
+		query.Set("ring", c.ring)
+	}
 	return call[A](c, http.MethodGet, admin.Prefix+route+"?"+query.Encode(), nil)
 }
 
@@ -96,5 +101,5 @@ func (c *common) explain(err error) error {
 	case responded:
 		return fmt.Errorf("%s answered with status %s; name Caddy's admin API with --address", c.address, code)
 	}
-	return fmt.Errorf("cannot reach the admin API at %s; start Caddy or name it with --address: %w", c.address, err)
+	return fmt.Errorf("%w at %s; start Caddy or name it with --address: %w", errUnreachable, c.address, err)
 }

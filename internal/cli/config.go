@@ -36,7 +36,11 @@ func findRings(config []byte, define Definer) (rings, stock []plan.Side, err err
 		return nil, nil, err
 	}
 	for _, r := range f.stage.Named() {
-		rings = append(rings, plan.Side{Traits: r.Traits(), Spec: r.Placement, Dynamic: r.Source != ""})
+		side := plan.Side{Traits: r.Traits(), Spec: r.Placement, Dynamic: r.Source != ""}
+		if r.Pin != nil {
+			side.Linger = r.Pin.Linger
+		}
+		rings = append(rings, side)
 	}
 	return rings, f.stock, nil
 }

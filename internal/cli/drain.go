@@ -1,28 +1,49 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/url"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/spf13/cobra"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
-const drainPoll = 250 * time.Millisecond
+const (
+	drainPoll = 250 * time.Millisecond
+	// Progress is told when it changes, but no oftener than leastQuiet. The time left is told every mostQuiet.
+	leastQuiet, mostQuiet = time.Second, time.Minute
+	// restartLimit is how long a wait outlasts a Caddy that does not answer.
+	restartLimit = time.Minute
+)
 
 func drainCommand(c *common) *cobra.Command {
 	var wait, now bool
+	var within string
 	var timeout time.Duration
-	cmd := command("drain ADDR", "Takes a member off the ring and lets its requests and pins run out", func(out *terminal, args []string) error {
+	cmd := command("drain BACKEND|VERSION...", "Takes backends off the ring and lets their requests and users run out", func(out *terminal, args []string) error {
+		request := orderFor(c, args)
+		request.Now = now
+		if within != "" {
+			d, err := caddy.ParseDuration(strings.ToLower(strings.TrimSpace(within)))
+			if err != nil || d <= 0 || now {
+				return errors.New("--within takes a duration above 0, as in --within 1h, and does not go with --now")
+			}
+			request.Within = caddy.Duration(d)
+		}
 		if timeout <= 0 {
 			return errors.New("--timeout must be above 0, as in --timeout 30s")
 		}
-		drain, err := post[report.Drain](c, "drain", admin.DrainRequest{Ring: c.ring, Upstream: args[0], Now: now})
+		drain, err := post[report.Drain](c, "drain", request)
 		if err == nil && wait {
 			drain, err = awaitIdle(c, out, drain, timeout)
 		}
@@ -31,15 +52,23 @@ func drainCommand(c *common) *cobra.Command {
 		}
 		return printDrain(c, out, drain)
 	})
-	cmd.Flags().BoolVar(&wait, "wait", false, "Return only when the member has no request and no pin left")
-	cmd.Flags().BoolVar(&now, "now", false, "Also drop the member's pins, so that their keys move")
-	cmd.Flags().DurationVar(&timeout, "timeout", 5*time.Minute, "How long --wait waits before it fails")
+	cmd.Flags().BoolVar(&wait, "wait", false, "Return only when no request and no user is left")
+	cmd.Flags().BoolVar(&now, "now", false, "Move the users at their next request, and close their sockets")
+	cmd.Flags().StringVar(&within, "within", "", "Act as --now after this time")
+	cmd.Flags().DurationVar(&timeout, "timeout", 5*time.Minute, "How long --wait waits, after any deadline, before it fails")
 	return cmd
 }
 
+func orderFor(c *common, names []string) admin.DrainRequest {
+	if len(names) == 1 {
+		return admin.DrainRequest{Ring: c.ring, Upstream: names[0]}
+	}
+	return admin.DrainRequest{Ring: c.ring, Upstreams: names}
+}
+
 func undrainCommand(c *common) *cobra.Command {
-	return command("undrain ADDR", "Puts a drained member back on the ring", func(out *terminal, args []string) error {
-		drain, err := post[report.Drain](c, "undrain", admin.DrainRequest{Ring: c.ring, Upstream: args[0]})
+	return command("undrain BACKEND|VERSION...", "Puts drained backends back on the ring", func(out *terminal, args []string) error {
+		drain, err := post[report.Drain](c, "undrain", orderFor(c, args))
 		if err != nil {
 			return err
 		}
@@ -48,37 +77,68 @@ func undrainCommand(c *common) *cobra.Command {
 }
 
 // awaitIdle asks again even after a count of 0, since a request that was routed just before the drain is counted a moment later.
-func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Duration) (_ report.Drain, err error) {
-	for deadline, told := time.Now().Add(timeout), report.Remaining(report.Drain{}); ; {
-		if remaining := report.Remaining(drain); remaining != told {
-			out.tell("waiting for " + drain.Upstream + ": " + remaining)
-			told = remaining
+func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Duration) (report.Drain, error) {
+	limit, answered := time.Now().Add(timeout), time.Now()
+	var told string
+	var toldAt time.Time
+	for {
+		if afterDeadline := drain.Deadline.Add(timeout); afterDeadline.After(limit) {
+			limit = afterDeadline
+		}
+		remaining, quiet := report.Remaining(drain), time.Since(toldAt)
+		if !drain.Done() && (remaining != told && quiet >= leastQuiet || quiet >= mostQuiet) {
+			left := cmp.Or(report.TimeLeft(drain.Deadline), "times out in "+time.Until(limit).Round(time.Second).String())
+			out.tell("waiting for " + drain.Upstream + ": " + remaining + "; " + left)
+			told, toldAt = remaining, time.Now()
 		}
 		time.Sleep(min(drainPoll, timeout))
-		switch drain, err = get[report.Drain](c, "drain", url.Values{"upstream": {drain.Upstream}}); {
+		latest, err := askAgain(c, drain)
+		if errors.Is(err, errUnreachable) && time.Since(answered) < restartLimit && time.Now().Before(limit) {
+			continue
+		}
+		drain, answered = latest, time.Now()
+		switch {
 		case err != nil:
 			return drain, err
 		case !drain.Drained:
 			return drain, fmt.Errorf("%s was undrained meanwhile", drain.Upstream)
 		case drain.Done():
 			return drain, nil
-		case time.Now().After(deadline):
-			return drain, fmt.Errorf("%s still has %s after %s, and stays drained; wait again or raise --timeout", drain.Upstream, report.Remaining(drain), timeout)
+		case time.Now().After(limit):
+			return drain, fmt.Errorf("%s still has %s after %s, and stays drained; wait again, raise --timeout, or set a deadline with --within", drain.Upstream, report.Remaining(drain), timeout)
 		}
 	}
+}
+
+// askAgain goes by rings and addresses, since a reload may give a version other backends.
+func askAgain(c *common, drain report.Drain) (report.Drain, error) {
+	byRing := map[string][]string{}
+	for _, part := range drain.Each() {
+		byRing[part.Ring] = append(byRing[part.Ring], part.Upstream)
+	}
+	var parts []report.Drain
+	for _, ring := range slices.Sorted(maps.Keys(byRing)) {
+		latest, err := get[report.Drain](c, "drain", url.Values{"ring": {ring}, "upstream": byRing[ring]})
+		if err != nil {
+			return drain, err
+		}
+		parts = append(parts, latest.Each()...)
+	}
+	return report.SumOf(parts), nil
 }
 
 func printDrain(c *common, out *terminal, drain report.Drain) error {
 	if c.json {
 		return printJSON(out, drain)
 	}
-	standing := "undrained"
-	if drain.Drained {
-		standing = "drained"
+	rows := [][]string{{"RING", "UPSTREAM", "STATE", "IN FLIGHT", "PINS", "DEADLINE", "NOTE"}}
+	for _, d := range drain.Each() {
+		standing := "undrained"
+		if d.Drained {
+			standing = "drained"
+		}
+		rows = append(rows, []string{d.Ring, d.Upstream, standing, strconv.Itoa(d.InFlight), countIf(d.Pins > 0, d.Pins), report.TimeLeft(d.Deadline), d.Unconfirmed})
 	}
-	out.table([][]string{
-		{"RING", "UPSTREAM", "STATE", "IN FLIGHT", "PINS", "NOTE"},
-		{drain.Ring, drain.Upstream, standing, strconv.Itoa(drain.InFlight), countIf(drain.Pins > 0, drain.Pins), drain.Unconfirmed},
-	})
+	out.table(rows)
 	return nil
 }

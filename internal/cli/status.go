@@ -40,7 +40,9 @@ func statusCommand(c *common) *cobra.Command {
 				out.line("")
 			}
 			printSummary(out, status)
+			printVersions(out, status.Versions, status.Pins != nil)
 			printMembers(out, status.Members, status.Pins != nil)
+			printMoves(out, status.Moves)
 			printHotKeys(out, status.HotKeys)
 			printTransitions(out, status.Transitions)
 		}
@@ -56,8 +58,8 @@ func printSummary(out *terminal, s report.Status) {
 	if s.ID != "" {
 		rows = append(rows, []string{"Pool", s.ID}, []string{"All pools", placement.Summary(s.Pools)})
 	}
-	if s.Error != "" {
-		rows = append(rows, []string{"Problem", s.Error})
+	for _, problem := range report.Problems(s) {
+		rows = append(rows, []string{"Problem", problem})
 	}
 	for _, warning := range s.Warnings {
 		rows = append(rows, []string{"Warning", warning})
@@ -73,6 +75,9 @@ func printSummary(out *terminal, s report.Status) {
 	if s.Requests.UnreadBodies > 0 {
 		rows = append(rows, []string{"Unread bodies", fmt.Sprint(s.Requests.UnreadBodies)})
 	}
+	if s.Requests.Copies > 0 {
+		rows = append(rows, []string{"Copies", fmt.Sprintf("%d, of which %d failed", s.Requests.Copies, s.Requests.FailedCopies)})
+	}
 	if s.Pins != nil {
 		rows = append(rows, []string{"Pins", report.PinCounts(s.Pins)}, []string{"Store", report.StoreState(s.Pins.Store)})
 	}
@@ -82,16 +87,35 @@ func printSummary(out *terminal, s report.Status) {
 	out.table(rows)
 }
 
+func printVersions(out *terminal, versions []report.Version, pinned bool) {
+	rows := [][]string{{"VERSION", "BACKENDS", "SET TO", "SHARE", "USERS", "REQUESTS", "ERRORS"}}
+	for _, v := range versions {
+		rows = append(rows, []string{
+			report.VersionName(v), report.VersionState(v), report.SetShare(v), report.Percent(v.Share),
+			countIf(pinned, v.Users), fmt.Sprint(v.Requests), report.ErrorCounts(v.Errors, v.Requests),
+		})
+	}
+	printSection(out, rows)
+}
+
+func printMoves(out *terminal, moves []report.Move) {
+	rows := [][]string{{"MOVE AT", "FROM", "TO", "CAUSE", "CLIENT", "KEY HASH"}}
+	for _, m := range slices.Backward(moves[max(len(moves)-report.RowsShown, 0):]) {
+		rows = append(rows, []string{report.Clock(m.Time), m.From, m.To, report.Why(m), m.Client, m.KeyHash})
+	}
+	printSection(out, rows)
+}
+
 func printMembers(out *terminal, members []report.Member, pinned bool) {
-	rows := [][]string{{"UPSTREAM", "IDENTITY", "STATE", "SINCE", "WEIGHT", "SHARE", "IN FLIGHT", "CAP", "STREAMS", "DELAY", "ERRORS", "PINS", "NOTE"}}
+	rows := [][]string{{"UPSTREAM", "IDENTITY", "VERSION", "STATE", "SINCE", "WEIGHT", "SHARE", "IN FLIGHT", "CAP", "STREAMS", "DELAY", "ERRORS", "PINS", "NOTE"}}
 	for _, m := range members {
 		loadCap := "-"
 		if m.Cap > 0 {
 			loadCap = strconv.Itoa(m.Cap)
 		}
 		rows = append(rows, []string{
-			m.Upstream, report.Alias(m), m.State, report.Clock(m.Since), fmt.Sprint(m.Weight), report.Percent(m.Share), strconv.Itoa(m.InFlight), loadCap,
-			strconv.Itoa(m.Streams), cmp.Or(report.Delay(m), "-"), report.ErrorCounts(m), countIf(pinned, m.AllPins()), report.Remarks(m),
+			m.Upstream, report.Alias(m), m.Version, m.State, report.Clock(m.Since), fmt.Sprint(m.Weight), report.Percent(m.Share), strconv.Itoa(m.InFlight), loadCap,
+			strconv.Itoa(m.Streams), cmp.Or(report.Delay(m), "-"), report.ErrorCounts(m.Errors, m.Requests), countIf(pinned, m.AllPins()), report.Remarks(m),
 		})
 	}
 	printSection(out, rows)
@@ -99,7 +123,7 @@ func printMembers(out *terminal, members []report.Member, pinned bool) {
 
 func printHotKeys(out *terminal, keys []report.HotKey) {
 	rows := [][]string{{"HOT KEY HASH", "OF REQUESTS", "IN FLIGHT", "OVERFLOWS FIRST", "KEY"}}
-	for _, k := range keys[:min(len(keys), report.HotKeysShown)] {
+	for _, k := range keys[:min(len(keys), report.RowsShown)] {
 		rows = append(rows, []string{k.KeyHash, report.Percent(k.Share), strconv.Itoa(k.InFlight), map[bool]string{true: "yes", false: "no"}[k.OverflowsFirst], k.Key})
 	}
 	printSection(out, rows)

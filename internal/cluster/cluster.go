@@ -25,10 +25,12 @@ type Cluster struct {
 	signs                [signKinds]atomic.Uint64
 	sockets              sockets
 	copies, failedCopies atomic.Uint64
+	// hasDeadline is set while a drain has one ahead, and meetingDeadline while the other backends are tried for it.
+	hasDeadline, meetingDeadline atomic.Bool
 
 	// These are guarded by the registry's turn.
-	moveLog                               moveLog
-	awakeUntil, lastRound, socketsChecked time.Time
+	moveLog                                                 moveLog
+	awakeUntil, lastRound, socketsChecked, deadlinesChecked time.Time
 	// unsettled is set while a backend is in a state that ends by itself.
 	unsettled bool
 

@@ -42,6 +42,8 @@ type Definition struct {
 	// Refresh is how long Caddy keeps a dynamic source's answer, and Grace the source's grace_period.
 	Refresh, Grace time.Duration
 
+	// NewUpstream is for a backend that lingers and that only the store knows.
+	NewUpstream func(dial string) backend.Upstream
 	// Retired reports whether the config has been cancelled, which wipes Caddy's passive failures.
 	Retired func() bool
 

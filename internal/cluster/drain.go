@@ -1,9 +1,6 @@
 package cluster
 
 import (
-	"errors"
-	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -15,9 +12,6 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
-// ErrLastMember refuses a drain that would leave requests nowhere to go.
-var ErrLastMember = errors.New("it is the last usable member; undrain, add or repair another first")
-
 // isDrained, applyDrains and markDrained need mu.
 func (c *Cluster) isDrained(address string) bool {
 	_, drained := c.drains.Of(address)
@@ -25,6 +19,7 @@ func (c *Cluster) isDrained(address string) bool {
 }
 
 func (c *Cluster) applyDrains() {
+	c.hasDeadline.Store(c.nextDeadlines() != nil)
 	for _, p := range c.allPools() {
 		for _, picker := range [...]*Picker{p.picker.Load(), p.guest.Load()} {
 			if picker != nil {
@@ -46,132 +41,14 @@ func (c *Cluster) markDrained(p *Picker) {
 	}
 }
 
-// subject is the member that an operator means.
-type subject struct {
-	dial, address string
-	pinNames      []string
-	load          fleet.Load
-	// listed is false for a member that is known only by its drain.
-	listed bool
-}
-
-// find needs mu.
-func (c *Cluster) find(text string) (subject, error) {
-	pickers, known := c.pickers(), map[string]bool{}
-	for _, p := range pickers {
-		if i, found := p.Table.Find(text); found {
-			return subject{p.Table.Addresses[i], p.Table.Canonicals[i], p.Table.PinNames(i), p.Upstreams()[i], true}, nil
-		}
-		for _, address := range p.Table.Addresses {
-			known[address] = true
-		}
-		for _, d := range p.Lingering(time.Now()) {
-			if address := placement.Canonical(d.Upstream.String()); placement.Means(placement.Canonical(text), address) || slices.Contains(d.Names, text) {
-				return subject{d.Upstream.String(), address, d.Names, d.Upstream, true}, nil
-			}
-		}
-	}
-	for address, d := range c.drains.All() {
-		if placement.Means(placement.Canonical(text), address) || slices.Contains(d.Names, text) {
-			return subject{address, address, d.Names, d.Load, false}, nil
-		}
-	}
-	if len(pickers) == 0 {
-		return subject{}, c.errNoPool()
-	}
-	return subject{}, fmt.Errorf("ring %q has no upstream %q; it has %s", c.Name(), text, placement.Summary(slices.Sorted(maps.Keys(known))))
-}
-
-// Drain keeps new keys from a member, given by address or identity. With now, its pins are dropped too.
-func (c *Cluster) Drain(upstream string, now bool) (report.Drain, error) {
-	// Health is polled first, without the mutex, to see who else could serve.
-	usable := map[*Picker][]bool{}
-	for _, p := range c.lockedPickers() {
-		for i, f := range p.poll() {
-			usable[p] = append(usable[p], f == backend.Healthy && p.Table.Members[i].Weight > 0)
-		}
-	}
-	return c.steer(upstream, now, func(s subject) error {
-		if s.listed && !c.isDrained(s.address) {
-			for p, healthy := range usable {
-				if p.dependsOn(s.address, healthy) {
-					return fmt.Errorf("cannot drain %s: %w", s.dial, ErrLastMember)
-				}
-			}
-			c.drains.Add(s.address, s.pinNames, s.load)
-		}
-		if now {
-			c.drains.Clear(s.address, time.Now())
-		}
-		return nil
-	})
-}
-
-// Undrain puts a member back.
-func (c *Cluster) Undrain(upstream string) (report.Drain, error) {
-	return c.steer(upstream, false, func(s subject) error {
-		c.drains.Remove(s.address)
-		return nil
-	})
-}
-
-// steer changes a drain under the mutex, and has it logged before it answers.
-func (c *Cluster) steer(upstream string, dropPins bool, change func(subject) error) (report.Drain, error) {
+func (c *Cluster) progress(s subject) report.Drain {
 	r := c.current.Load()
-	r.readyForOperator()
 	c.mu.Lock()
-	s, err := c.find(upstream)
-	if err == nil {
-		err = change(s)
-	}
-	if err != nil {
-		c.mu.Unlock()
-		return report.Drain{}, err
-	}
-	c.applyDrains()
-	c.mu.Unlock()
-	if r.Pins != nil {
-		if dropPins {
-			r.Pins.EndAll(s.pinNames)
-		}
-		r.Pins.Wake()
-	}
-	c.registry.turn.Lock()
-	c.observe()
-	c.registry.turn.Unlock()
-	return c.progress(r, s), nil
-}
-
-// dependsOn reports whether the pool has this member and no usable other.
-func (p *Picker) dependsOn(address string, healthy []bool) bool {
-	for i, m := range p.Backends {
-		if healthy[i] && !m.Has(backend.Draining|backend.Suspect|backend.Refusing) && p.Table.Canonicals[i] != address {
-			return false
-		}
-	}
-	return slices.Contains(p.Table.Canonicals, address)
-}
-
-// DrainState finds a member by address or identity, and says how far its drain has come.
-func (c *Cluster) DrainState(upstream string) (report.Drain, error) {
-	r := c.current.Load()
-	r.readyForOperator()
-	c.mu.Lock()
-	s, err := c.find(upstream)
-	c.mu.Unlock()
-	if err != nil {
-		return report.Drain{}, err
-	}
-	return c.progress(r, s), nil
-}
-
-func (c *Cluster) progress(r *Revision, s subject) report.Drain {
-	c.mu.Lock()
-	active := c.isDrained(s.address)
+	drain, active := c.drains.Of(s.address)
 	inFlight, unaware := c.peers.Draining(s.address)
 	// A pin to a member that nobody lists moves with its next request.
 	countPins := r.Pins != nil && (s.listed || c.peers.List(s.pinNames))
-	state := report.Drain{Ring: r.Name, Upstream: s.dial, Drained: active || !s.listed && c.drains.Knows(s.address), InFlight: inFlight}
+	state := report.Drain{Ring: r.Name, Upstream: s.dial, Drained: active || !s.listed && c.drains.Knows(s.address), InFlight: inFlight, Deadline: drain.Pending()}
 	c.mu.Unlock()
 	if s.load != nil {
 		state.InFlight += s.load.NumRequests()
@@ -179,7 +56,8 @@ func (c *Cluster) progress(r *Revision, s subject) report.Drain {
 	if active && len(unaware) > 0 {
 		state.Unconfirmed = "no word yet from " + placement.Summary(unaware)
 	}
-	if !countPins {
+	// Whoever has a pin to it after that goes elsewhere at their next request.
+	if !countPins || drain.Cleared != 0 && time.Since(time.UnixMilli(drain.Cleared)) > fleet.ReportTime {
 		return state
 	}
 	var standIns []string
@@ -188,7 +66,7 @@ func (c *Cluster) progress(r *Revision, s subject) report.Drain {
 	}
 	own := r.Pins.ByMember()
 	state.Pins = sum(own, s.pinNames)
-	uncounted := sum(own, standIns) > 0 || r.Browser != nil && r.Pins.HasDropped(s.pinNames)
+	uncounted := sum(own, standIns) > 0 || r.Browser != nil && drain.Cleared == 0 && r.Pins.HasDropped(s.pinNames)
 	if store := r.Pins.Shared(); store != nil {
 		stored, partial, err := store.Count(slices.Concat(s.pinNames, standIns))
 		state.Pins = max(state.Pins, sum(stored, s.pinNames))
@@ -211,6 +89,63 @@ func sum(pins map[string]int, names []string) (total int) {
 		total += pins[name]
 	}
 	return total
+}
+
+// nextDeadlines returns those of the drains by address, or nil. It needs mu.
+func (c *Cluster) nextDeadlines() (deadlines map[string]time.Time) {
+	for _, address := range c.drains.Addresses() {
+		drain, _ := c.drains.Of(address)
+		if deadline := drain.Pending(); !deadline.IsZero() {
+			if deadlines == nil {
+				deadlines = map[string]time.Time{}
+			}
+			deadlines[address] = deadline
+		}
+	}
+	return deadlines
+}
+
+// deadlineRetry is how often the other backends are tried while none answers.
+const deadlineRetry = time.Second
+
+// checkDeadlines moves the users of the backends whose time is up, as soon as another backend answers.
+func (c *Cluster) checkDeadlines(r *Revision, now time.Time) {
+	if !c.hasDeadline.Load() || now.Sub(c.deadlinesChecked) < deadlineRetry {
+		return
+	}
+	var due []subject
+	c.mu.Lock()
+	deadlines := c.nextDeadlines()
+	c.hasDeadline.Store(deadlines != nil)
+	for address, deadline := range deadlines {
+		if !now.Before(deadline) {
+			due = append(due, c.find(address)...)
+		}
+	}
+	c.mu.Unlock()
+	if due == nil || c.meetingDeadline.Swap(true) {
+		return
+	}
+	c.deadlinesChecked = now
+	// A connection may take seconds, for which the watcher has no time.
+	go func() {
+		defer c.meetingDeadline.Store(false)
+		c.registry.orders.Lock()
+		defer c.registry.orders.Unlock()
+		if c.checkRemaining(due, true) != nil {
+			r.Note(lateDeadline)
+			return
+		}
+		c.steer(due, func(s subject) (dropPins bool) {
+			// It may have been undrained meanwhile, or given more time.
+			drain, _ := c.drains.Of(s.address)
+			if drain.Pending().IsZero() || drain.Pending().After(now) {
+				return false
+			}
+			c.drains.Clear(s.address, time.Now())
+			return true
+		})
+	}()
 }
 
 // expireDrains ends the drains of members that neither this Caddy nor any other of its fleet lists.

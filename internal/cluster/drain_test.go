@@ -46,7 +46,7 @@ func TestRemovalFromTheConfigEndsADrain(t *testing.T) {
 		p.drain("a:1")
 		upstreams[0].load.Store(2)
 		p.load(upstreams[1])
-		if state, err := p.registry.Live()[0].DrainState("a:1"); err != nil || state.InFlight != 2 || p.status().Drains != nil {
+		if state, err := p.registry.DrainState(orderFor("a:1")); err != nil || state.InFlight != 2 || p.status().Drains != nil {
 			t.Errorf("%+v, %v", state, err)
 		}
 		if !slices.Contains(place(p.load(upstreams...).Listed()), "a:1") {
@@ -71,10 +71,10 @@ func TestAStoresDrainReachesAMemberThatOnlyTheIncomingConfigHas(t *testing.T) {
 func TestTheLastUsableMemberIsNotDrained(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		upstreams := fakes("a:1", "b:1", "c:1")
-		r := p.load(upstreams...)
+		p.load(upstreams...)
 		p.drain("a:1")
 		upstreams[1].sick.Store(true)
-		if _, err := r.cluster.Drain("c:1", false); !errors.Is(err, ErrLastMember) {
+		if _, err := p.registry.Drain(orderFor("c:1")); !errors.Is(err, ErrNoneRemains) {
 			t.Error(err)
 		}
 	})
@@ -86,7 +86,7 @@ func TestADrainKeepsPinsUnlessToldToDropThem(t *testing.T) {
 		r := p.load(fakes("a:1", "b:1")...)
 		home := send(r.Listed(), "k")
 		for _, now := range []bool{false, true} {
-			state, err := r.cluster.Drain(home, now)
+			state, err := p.registry.Drain(Order{Names: []string{home}, Now: now})
 			if moved := send(r.Listed(), "k") != home; err != nil || state.Done() != now || moved != now {
 				t.Errorf("with now %v: %+v, %v, and the key moved: %v", now, state, err, moved)
 			}
@@ -104,7 +104,7 @@ func TestAnUndrainedMemberStartsSlowly(t *testing.T) {
 		r := p.load(fakes("a:1", "b:1")...)
 		before := place(r.Listed())
 		p.drain("a:1")
-		if _, err := r.cluster.Undrain("a:1"); err != nil || slices.Contains(place(r.Listed()), "a:1") {
+		if _, err := p.registry.Undrain(orderFor("a:1")); err != nil || slices.Contains(place(r.Listed()), "a:1") {
 			t.Errorf("it has keys at once, or %v", err)
 		}
 		if time.Sleep(time.Minute); !slices.Equal(before, place(r.Listed())) {

@@ -128,7 +128,7 @@ func (p *process) want(d time.Duration, starts ...string) {
 
 func (p *process) drain(upstream string) {
 	p.t.Helper()
-	if _, err := p.registry.Live()[0].Drain(upstream, false); err != nil {
+	if _, err := p.registry.Drain(orderFor(upstream)); err != nil {
 		p.t.Fatal(err)
 	}
 }
@@ -176,3 +176,5 @@ func place(v *View) (placed []string) {
 	}
 	return placed
 }
+
+func orderFor(names ...string) Order { return Order{Names: names} }

@@ -31,6 +31,9 @@ func (c storeSide) Hear(news pin.News, lastEdit int, answered bool) (cleared, pe
 		cleared, changed = c.drains.Mirror(news.Drains, lastEdit)
 		if changed {
 			c.applyDrains()
+			for _, p := range c.pickers() {
+				c.keepSightings(p, time.Now())
+			}
 		}
 	}
 	now := time.Now()

@@ -49,6 +49,7 @@ func (c *Cluster) round(now time.Time) {
 		c.mu.Unlock()
 	}
 	c.observe()
+	c.checkDeadlines(r, now)
 	c.reportReassignments(r, now, false)
 	c.checkWarnings(r, now)
 	if now.Sub(c.socketsChecked) >= socketInterval {
@@ -62,7 +63,7 @@ const awakeTime, napTime = 10 * time.Second, 5 * time.Second
 // needsRound spares a process with many idle sites their rounds. Without requests, only active checks and probes change anything quickly.
 func (c *Cluster) needsRound(now time.Time) bool {
 	r := c.current.Load()
-	if c.counters.TakeActivity() || r.Checks.Window > 0 || c.unsettled || r.Exiting() {
+	if c.counters.TakeActivity() || r.Checks.Window > 0 || c.unsettled || c.hasDeadline.Load() || r.Exiting() {
 		c.awakeUntil = now.Add(awakeTime)
 	}
 	if now.After(c.awakeUntil) && now.Sub(c.lastRound) < napTime {
@@ -89,6 +90,9 @@ func (c *Cluster) observe() {
 		if picker.Pin != nil {
 			// The keeper does this too, but not while it sleeps.
 			c.holdBack(picker, now)
+		}
+		if settled {
+			c.keepSightings(picker, now)
 		}
 		for i, m := range picker.Backends {
 			if settled {

@@ -28,8 +28,8 @@ func (r *Revision) Traits() Traits {
 	return t
 }
 
-// hasBrowser holds for a ring whose name, unless it is configured, depends on the other sites.
-func (t Traits) hasBrowser() bool {
+// HasBrowser holds for a ring whose name, unless it is configured, depends on the other sites.
+func (t Traits) HasBrowser() bool {
 	return slices.ContainsFunc(t.Key, func(source string) bool { return strings.HasPrefix(source, "browser") })
 }
 
@@ -45,7 +45,7 @@ func traitsOf(revisions []*Revision) (traits []Traits) {
 func Match(olds, news []Traits) []int {
 	m := matching{olds, news, slices.Repeat([]int{-1}, len(news)), make([]bool, len(olds))}
 	m.pairBy(func(t Traits) []string {
-		if t.Named || t.Pinned && !t.hasBrowser() {
+		if t.Named || t.Pinned && !t.HasBrowser() {
 			return []string{t.Name}
 		}
 		return nil

@@ -180,7 +180,7 @@ func TestADrainWaitsForWhatOtherCaddysHaveAndHaveHeard(t *testing.T) {
 		p.drain("a:1")
 		p.after(0)
 		storeSide{c}.Hear(pin.News{Peers: []fleet.Peer{{Name: "busy", Draining: map[string]int{"a:1": 2}}, {Name: "deaf"}}}, 0, true)
-		if state, _ := c.DrainState("a:1"); state.InFlight != 2 || state.Unconfirmed != "no word yet from deaf" {
+		if state, _ := p.registry.DrainState(orderFor("a:1")); state.InFlight != 2 || state.Unconfirmed != "no word yet from deaf" {
 			t.Errorf("%+v", state)
 		}
 	})

@@ -133,6 +133,7 @@ func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstream
 		p.guest.Store(next)
 		return next
 	}
+	c.keepSightings(next, time.Now())
 	p.replace(next)
 	if earlier != nil && earlier.revision == r {
 		p.switches++

@@ -19,6 +19,8 @@ import (
 type Registry struct {
 	live atomic.Pointer[Stage]
 
+	// orders lets one drain at a time be checked and made, so that two cannot take all backends between them.
+	orders sync.Mutex
 	// turn lets one goroutine at a time commit, watch or report, so that the log tells things in order.
 	// It is held during log writes, and neither a request nor a read ever takes it.
 	turn      sync.Mutex

@@ -126,8 +126,8 @@ func TestReloadsPoolChangesDrainsAndReadsAtOnce(t *testing.T) {
 		func(int) { p.status() },
 		func(int) { p.registry.Live()[0].Readings() },
 		func(int) { _, _ = p.registry.Live()[0].Lookup("", "k") },
-		func(int) { _, _ = p.registry.Live()[0].Undrain("a:1") },
-		func(int) { _, _ = p.registry.Live()[0].Drain("a:1", true) },
+		func(int) { _, _ = p.registry.Undrain(orderFor("a:1")) },
+		func(int) { _, _ = p.registry.Drain(Order{Names: []string{"a:1"}, Now: true}) },
 	} {
 		others.Go(func() {
 			for i := 0; !stopped.Load(); i++ {

@@ -24,9 +24,10 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 		Pool: report.Pool{Members: []report.Member{}, HotKeys: []report.HotKey{}},
 	}
 	status.Requests.UnreadBodies = c.unreadBodies()
+	status.Requests.Copies, status.Requests.FailedCopies = c.copies.Load(), c.failedCopies.Load()
 	c.mu.Lock()
 	pickers := c.pickers()
-	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), slices.Sorted(maps.Keys(c.drains.Active()))
+	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), c.drains.Addresses()
 	status.Warnings = slices.DeleteFunc(slices.Concat(r.Cautions, c.warnings.shown[:]), func(text string) bool { return text == "" })
 	status.Moves = append([]report.Move{}, c.moves[max(len(c.moves)-shownMoves, 0):]...)
 	c.mu.Unlock()
@@ -42,6 +43,7 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 		for member, pins := range p.FleetPins() {
 			status.Members[member].FleetPins = &pins
 		}
+		status.Versions = p.versions(status.Members)
 	case poolID != "":
 		return status, err
 	default:
@@ -54,6 +56,7 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 func (c *Cluster) Readings() report.Readings {
 	r := c.current.Load()
 	readings := report.Readings{Ring: r.Name, Selections: map[string]uint64{}, UnreadBodies: c.unreadBodies()}
+	readings.Copies, readings.FailedCopies = c.copies.Load(), c.failedCopies.Load()
 	for outcome := range balance.Outcomes {
 		readings.Selections[outcome.String()] = c.counters.Selections(outcome)
 	}
@@ -64,7 +67,9 @@ func (c *Cluster) Readings() report.Readings {
 	var pins map[string]int
 	readings.Pins, pins = r.pinStatus()
 	for _, p := range pickers {
-		readings.Pools = append(readings.Pools, c.poolStatus(p, pins))
+		status := c.poolStatus(p, pins)
+		status.Versions = p.versions(status.Members)
+		readings.Pools = append(readings.Pools, status)
 	}
 	return readings
 }
@@ -163,7 +168,7 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 		status.Members = append(status.Members, report.Member{
 			Upstream: p.Table.Addresses[i], Identity: p.Table.Members[i].Identity, State: state, Weight: p.Table.Members[i].Weight, Backup: p.Table.Backup[i],
 			InFlight: upstreams[i].NumRequests(), Streams: m.OpenStreams(), Cap: caps[i], Delay: m.Delay().Seconds(), Slow: m.Has(backend.Slow),
-			Requests: m.Counts.Requests.Load(), Errors: report.Errors{Erred: m.Counts.Erred.Load(), Cut: m.Counts.Cut.Load(), Refused: m.Counts.Refused.Load()},
+			Requests: m.Counts.Requests.Load(), Errors: errorsOf(&m.Counts), Version: p.Table.VersionName(i),
 		})
 	}
 	for i, server := range p.Servers {
@@ -182,9 +187,35 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	defer c.mu.Unlock()
 	for i, m := range p.Backends {
 		status.Members[i].Share, status.Members[i].Since = known.of[i], m.Since
+		drain, _ := c.drains.Of(p.Table.Canonicals[i])
+		status.Members[i].Deadline = drain.Pending()
 		if p.Pin != nil && m.Has(backend.HeldBack) && !away[i] {
 			status.Members[i].Awaits = c.awaited(p, i, now)
 		}
 	}
 	return status
+}
+
+func errorsOf(c *backend.Counts) report.Errors {
+	return report.Errors{Erred: c.Erred.Load(), Cut: c.Cut.Load(), Refused: c.Refused.Load()}
+}
+
+// versions sums the members up. It leaves out a version that has none.
+func (p *Picker) versions(members []report.Member) []report.Version {
+	versions := make([]report.Version, len(p.Table.Versions))
+	for i, v := range p.Table.Versions {
+		versions[i] = report.Version{Name: v.Name, Percent: v.Percent, Requests: p.VersionCounts[i].Requests.Load(), Errors: errorsOf(p.VersionCounts[i])}
+	}
+	for member, version := range p.Table.VersionOf {
+		m, v := members[member], &versions[version]
+		v.Members++
+		v.Share += m.Share
+		v.Users += m.AllPins()
+		if m.State == "drained" {
+			v.Drained++
+		} else if !m.OffRing() {
+			v.Up++
+		}
+	}
+	return slices.DeleteFunc(versions, func(v report.Version) bool { return v.Members == 0 })
 }

@@ -31,8 +31,8 @@ func (v *View) Release() {
 // Ready binds the config, and waits for a store's first load, before which no key can be placed safely.
 func (r *Revision) Ready() {
 	r.stage.bind()
-	// Cookies need no store. A file is read at once, though, and has the drains.
-	if r.Pins != nil && (!r.CookiesOnly || r.Pin.Store == "file") {
+	// Cookies need a store only for backends that linger. But a file is read at once, and has the drains.
+	if r.Pins != nil && (!r.CookiesOnly || r.Pin.Store == "file" || r.Pin.Linger > 0) {
 		r.Pins.AwaitLoad()
 	}
 }

@@ -39,6 +39,7 @@ const (
 	TooDeep
 	TooLong
 	lastResort
+	lateDeadline
 	crowdedOut
 	emptySource
 	droppedPins
@@ -71,10 +72,11 @@ var signalTexts = [signKinds]string{
 		`share pins with "store redis", or use the source browser. On a single Caddy, check that ring_learn sees every answer that gives an id`,
 	NeverReturned: "ids are learned and none ever returns, while clients come with others; most likely ring_learn picks the wrong field, so compare its regexp " +
 		`with what clients send. With several Caddys, share pins with "store redis"`,
-	NoMemory:   "request bodies go unread because the memory for reading bodies is used up, so their requests are keyless or, with pins, get 503; lower max_body",
-	TooLong:    "request bodies have no key within max_body, so their requests are keyless or, with pins, get 413; raise max_body",
-	TooDeep:    "request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that",
-	lastResort: "a drained upstream is taking requests because no other is available; undrain it, or add or repair another",
+	NoMemory:     "request bodies go unread because the memory for reading bodies is used up, so their requests are keyless or, with pins, get 503; lower max_body",
+	TooLong:      "request bodies have no key within max_body, so their requests are keyless or, with pins, get 413; raise max_body",
+	TooDeep:      "request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that",
+	lastResort:   "a drained upstream is taking requests because no other is available; undrain it, or add or repair another",
+	lateDeadline: "a drain has passed its deadline, and keeps its users because no other upstream answers; repair one, or undrain it",
 	crowdedOut: "pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +
 		"lower vnodes (which moves keys once), or split the names over several rings",
 	emptySource: "the dynamic source gives no members; using the last known ones for its grace_period",
@@ -138,7 +140,7 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 	for _, picker := range c.lockedPickers() {
 		for member, b := range picker.Backends {
 			if b.Has(backend.Erring) {
-				errs = append(errs, picker.Table.Addresses[member])
+				errs = append(errs, report.WithVersion(picker.Table.Addresses[member], picker.Table.VersionName(member)))
 			}
 		}
 		churns = churns || picker.pool.churn.constant()

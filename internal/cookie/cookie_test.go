@@ -49,8 +49,9 @@ func TestAForgedCutOrHugeCookieIsANewcomers(t *testing.T) {
 
 func FuzzAnyCookie(f *testing.F) {
 	b := browserWith("s3cret")
-	f.Add(b.value("AAAAAAAAAAAAAAAA", "a:1", time.Unix(0, 0)))
-	f.Fuzz(func(t *testing.T, value string) { isANewcomersUnlessGenuine(t, b, "no cookie", value) })
+	genuine := b.value("AAAAAAAAAAAAAAAA", "a:1", time.Unix(1, 0))
+	f.Add(genuine)
+	f.Fuzz(func(t *testing.T, value string) { isANewcomersUnlessGenuine(t, b, genuine, value) })
 }
 
 // The fixture comes from a separate implementation of the documented format, and must never be written again. A bubble's clock begins when it was set.

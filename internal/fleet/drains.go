@@ -16,6 +16,11 @@ type Drain struct {
 	Names []string `json:"names"`
 	// Cleared is when its pins were last dropped on an operator's word, in Unix milliseconds.
 	Cleared int64 `json:"cleared,omitempty"`
+	// Deadline is when they are to be dropped, or 0.
+	Deadline int64 `json:"deadline,omitempty"`
+	// Seen and Site are set only for a Sighting.
+	Seen int64  `json:"seen,omitempty"`
+	Site string `json:"site,omitempty"`
 }
 
 // Load counts a backend's requests in flight.
@@ -54,9 +59,28 @@ func (d *Drains) Of(address string) (drain Drain, drained bool) {
 func (d *Drains) Knows(address string) bool { return d.byAddress[address] != nil }
 
 // All includes the drains of members that have been removed.
-func (d *Drains) All() iter.Seq2[string, *Drained] { return maps.All(d.byAddress) }
+func (d *Drains) All() iter.Seq2[string, *Drained] {
+	return func(yield func(string, *Drained) bool) {
+		for address, drain := range d.byAddress {
+			if drain.Seen == 0 && !yield(address, drain) {
+				return
+			}
+		}
+	}
+}
 
-// Active returns the drains that are in force.
+// Addresses lists those that are drained.
+func (d *Drains) Addresses() (addresses []string) {
+	for address, drain := range d.All() {
+		if !drain.ended {
+			addresses = append(addresses, address)
+		}
+	}
+	slices.Sort(addresses)
+	return addresses
+}
+
+// Active returns what a store is to keep: the drains that are in force, and the sightings.
 func (d *Drains) Active() map[string]Drain {
 	drains := map[string]Drain{}
 	for address, found := range d.byAddress {
@@ -82,6 +106,20 @@ func (d *Drains) Add(address string, names []string, load Load) {
 func (d *Drains) Clear(address string, now time.Time) {
 	d.byAddress[address].Cleared = now.UnixMilli()
 	d.edit(address)
+}
+
+// SetDeadline notes when a drained member's pins are to be dropped.
+func (d *Drains) SetDeadline(address string, deadline time.Time) {
+	d.byAddress[address].Deadline = deadline.UnixMilli()
+	d.edit(address)
+}
+
+// Pending returns the deadline of a drain that has not been cleared, or the zero time.
+func (d Drain) Pending() time.Time {
+	if d.Deadline == 0 || d.Cleared != 0 {
+		return time.Time{}
+	}
+	return time.UnixMilli(d.Deadline)
 }
 
 // Remove undrains an address.
@@ -117,7 +155,7 @@ func (d *Drains) Mirror(stored map[string]Drain, heard int) (cleared []string, c
 			cleared = append(cleared, theirs.Names...)
 		}
 		d.byAddress[address].Drain = theirs
-		changed = changed || !drained || theirs.Cleared != own.Cleared
+		changed = changed || !drained || theirs.Cleared != own.Cleared || theirs.Deadline != own.Deadline || theirs.Seen != own.Seen
 	}
 	return cleared, changed
 }
@@ -125,7 +163,7 @@ func (d *Drains) Mirror(stored map[string]Drain, heard int) (cleared []string, c
 // Expire ends the drains of members that are gone: at once for a pool that is in the config, and else after AbsentDrainLife.
 // find returns the load of a member that this Caddy lists, or nil. inUse holds for one that lingers, or that a peer lists.
 func (d *Drains) Expire(find func(address string) Load, inUse func(Drain) bool, configured bool, now time.Time) {
-	for address, drain := range d.byAddress {
+	for address, drain := range d.All() {
 		load := find(address)
 		if load != nil {
 			drain.Load = load

@@ -169,16 +169,21 @@ func (k *Keeper) exchange() (news pin.News, state report.Store, err error) {
 		news, err = k.current.Sync(own)
 	}
 	cleared, peers := k.ring.Hear(news, lastEdit, err == nil)
-	if len(cleared) > 0 {
-		ended := k.EndAll(cleared)
-		if ended > 0 {
-			c.Log.Info("pins ended by a drain", zap.Strings("upstreams", cleared), zap.Int("pins", ended))
-		}
-	}
+	k.EndByDrain(cleared)
 	refilling := !k.checkComplete() && err == nil
 	state = report.Store{Kind: c.Store, Latency: news.Latency.Seconds(), Peers: peers, Full: news.Full, Refilling: refilling}
 	state.Evicted, state.Warning = news.Evicted, news.Warning
 	return news, state, err
+}
+
+// EndByDrain ends the pins of the members with some names.
+func (k *Keeper) EndByDrain(names []string) {
+	if len(names) == 0 {
+		return
+	}
+	if ended := k.EndAll(names); ended > 0 {
+		k.config.Load().Log.Info("pins ended by a drain", zap.Strings("upstreams", names), zap.Int("pins", ended))
+	}
 }
 
 // report lets go of those who wait for the store's first answer: after status has it, and before the log, which may be slow.

@@ -12,31 +12,37 @@ import (
 )
 
 var (
-	selections   = describe("selections_total", "Selections by outcome. A retry is a further selection.", "outcome")
-	transitions  = describe("transitions_total", "Members that left or joined the ring, by reason.", "reason")
-	fingerprint  = describe("fingerprint_info", "Always 1. Rings with one fingerprint place every key alike.", "fingerprint")
-	memberState  = describe("member_state", "1 for the state that the member is in, 0 for the others.", "upstream", "state")
-	share        = describe("member_share", "The member's part of the keyspace, from 0 to 1.", "upstream")
-	inFlight     = describe("member_in_flight", "The member's requests in flight from this process.", "upstream")
-	loadCap      = describe("member_cap", "The requests in flight, streams aside, at which the member turns every key away.", "upstream")
-	streams      = describe("member_streams", "The member's open WebSockets and event streams, which are among its requests in flight.", "upstream")
-	delay        = describe("member_delay_seconds", "The mean time of the member's last timed requests.", "upstream")
-	slow         = describe("member_slow", "1 while the member is held slow, else 0.", "upstream")
-	requests     = describe("member_requests_total", "The tries that were sent to the member, apart from those that their client ended.", "upstream")
-	failures     = describe("member_errors_total", "The tries that the member failed: erred (5xx or rejected), cut or refused.", "upstream", "kind")
-	memberPins   = describe("member_pins", "The pins to the member that this process holds.", "upstream")
-	waiting      = describe("member_waiting", "The requests that wait for the member under hold.", "upstream")
-	waitedFor    = describe("member_waited_for", "1 while the member is away and hold has not run out, else 0.", "upstream")
-	lingering    = describe("member_lingering", "1 for a member that keeps its pins under linger. Others have no series.", "upstream")
-	queued       = describe("member_queued_bytes", "The prompt bytes that the member has yet to read.", "upstream")
-	promptBytes  = describe("member_prompt_bytes_total", "The prompt bytes that were sent to the member.", "upstream")
-	cachedBytes  = describe("member_cached_bytes_total", "The prompt bytes that the member was expected to have cached.", "upstream")
-	pinEvents    = describe("pins_total", "Pins that were made, learned, moved, expired or dropped.", "event")
-	unreadable   = describe("unreadable_answers_total", "Answers that ring_learn could not search, because the backend compressed them.")
-	unreadBodies = describe("unread_bodies_total", "Request bodies that were not searched for a key, for want of memory or for their depth.")
-	storeUp      = describe("store_up", "1 while the pin store works, else 0.", "store")
-	storeEvicted = describe("store_evicted_keys_total", "Keys that the pin store has evicted for want of memory.", "store")
-	storeLatency = describe("store_latency_seconds", "The time of the last exchange with the pin store.", "store")
+	selections      = describe("selections_total", "Selections by outcome. A retry is a further selection.", "outcome")
+	transitions     = describe("transitions_total", "Members that left or joined the ring, by reason.", "reason")
+	fingerprint     = describe("fingerprint_info", "Always 1. Rings with one fingerprint place every key alike.", "fingerprint")
+	memberState     = describe("member_state", "1 for the state that the member is in, 0 for the others.", "upstream", "state")
+	share           = describe("member_share", "The member's part of the keyspace, from 0 to 1.", "upstream")
+	inFlight        = describe("member_in_flight", "The member's requests in flight from this process.", "upstream")
+	loadCap         = describe("member_cap", "The requests in flight, streams aside, at which the member turns every key away.", "upstream")
+	streams         = describe("member_streams", "The member's open WebSockets and event streams, which are among its requests in flight.", "upstream")
+	delay           = describe("member_delay_seconds", "The mean time of the member's last timed requests.", "upstream")
+	slow            = describe("member_slow", "1 while the member is held slow, else 0.", "upstream")
+	requests        = describe("member_requests_total", "The tries that were sent to the member, apart from those that their client ended.", "upstream")
+	failures        = describe("member_errors_total", "The tries that the member failed: erred (5xx or rejected), cut or refused.", "upstream", "kind")
+	memberPins      = describe("member_pins", "The pins to the member that this process holds.", "upstream")
+	waiting         = describe("member_waiting", "The requests that wait for the member under hold.", "upstream")
+	waitedFor       = describe("member_waited_for", "1 while the member is away and hold has not run out, else 0.", "upstream")
+	lingering       = describe("member_lingering", "1 for a member that keeps its pins under linger. Others have no series.", "upstream")
+	queued          = describe("member_queued_bytes", "The prompt bytes that the member has yet to read.", "upstream")
+	promptBytes     = describe("member_prompt_bytes_total", "The prompt bytes that were sent to the member.", "upstream")
+	cachedBytes     = describe("member_cached_bytes_total", "The prompt bytes that the member was expected to have cached.", "upstream")
+	versionShare    = describe("version_share", "The version's part of the keyspace, from 0 to 1.", "version")
+	versionUsers    = describe("version_users", "The pins to the version's members that this process holds.", "version")
+	versionRequests = describe("version_requests_total", "The tries that were sent to the version's members.", "version")
+	versionErrors   = describe("version_errors_total", "The tries that the version's members failed.", "version")
+	copies          = describe("copies_total", "The requests that broadcast and replicate have sent to backends.")
+	failedCopies    = describe("failed_copies_total", "The copies that have failed.")
+	pinEvents       = describe("pins_total", "Pins that were made, learned, moved, expired or dropped.", "event")
+	unreadable      = describe("unreadable_answers_total", "Answers that ring_learn could not search, because the backend compressed them.")
+	unreadBodies    = describe("unread_bodies_total", "Request bodies that were not searched for a key, for want of memory or for their depth.")
+	storeUp         = describe("store_up", "1 while the pin store works, else 0.", "store")
+	storeEvicted    = describe("store_evicted_keys_total", "Keys that the pin store has evicted for want of memory.", "store")
+	storeLatency    = describe("store_latency_seconds", "The time of the last exchange with the pin store.", "store")
 )
 
 // described has every description that describe has made.
@@ -80,6 +86,8 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 			s.send(transitions, prometheus.CounterValue, float64(readings.Transitions[reason]), reason)
 		}
 		s.send(unreadBodies, prometheus.CounterValue, float64(readings.UnreadBodies))
+		s.send(copies, prometheus.CounterValue, float64(readings.Copies))
+		s.send(failedCopies, prometheus.CounterValue, float64(readings.FailedCopies))
 		s.sendPools(readings.Pools, readings.Pins != nil)
 		if readings.Pins != nil {
 			s.sendPins(readings.Pins)
@@ -95,6 +103,18 @@ func (s series) sendPins(p *report.Pins) {
 	s.send(storeUp, prometheus.GaugeValue, oneIf(p.Store.Error == ""), p.Store.Kind)
 	s.send(storeEvicted, prometheus.CounterValue, float64(p.Store.Evicted), p.Store.Kind)
 	s.send(storeLatency, prometheus.GaugeValue, p.Store.Latency, p.Store.Kind)
+}
+
+func (s series) sendVersions(versions []report.Version, pinned bool) {
+	for _, v := range versions {
+		name := report.VersionName(v)
+		s.send(versionShare, prometheus.GaugeValue, v.Share, name)
+		s.send(versionRequests, prometheus.CounterValue, float64(v.Requests), name)
+		s.send(versionErrors, prometheus.CounterValue, float64(v.Errors.Total()), name)
+		if pinned {
+			s.send(versionUsers, prometheus.GaugeValue, float64(v.Users), name)
+		}
+	}
 }
 
 func oneIf(holds bool) float64 {
@@ -131,6 +151,9 @@ func (s series) sendPools(pools []report.Pool, pinned bool) {
 		only := pool.ID == ""
 		if only && pool.Fingerprint != "" {
 			s.send(fingerprint, prometheus.GaugeValue, 1, pool.Fingerprint)
+		}
+		if only {
+			s.sendVersions(pool.Versions, pinned)
 		}
 		for _, m := range pool.Members {
 			if sent[m.Upstream] {

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -50,6 +51,8 @@ type Endpoint struct {
 	Ring *ring.Ring `json:"-"`
 	Rows []int      `json:"-"`
 
+	table     *placement.Table
+	away      []bool
 	normalize func(string) string
 	// slots has the members that hash % N would count.
 	slots []int
@@ -87,6 +90,8 @@ type KeyCounts struct {
 type PinCounts struct {
 	Total  int `json:"total"`
 	Broken int `json:"broken"`
+	// Lingering counts those whose backend leaves the pool, and keeps them for the linger time.
+	Lingering int `json:"lingering,omitempty"`
 }
 
 // New compares two sides. With carried, a reload hands the old one's state on, so members that are away stay away.
@@ -99,60 +104,71 @@ func New(from, to Side, carried bool) (*Plan, error) {
 			delete(to.Away, address)
 		}
 	}
-	fromTable, err := p.From.build(from)
-	if err != nil {
+	if err := cmp.Or(p.From.build(from), p.To.build(to)); err != nil {
 		return nil, err
 	}
-	toTable, err := p.To.build(to)
-	if err != nil {
-		return nil, err
-	}
-	p.listMembers(fromTable, toTable)
+	p.listMembers(p.From.table, p.To.table)
 	p.measure()
 	p.annotate(from, to, carried)
 	if from.Pinned && from.Pins != nil {
 		sharesSource := slices.ContainsFunc(from.Key, func(source string) bool { return slices.Contains(to.Key, source) })
-		p.countPins(from.Pins, fromTable, toTable, carried && to.Pinned && sharesSource)
+		keepsBrowsers := from.HasBrowser() && to.HasBrowser()
+		p.countPins(from, to, carried && to.Pinned && sharesSource || keepsBrowsers, carried && to.Linger > 0)
 	}
 	return p, nil
 }
 
-// countPins takes a pin to hold if the ring keeps its pins and still has a member of that name.
-func (p *Plan) countPins(pins map[string]int, from, to *placement.Table, kept bool) {
+// countPins takes a pin to hold if the ring keeps its pins, and still has a member of that name or lets it linger.
+func (p *Plan) countPins(from, to Side, kept, lingers bool) {
 	p.Pins = new(PinCounts)
-	names := to.ByPinName()
-	for i, address := range from.Addresses {
-		p.Pins.Total += pins[address]
-		if _, stays := names[from.PinNames(i)[0]]; !stays || !kept {
-			p.Pins.Broken += pins[address]
+	names := p.To.table.ByPinName()
+	count := func(name string, pins int) {
+		_, stays := names[name]
+		p.Pins.Total += pins
+		switch {
+		case !kept, !stays && !lingers:
+			p.Pins.Broken += pins
+		case !stays:
+			p.Pins.Lingering += pins
 		}
+	}
+	for i, address := range p.From.table.Addresses {
+		count(p.From.table.PinNames(i)[0], from.Pins[address])
+	}
+	for address, pins := range from.Lingering {
+		count(placement.Canonical(address), pins)
+	}
+	if p.Pins.Lingering > 0 {
+		p.Notes = append(p.Notes, fmt.Sprintf("%d pinned keys stay on backends that linger, so keep those running for %s.", p.Pins.Lingering, to.Linger))
 	}
 }
 
-func (e *Endpoint) build(s Side) (table *placement.Table, err error) {
-	if table, e.Ring, err = s.Build(); err != nil {
-		return nil, err
+func (e *Endpoint) build(s Side) (err error) {
+	e.table, e.away, err = s.build()
+	if err != nil {
+		return err
 	}
-	e.Layout, e.Fingerprint, e.normalize = s.Spec.Layout, table.Fingerprint, source.Normalizer(s.Spec.Key)
+	e.Ring = e.table.Without(e.away)
+	e.Layout, e.Fingerprint, e.normalize = s.Spec.Layout, e.table.Fingerprint, source.Normalizer(s.Spec.Key)
 	for i, m := range e.Ring.Members() {
 		if m.Weight > 0 {
 			e.slots = append(e.slots, i)
 		}
 	}
 	if len(e.slots) == 0 {
-		return nil, fmt.Errorf("ring %q would have no usable member, since %s are unhealthy, drained or of weight 0", s.Name, placement.Summary(s.Dials))
+		return fmt.Errorf("ring %q would have no usable member, since %s are unhealthy, drained or of weight 0", s.Name, placement.Summary(s.Dials))
 	}
-	return table, nil
+	return nil
 }
 
 // listMembers keeps the old members' indexes as their rows, so a key stays if its new owner's row is its old owner.
 func (p *Plan) listMembers(from, to *placement.Table) {
 	predecessors := to.Predecessors(from)
-	for i, share := range p.From.Ring.Shares() {
+	for i, share := range from.Shares(p.From.away) {
 		p.From.Rows = append(p.From.Rows, i)
 		p.Members = append(p.Members, Member{Upstream: from.Addresses[i], Change: "removed", Before: share})
 	}
-	for i, share := range p.To.Ring.Shares() {
+	for i, share := range to.Shares(p.To.away) {
 		row, change := predecessors[i], ""
 		switch {
 		case row == ring.None:
@@ -174,7 +190,7 @@ func (p *Plan) listMembers(from, to *placement.Table) {
 }
 
 func (p *Plan) measure() {
-	difference := ring.Diff(p.From.Ring, p.To.Ring)
+	difference := placement.Diff(p.From.table, p.From.away, p.To.table, p.To.away)
 	p.Samples = difference.Samples
 	slices.SortStableFunc(difference.Flows, func(a, b ring.Flow) int { return cmp.Compare(b.Share, a.Share) })
 	for _, flow := range difference.Flows {
@@ -226,9 +242,25 @@ func (p *Plan) annotate(from, to Side, carried bool) {
 	note(from.Stock, "The old side is one of Caddy's own hash policies, with all its upstreams taken to be healthy.")
 	note(!carried && !from.Stock, fmt.Sprintf("A reload takes this for another ring than %q, and hands on none of its state; to keep that, keep the name.", from.Name))
 	note(len(p.EndedDrains) > 0, "This change ends the drain of "+placement.Summary(p.EndedDrains)+".")
+	note(to.Spec.Versions != nil, "Shares of versions: "+p.versionShares()+".")
 	note(len(to.Spec.Backup) > 0, "Backups have keys only while no other member is available: "+placement.Summary(to.Spec.Backup)+".")
 	away := slices.DeleteFunc(slices.Clone(from.Dials), func(dial string) bool { return !to.Away[placement.Canonical(dial)] })
 	note(len(away) > 0, "Unhealthy or drained now, and left off both sides: "+placement.Summary(away)+".")
+}
+
+func (p *Plan) versionShares() string {
+	before, after := map[string]float64{}, map[string]float64{}
+	for member, row := range p.From.Rows {
+		before[p.From.table.VersionName(member)] += p.Members[row].Before
+	}
+	for member, row := range p.To.Rows {
+		after[p.To.table.VersionName(member)] += p.Members[row].After
+	}
+	var parts []string
+	for _, name := range slices.Sorted(maps.Keys(after)) {
+		parts = append(parts, fmt.Sprintf("%s from %.0f%% to %.0f%%", report.VersionName(report.Version{Name: name}), 100*before[name], 100*after[name]))
+	}
+	return strings.Join(parts, ", ")
 }
 
 // Place counts one of the operator's keys, and returns its flow if it moves.
@@ -238,7 +270,8 @@ func (p *Plan) Place(text string) (flow *Flow) {
 	if p.moduloMoves(before.Hash(), after.Hash()) {
 		p.Keys.Modulo++
 	}
-	if from, to := p.From.Ring.Owner(before), p.To.Ring.Owner(after); p.To.Rows[to] != from {
+	from, to := p.From.table.Holder(before, p.From.away), p.To.table.Holder(after, p.To.away)
+	if p.To.Rows[to] != from {
 		flow = p.flow(from, to)
 		flow.Keys++
 		p.Keys.Moved++

@@ -72,7 +72,7 @@ func TestDrainsAndPinsThatAChangeEnds(t *testing.T) {
 		{side("a:1", "b:1", "c:1"), false, true, 1, 111, true},
 	} {
 		c.to.Pinned = c.pinned
-		if p := planOf(t, running, c.to, c.carried); len(p.EndedDrains) != c.ended || *p.Pins != (PinCounts{111, c.broken}) || (p.Moved > 0) != c.moves {
+		if p := planOf(t, running, c.to, c.carried); len(p.EndedDrains) != c.ended || *p.Pins != (PinCounts{Total: 111, Broken: c.broken}) || (p.Moved > 0) != c.moves {
 			t.Errorf("%+v: ends %v, breaks %+v and moves %v", c, p.EndedDrains, p.Pins, p.Moved)
 		}
 	}
@@ -106,5 +106,38 @@ func TestEditsSpellMembersAsTheirPoolDoes(t *testing.T) {
 	}
 	if _, err := s.Edited(nil, []string{"B.svc:1"}); err == nil {
 		t.Error("a member was added twice")
+	}
+}
+
+func TestAWiderShareMovesKeysOnlyIntoItsVersion(t *testing.T) {
+	canary := func(percent float64) Side {
+		s := side("a:1", "b:1", "c:1")
+		s.Spec.Versions = []placement.Version{{Name: "canary", Percent: &percent, Upstreams: []string{"c:1"}}}
+		return s
+	}
+	p := planOf(t, canary(10), canary(50), true)
+	p.Keys = new(KeyCounts)
+	for i := range 4000 {
+		if flow := p.Place(strconv.Itoa(i)); flow != nil && flow.To != "c:1" {
+			t.Fatalf("%+v", flow)
+		}
+	}
+	if math.Abs(p.Moved-0.4) > 0.01 || math.Abs(float64(p.Keys.Moved)/4000-0.4) > 0.03 || !strings.Contains(p.Notes[0], "canary from 10% to 50%") {
+		t.Errorf("%+v", p)
+	}
+}
+
+func TestPinsOnBackendsThatWillLingerDoNotBreak(t *testing.T) {
+	running := Running(report.Status{
+		Placement: side().Spec, Pins: &report.Pins{Linger: 60},
+		Pool: report.Pool{Members: []report.Member{{Upstream: "a:1", Pins: 30}}, Lingering: []report.Lingering{{Upstream: "z:1", Pins: 2}}},
+	})
+	replaced, _ := running.Edited([]string{"a:1"}, []string{"b:1"})
+	if p := planOf(t, running, replaced, true); *p.Pins != (PinCounts{Total: 32, Lingering: 32}) {
+		t.Errorf("%+v", p.Pins)
+	}
+	replaced.Linger = 0
+	if p := planOf(t, running, replaced, true); p.Pins.Broken != 32 {
+		t.Errorf("without linger: %+v", p.Pins)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
@@ -25,8 +26,9 @@ type Side struct {
 	// Away holds the canonical addresses of the members that are unhealthy or drained.
 	Away   map[string]bool
 	Drains []string
-	// Pins counts the running ring's pins by dial address.
-	Pins map[string]int
+	// Pins counts the running ring's pins by dial address, and Lingering those on backends that have left it.
+	Pins, Lingering map[string]int
+	Linger          time.Duration
 }
 
 // Running returns the side that a live ring is.
@@ -41,6 +43,14 @@ func Running(status report.Status) Side {
 		s.Dials, s.Pins[m.Upstream] = append(s.Dials, m.Upstream), m.AllPins()
 		if m.OffRing() {
 			s.Away[placement.Canonical(m.Upstream)] = true
+		}
+	}
+	if status.Pins != nil {
+		s.Linger, s.Lingering = time.Duration(status.Pins.Linger*float64(time.Second)), map[string]int{}
+	}
+	for _, l := range status.Lingering {
+		if !s.has(l.Upstream) {
+			s.Lingering[l.Upstream] = l.Pins
 		}
 	}
 	return s
@@ -61,8 +71,8 @@ func (s Side) Losses() string {
 	return losses
 }
 
-// Build returns the side's table, and its ring without the members that are away.
-func (s Side) Build() (table *placement.Table, usable *ring.Ring, err error) {
+// build returns the side's table, and marks the members that are away.
+func (s Side) build() (table *placement.Table, away []bool, err error) {
 	switch {
 	case len(s.Dials) == 0:
 		return nil, nil, fmt.Errorf("ring %q has no known members; a dynamic pool has them only in a running Caddy that has served a request, or from --add", s.Name)
@@ -79,11 +89,11 @@ func (s Side) Build() (table *placement.Table, usable *ring.Ring, err error) {
 	if err != nil {
 		return nil, nil, fmt.Errorf("ring %q: %w", s.Name, err)
 	}
-	away := make([]bool, len(table.Members))
+	away = make([]bool, len(table.Members))
 	for i, address := range table.Canonicals {
 		away[i] = s.Away[address]
 	}
-	return table, table.Without(away), nil
+	return table, away, nil
 }
 
 // Edited returns the side with members removed, by address or identity, and dial addresses added.
@@ -108,6 +118,10 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 			maps.DeleteFunc(s.Spec.Weight, func(typed string, _ float64) bool { return removed(typed) })
 			maps.DeleteFunc(s.Spec.Identity, func(typed, _ string) bool { return removed(typed) })
 			s.Spec.Backup = slices.DeleteFunc(slices.Clone(s.Spec.Backup), removed)
+			s.Spec.Versions = slices.Clone(s.Spec.Versions)
+			for v, version := range s.Spec.Versions {
+				s.Spec.Versions[v].Upstreams = slices.DeleteFunc(slices.Clone(version.Upstreams), removed)
+			}
 			s.Dials = slices.Delete(s.Dials, i, i+1)
 		}
 	}

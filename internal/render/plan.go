@@ -38,6 +38,9 @@ func WritePlans(file string, plans []*plan.Plan, skipped []string, now time.Time
 	return p.write(file)
 }
 
+// crowdedFrom is the number of members at which the table no longer fits beside the dial.
+const crowdedFrom = 15
+
 func (v planView) Crowded() bool { return len(v.Members) >= crowdedFrom }
 
 // drawDial shows the old ring, with what each member gives up standing out in its heir's colour.

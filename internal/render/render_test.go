@@ -1,7 +1,6 @@
 package render
 
 import (
-	"fmt"
 	"math"
 	"os"
 	"path/filepath"
@@ -18,8 +17,9 @@ import (
 func sampleStatus() report.Status {
 	return report.Status{
 		Name: "<b>\u202e", Placement: placement.Spec{Layout: "native", Replicas: 1}, Warnings: []string{"mind the gap"},
-		Pins: &report.Pins{Live: 41, Store: report.Store{Kind: "redis", Error: "refused"}},
-		Pool: report.Pool{Members: []report.Member{
+		Pins:  &report.Pins{Live: 41, Store: report.Store{Kind: "redis", Error: "refused"}},
+		Moves: []report.Move{{From: "c:1", To: "a:1", Reason: "drained", Cause: "page_load"}},
+		Pool: report.Pool{Versions: []report.Version{{Name: "green", Members: 2, Up: 1}}, Members: []report.Member{
 			{Upstream: "a:1", State: "up", Share: 0.5, InFlight: 30, Streams: 23, Cap: 24, Delay: 0.25, Slow: true, Pins: 41},
 			{Upstream: "b:1", State: "up", Share: 0.5}, {Upstream: "c:1", State: "drained"},
 		}},
@@ -45,20 +45,19 @@ func wantInPage(t *testing.T, write func(file string) error, parts ...string) {
 
 func TestStatusPage(t *testing.T) {
 	wantInPage(t, func(file string) error { return WriteStatus(file, []report.Status{sampleStatus()}, time.Now()) },
-		"2 of 3", "7 / 24", `<rect y="2" width="29.2"`, "<td>23</td><td>250ms</td><td>41</td>", "held slow", "mind the gap", "redis, away: refused")
+		`down">the pin store is away: refused`, "<td>41</td><td>7 / 24</td><td>23</td><td>250ms</td>", "held slow", "mind the gap", "<td>green</td><td>1 of 2 up</td>", "<td>page_load</td>")
 }
 
-func TestALongTableSinglesOutTheMembersInTrouble(t *testing.T) {
+func TestMembersInTroubleComeFirst(t *testing.T) {
 	status := sampleStatus()
-	for i := range crowdedFrom {
-		status.Members = append(status.Members, report.Member{Upstream: fmt.Sprint("z:", i), State: "up", InFlight: i, Cap: crowdedFrom - 1})
+	status.Members = append(status.Members, report.Member{Upstream: "d:1", State: "unhealthy"})
+	view := newStatusView(status)
+	var order []string
+	for _, m := range view.Members {
+		order = append(order, m.Upstream)
 	}
-	var named []string
-	for _, m := range newStatusView(status).Attention {
-		named = append(named, m.Upstream)
-	}
-	if !slices.Equal(named, []string{"a:1", "c:1", "z:14"}) {
-		t.Errorf("got %v, want the slow, the drained and the full one", named)
+	if !slices.Equal(order, []string{"d:1", "c:1", "a:1", "b:1"}) || !strings.HasPrefix(view.Problems[0], "1 of 4 backends down: d:1") {
+		t.Error(order, view.Problems)
 	}
 }
 
@@ -83,8 +82,14 @@ func TestPlanPageDrawsExactlyTheArcsThatMove(t *testing.T) {
 }
 
 func TestBlocksFillTheirStrip(t *testing.T) {
-	end := 0.0
-	for _, b := range newStatusView(sampleStatus()).Arcs {
+	side := plan.Running(sampleStatus())
+	made, err := plan.New(side, side, true)
+	if err != nil {
+		t.Fatal(err)
+	}
+	view, end := planView{Plan: made}, 0.0
+	view.drawArcs()
+	for _, b := range view.Before {
 		if math.Abs(b.X-end) > 0.02 || b.Title == "c:1" {
 			t.Fatalf("%+v follows %v", b, end)
 		}

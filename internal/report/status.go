@@ -46,6 +46,23 @@ type Pool struct {
 	Members   []Member    `json:"members"`
 	HotKeys   []HotKey    `json:"hot_keys"`
 	Lingering []Lingering `json:"lingering,omitempty"`
+	Versions  []Version   `json:"versions,omitempty"`
+}
+
+// Version is a snapshot of one version. The members that are in none make one without a name.
+type Version struct {
+	Name string `json:"name"`
+	// Percent is the configured share, and Share the part of the keyspace that it has now.
+	Percent *float64 `json:"percent,omitempty"`
+	Share   float64  `json:"share"`
+	// Members counts its backends, Up those of them that are on the ring, and Drained those that are drained.
+	Members int `json:"members"`
+	Up      int `json:"up"`
+	Drained int `json:"drained"`
+	// Users counts pins.
+	Users    int    `json:"users"`
+	Requests uint64 `json:"requests"`
+	Errors   Errors `json:"errors"`
 }
 
 // Member is a snapshot of one member.
@@ -56,6 +73,9 @@ type Member struct {
 	Since    time.Time `json:"since"`
 	Weight   float64   `json:"weight"`
 	Backup   bool      `json:"backup,omitempty"`
+	Version  string    `json:"version,omitempty"`
+	// Deadline is when its drain moves its users.
+	Deadline time.Time `json:"deadline,omitzero"`
 	// Share is the part of the keyspace that the member has now, with what it took over from others.
 	Share float64 `json:"share"`
 	// InFlight includes Streams.
@@ -148,6 +168,9 @@ type Requests struct {
 	Outcomes   map[string]uint64 `json:"outcomes"`
 	// UnreadBodies counts the requests whose body was not searched for a key, for want of memory or for its depth.
 	UnreadBodies uint64 `json:"unread_bodies,omitempty"`
+	// Copies counts those that broadcast and replicate have sent.
+	Copies       uint64 `json:"copies,omitempty"`
+	FailedCopies uint64 `json:"failed_copies,omitempty"`
 }
 
 // Pins is a snapshot of a ring's pins in this process.
@@ -218,10 +241,10 @@ type Move struct {
 type Readings struct {
 	Ring string
 	// Selections has every outcome.
-	Selections, Transitions map[string]uint64
-	UnreadBodies            uint64
-	Pools                   []Pool
-	Pins                    *Pins
+	Selections, Transitions            map[string]uint64
+	UnreadBodies, Copies, FailedCopies uint64
+	Pools                              []Pool
+	Pins                               *Pins
 }
 
 // Lookup says where a key belongs and where it would go now.
@@ -252,17 +275,3 @@ type Departure struct {
 	Time     time.Time `json:"time"`
 	Cause    string    `json:"cause"`
 }
-
-// Drain says how far a drain has come. With a shared store its counts are the fleet's.
-type Drain struct {
-	Ring     string `json:"ring"`
-	Upstream string `json:"upstream"`
-	Drained  bool   `json:"drained"`
-	InFlight int    `json:"in_flight"`
-	Pins     int    `json:"pins"`
-	// Unconfirmed says why the counts may fall short of the fleet's.
-	Unconfirmed string `json:"unconfirmed,omitempty"`
-}
-
-// Done reports whether the member can be stopped.
-func (d Drain) Done() bool { return d.InFlight == 0 && d.Pins == 0 && d.Unconfirmed == "" }

@@ -16,8 +16,8 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
-// HotKeysShown is how many a table or page shows. JSON has all of them.
-const HotKeysShown = 10
+// RowsShown is how many hot keys and moves a table or page shows. JSON has more.
+const RowsShown = 10
 
 // FormatHash gives the key_hash of logs, placeholders and reports.
 func FormatHash(hash uint64) string { return fmt.Sprintf("%016x", hash) }
@@ -148,10 +148,10 @@ func Delay(m Member) string {
 	return Seconds(m.Delay)
 }
 
-// ErrorCounts says how many of a member's tries have failed, and how.
-func ErrorCounts(m Member) string {
+// ErrorCounts says how many of some tries have failed, and how.
+func ErrorCounts(e Errors, requests uint64) string {
 	var kinds []string
-	for i, count := range [...]uint64{m.Errors.Erred, m.Errors.Cut, m.Errors.Refused} {
+	for i, count := range [...]uint64{e.Erred, e.Cut, e.Refused} {
 		if count > 0 {
 			kinds = append(kinds, fmt.Sprint(count, " ", [...]string{"erred", "cut", "refused"}[i]))
 		}
@@ -159,7 +159,59 @@ func ErrorCounts(m Member) string {
 	if kinds == nil {
 		return "0"
 	}
-	return fmt.Sprintf("%s of %d", strings.Join(kinds, ", "), m.Requests)
+	return fmt.Sprintf("%s of %d", strings.Join(kinds, ", "), requests)
+}
+
+// WithVersion names a backend.
+func WithVersion(address, version string) string {
+	return address + when(version != "", " of version "+version)
+}
+
+// VersionName also names the backends that are in no version.
+func VersionName(v Version) string { return cmp.Or(v.Name, "(none)") }
+
+// VersionState sums up a version's backends.
+func VersionState(v Version) string {
+	if v.Drained == v.Members {
+		return "drained"
+	}
+	return fmt.Sprintf("%d of %d up", v.Up, v.Members)
+}
+
+// SetShare is a version's share as the config has it.
+func SetShare(v Version) string {
+	if v.Percent == nil {
+		return "the rest"
+	}
+	return fmt.Sprint(*v.Percent, "%")
+}
+
+// Why gives the cause of a move, or else its reason.
+func Why(m Move) string { return cmp.Or(m.Cause, m.Reason) }
+
+// Problems lists what is broken now, the worst first. Warnings come beside it.
+func Problems(s Status) (problems []string) {
+	if s.Error != "" {
+		problems = append(problems, s.Error)
+	}
+	var down, slow []string
+	for _, m := range s.Members {
+		if m.State == "unhealthy" {
+			down = append(down, WithVersion(m.Upstream, m.Version)+" since "+Clock(m.Since))
+		} else if m.Slow {
+			slow = append(slow, WithVersion(m.Upstream, m.Version))
+		}
+	}
+	if down != nil {
+		problems = append(problems, fmt.Sprintf("%d of %d backends down: %s", len(down), len(s.Members), placement.Summary(down)))
+	}
+	if s.Pins != nil && s.Pins.Store.Error != "" {
+		problems = append(problems, "the pin store is away: "+s.Pins.Store.Error)
+	}
+	if slow != nil {
+		problems = append(problems, "much slower than the others: "+placement.Summary(slow))
+	}
+	return problems
 }
 
 // Remarks says what else bears on the requests that a member gets.
@@ -167,6 +219,9 @@ func Remarks(m Member) string {
 	var remarks []string
 	if m.Backup {
 		remarks = append(remarks, "backup")
+	}
+	if !m.Deadline.IsZero() {
+		remarks = append(remarks, TimeLeft(m.Deadline))
 	}
 	if m.Slow {
 		remarks = append(remarks, "held slow")
@@ -203,16 +258,4 @@ func StoreState(s Store) string {
 	}
 	return s.Kind + when(s.Full, ", full") + when(s.Refilling, ", being refilled") + ", latency " + Seconds(s.Latency) +
 		when(len(s.Peers) > 0, ", shared with "+placement.Summary(s.Peers))
-}
-
-// Remaining says what a drain still waits for.
-func Remaining(d Drain) string {
-	remaining := fmt.Sprintf("%d in flight", d.InFlight)
-	if d.Pins > 0 {
-		remaining += fmt.Sprintf(" and %d pinned", d.Pins)
-	}
-	if d.Unconfirmed != "" {
-		remaining += " (" + d.Unconfirmed + ")"
-	}
-	return remaining
 }

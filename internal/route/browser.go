@@ -24,19 +24,23 @@ type Visitor struct {
 // IsNew reports whether the browser has shown no cookie that the ring can follow.
 func (v *Visitor) IsNew() bool { return v.home == nobody && v.Backend == "" }
 
-func (p *Pool) indexCookies() {
-	p.byCookie = map[string]pin.Member{}
-	for name, d := range p.departed {
-		p.byCookie[p.Browser.BackendField(name.String())] = name
-		p.byCookie[p.Browser.CaddysValue(d.Upstream.String())] = name
+func (p *Pool) indexCookies(departed map[pin.Member]*Departed) map[string]pin.Member {
+	if p.Browser == nil {
+		return nil
+	}
+	names := map[string]pin.Member{}
+	for name, d := range departed {
+		names[p.Browser.BackendField(name.String())] = name
+		names[p.Browser.CaddysValue(d.Upstream.String())] = name
 	}
 	for name := range p.ByName {
-		p.byCookie[p.Browser.BackendField(name.String())] = name
+		names[p.Browser.BackendField(name.String())] = name
 	}
 	for _, dial := range p.Table.Dials {
 		member, _ := p.Table.MemberAt(dial)
-		p.byCookie[p.Browser.CaddysValue(dial)] = p.Names[member]
+		names[p.Browser.CaddysValue(dial)] = p.Names[member]
 	}
+	return names
 }
 
 // Identify chooses among a request's cookies, which are in the order that Browser.Read gives. host is the Host header.
@@ -47,7 +51,7 @@ func (p *Pool) Identify(cookies []cookie.Cookie, host string, now time.Time) Vis
 	}
 	own := cookies[:others]
 	v := p.recognise(own, now)
-	if v.Own && p.byCookie[v.Backend] != nobody {
+	if v.Own && p.byCookie(v.Backend) != nobody {
 		v.current = true
 		return v
 	}
@@ -66,7 +70,7 @@ func (p *Pool) Identify(cookies []cookie.Cookie, host string, now time.Time) Vis
 // recognise goes by the first cookie that names a backend of the pool, and else by the table.
 func (p *Pool) recognise(cookies []cookie.Cookie, now time.Time) Visitor {
 	for _, c := range cookies {
-		home := p.byCookie[c.Backend]
+		home := p.byCookie(c.Backend)
 		if home != nobody && c.ShowsFleet() && c.Date.UnixMilli() > p.Counters.otherCaddy.Load() {
 			p.Counters.otherCaddy.Store(c.Date.UnixMilli())
 		}
@@ -132,7 +136,7 @@ func (p *Pool) OtherCaddysSetCookies(now time.Time) bool {
 func (a *Attempt) followCookie() wait {
 	p, v := a.Pool, &a.Visitor
 	if v.home == nobody {
-		v.home = p.byCookie[v.Backend]
+		v.home = p.byCookie(v.Backend)
 	}
 	a.home = v.home
 	if a.home == nobody && v.Backend != "" {
@@ -154,9 +158,7 @@ func (a *Attempt) followCookie() wait {
 	if !listed {
 		member = ring.None
 	}
-	if listed && p.Backends[member].Has(backend.Cleared) {
-		a.leave(member, pin.Cleared)
-	} else if !a.moveIfIdle(member) {
+	if !a.moveIfIdle(member) {
 		w = a.goHome()
 	}
 	a.moves = a.moves && v.returning
@@ -171,7 +173,7 @@ func (a *Attempt) followCookie() wait {
 func (a *Attempt) moveIfIdle(home int) bool {
 	p, v := a.Pool, &a.Visitor
 	age := time.Since(v.Date)
-	if !v.returning || age < p.Pin.Idle || home == ring.None && p.departed[a.home] == nil {
+	if !v.returning || age < p.Pin.Idle || home == ring.None && p.departed(a.home) == nil {
 		return false
 	}
 	if !p.isOutgoing(home) && p.Table.TakesNewKeys(home) {

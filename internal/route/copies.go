@@ -54,7 +54,7 @@ func (p *Pool) ReportErrand(u backend.Upstream, result backend.Result, began tim
 		return
 	}
 	b := p.Backends[member]
-	b.Counts.Count(result)
+	p.count(b, result)
 	if result == backend.Refused && p.FailsOver() && !p.VariesByRequest(u.String()) {
 		b.Refused(began, p.dialerOf(member))
 	}

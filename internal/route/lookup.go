@@ -37,12 +37,12 @@ func (p *Pool) Lookup(text string) (key string, member pin.Member, left time.Dur
 	if p.Browser != nil {
 		cookies := p.Browser.Read(nil, http.Header{"Cookie": {text, p.Browser.Name + "=" + text}}, "", time.Now())
 		if len(cookies) > 0 {
-			c = cookies[max(slices.IndexFunc(cookies, func(c cookie.Cookie) bool { return p.byCookie[c.Backend] != nobody }), 0)]
+			c = cookies[max(slices.IndexFunc(cookies, func(c cookie.Cookie) bool { return p.byCookie(c.Backend) != nobody }), 0)]
 		}
 	}
 	key = cmp.Or(c.ID, text)
 	member, left = p.Pins.Lookup(pin.DigestOf(p.ID, key))
-	if named := p.byCookie[c.Backend]; named != nobody {
+	if named := p.byCookie(c.Backend); named != nobody {
 		return key, named, max(left, p.Pin.Idle-time.Since(c.Date))
 	}
 	return key, member, left

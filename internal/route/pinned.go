@@ -181,7 +181,7 @@ func (a *Attempt) goHome() wait {
 	if !listed {
 		member = ring.None
 	}
-	if a.visit(member) || a.IsPageLoad && (listed || p.departed[a.home] != nil) && a.moveAtPageLoad(member) {
+	if a.visit(member) || a.IsPageLoad && (listed || p.departed(a.home) != nil) && a.moveAtPageLoad(member) {
 		return wait{}
 	}
 	if !listed {
@@ -190,6 +190,10 @@ func (a *Attempt) goHome() wait {
 	b, u := p.Backends[member], a.Upstreams[member]
 	if _, absent := u.(backend.Absent); absent {
 		a.leave(member, LeftPool)
+		return wait{}
+	}
+	if b.Has(backend.Cleared) {
+		a.leave(member, pin.Cleared)
 		return wait{}
 	}
 	var r ruling
@@ -241,7 +245,7 @@ func (a *Attempt) leaveTrouble(home int, cause pin.Cause) {
 }
 
 func (a *Attempt) goToDeparted() wait {
-	d := a.Pool.departed[a.home]
+	d := a.Pool.departed(a.home)
 	if d == nil || !a.Pool.lingers(d, time.Now()) || d.Has(backend.Cleared) {
 		a.leave(ring.None, LeftPool)
 		return wait{}
@@ -317,7 +321,7 @@ func (a *Attempt) isOn(name pin.Member) bool {
 	if member, listed := a.Pool.ByName[name]; listed {
 		return a.Pool.Backends[member] == a.backend
 	}
-	d := a.Pool.departed[name]
+	d := a.Pool.departed(name)
 	return d != nil && d.Backend == a.backend
 }
 

@@ -2,6 +2,7 @@
 package route
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -56,9 +57,9 @@ type Pool struct {
 	Names  []pin.Member
 	ByName map[pin.Member]int
 
-	departed map[pin.Member]*Departed
-	// byCookie has the names that a browser's cookie may give.
-	byCookie map[string]pin.Member
+	index atomic.Pointer[nameIndex]
+	// VersionCounts is in the order of the table's versions.
+	VersionCounts []*backend.Counts
 
 	former atomic.Pointer[formerRing]
 	// dialers is made when it is first needed.
@@ -106,6 +107,7 @@ func NewPool(r *Ring, id string, table *placement.Table, upstreams []backend.Ups
 	b.VersionOf = table.VersionOf
 	for _, v := range table.Versions {
 		b.IdleVersion = append(b.IdleVersion, v.Idle)
+		p.VersionCounts = append(p.VersionCounts, last.countsOf(v.Name))
 	}
 	if last == nil {
 		b.Hot = balance.NewHotKeys(size, r.LogKeys)
@@ -118,6 +120,24 @@ func NewPool(r *Ring, id string, table *placement.Table, upstreams []backend.Ups
 		p.indexNames(last)
 	}
 	return p
+}
+
+// countsOf lets a version's counts run on while its backends are replaced. p may be nil.
+func (p *Pool) countsOf(version string) *backend.Counts {
+	if p == nil || p.Table.Versions == nil || version != "" && p.Table.VersionNamed(version) == placement.Unversioned {
+		return new(backend.Counts)
+	}
+	return p.VersionCounts[p.Table.VersionNamed(version)]
+}
+
+func (p *Pool) count(b *backend.Backend, result backend.Result) {
+	b.Counts.Count(result)
+	if p.VersionCounts == nil {
+		return
+	}
+	if member := slices.Index(p.Backends, b); member >= 0 {
+		p.VersionCounts[p.Table.VersionOf[member]].Count(result)
+	}
 }
 
 func (p *Pool) adopt(from *Pool) {
@@ -179,12 +199,7 @@ func (p *Pool) indexNames(earlier *Pool) {
 	for member := range p.Backends {
 		p.Names = append(p.Names, pin.Named(p.Table.PinNames(member)[0]))
 	}
-	if earlier != nil && p.Pin.Linger > 0 {
-		p.keepDeparted(earlier, time.Now())
-	}
-	if p.Browser != nil {
-		p.indexCookies()
-	}
+	p.setDeparted(p.departedSince(earlier, time.Now()))
 }
 
 func (p *Pool) dialerOf(member int) backend.Dialer { return p.dialers()[member] }

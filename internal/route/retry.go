@@ -28,7 +28,7 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 	if b == nil || result == backend.ClientsFault {
 		return
 	}
-	b.Counts.Count(result)
+	a.Pool.count(b, result)
 	if result == backend.Answered {
 		b.Answered(key, began)
 		return
