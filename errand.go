@@ -53,7 +53,17 @@ func (e *exchange) newErrand(ctx context.Context, upstream backend.Upstream) *er
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	t.carrier = caddyhttp.PrepareRequest(t.request.Clone(ctx), repl, discardedResponse{}, server)
 	if clients, ok := ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer); ok {
-		repl.Map(clients.Get)
+		// The errand runs on another goroutine, where the client's replacer must not be read.
+		values := map[string]any{}
+		for _, name := range t.proxy.placeholders {
+			if value, known := clients.Get(name); known {
+				values[name] = value
+			}
+		}
+		repl.Map(func(name string) (any, bool) {
+			value, known := values[name]
+			return value, known
+		})
 	}
 	vars, _ := t.carrier.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
 	clientsVars, _ := ctx.Value(caddyhttp.VarsCtxKey).(map[string]any)

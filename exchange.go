@@ -54,9 +54,10 @@ type exchange struct {
 	respond   func() *http.Response
 	standsFor string
 
-	// tries counts the calls of Select. started is when the first came, if lb_try_duration needs that.
-	tries   int
-	started time.Time
+	// tries counts the calls of Select.
+	tries int
+	// keep is not nil between Select and the transport, for a try that holds a slot.
+	keep func() bool
 	// goesElsewhere is set if the ring wants the try that has just failed routed again.
 	goesElsewhere bool
 	// setAside is an error response that the client gets after all if no other backend responds. setAsideNow is set if it is this try's.
@@ -122,11 +123,11 @@ func (e *exchange) read(offered reverseproxy.UpstreamPool, vars map[string]any) 
 	} else {
 		e.readBrowser(offered)
 	}
-	e.Context, e.Prompt, e.Dice = r.Context(), e.key.Prompt, rand.Uint64()
+	e.Context, e.Call, e.Dice = r.Context(), e.key.Call, rand.Uint64()
 	e.Stream = isMarkedAsStream(vars) || source.IsStream(r)
 	e.Caller, e.HasFallback, e.IsGet = e, s.fallback != nil, r.Method == http.MethodGet
 	if s.proxy != nil && s.proxy.LoadBalancing.TryDuration > 0 {
-		e.started = time.Now()
+		e.TryUntil = time.Now().Add(time.Duration(s.proxy.LoadBalancing.TryDuration))
 	}
 	text := e.key.Text
 	switch e.key.Source {

@@ -47,3 +47,10 @@ func checksOf(parent *reverseproxy.Handler) (c backend.Checks) {
 	}
 	return c
 }
+
+func requestLimit(u backend.Upstream) int {
+	if upstream, is := u.(*reverseproxy.Upstream); is {
+		return upstream.MaxRequests
+	}
+	return 0
+}

@@ -4,12 +4,10 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net/http"
-	"slices"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 // holdBody is called at every try, since Caddy gives a retry a new body if it has buffered that.
@@ -19,16 +17,24 @@ func (e *exchange) holdBody() {
 	if e.body == nil || p == nil {
 		return
 	}
-	if readAhead, _ := body.ReadAhead(e.request); p.matched || p.hasSpare && readAhead != nil {
+	readAhead, _ := body.ReadAhead(e.request)
+	// Bodies that are only kept in case must leave room for reading others.
+	mayResend := e.Call.Repeatable && body.MemoryUsed() < body.Memory/2
+	if p.matched || p.hasSpare && readAhead != nil || mayResend {
 		e.body.Keep(e.policy.maxBody())
 	}
 }
 
-// awaitMemory lets a session's request wait for the memory to read its key. Those that use it up mostly
+// awaitMemory lets a request wait for the memory to read its session or its model. Those that use it up mostly
 // wait for a backend, which ends after hold. The dice keep bodies that are all half read from giving up at once.
 func (e *exchange) awaitMemory() {
-	if held := body.Of(e.request); held != nil && e.policy.sessionInBody {
-		held.BePatient(time.Now().Add(e.policy.revision.Pin.Hold + rand.N(5*time.Second)))
+	s, held := e.policy, body.Of(e.request)
+	switch {
+	case held == nil:
+	case s.sessionInBody:
+		held.BePatient(time.Now().Add(s.revision.Pin.Hold + rand.N(5*time.Second)))
+	case s.revision.Prompts:
+		held.BePatient(time.Now().Add(rand.N(5 * time.Second)))
 	}
 }
 
@@ -38,7 +44,7 @@ func (e *exchange) noteUnread() {
 	_, unread := body.ReadAhead(e.request)
 	var status int
 	switch {
-	case unread == nil:
+	case unread == nil, errors.Is(unread, body.ErrTooLong) && e.key.Prompt != nil && !e.key.LookedInBody:
 		return
 	case errors.Is(unread, body.ErrNoMemory):
 		s.revision.Note(cluster.NoMemory)
@@ -50,18 +56,9 @@ func (e *exchange) noteUnread() {
 		s.revision.Note(cluster.TooDeep)
 		return
 	}
-	if e.mayLackSession() && s.sessionInBody && s.proxy != nil {
+	if e.key.LookedInBody && s.sessionInBody && s.proxy != nil {
 		e.respond = refusal(status, unread)
 	}
-}
-
-// mayLackSession reports whether a source that reads bodies comes before the one that gave the key.
-func (e *exchange) mayLackSession() bool {
-	before := e.policy.keys.Sources
-	if e.key.Source != source.NoSource {
-		before = before[:e.key.Source]
-	}
-	return slices.ContainsFunc(before, func(s source.Source) bool { return s.InBody() && s.Source != "prompt" })
 }
 
 func refusal(status int, cause error) func() *http.Response {
@@ -87,6 +84,12 @@ func (e *exchange) Waiting() (impatient <-chan struct{}) {
 		return nil
 	}
 	return overflow
+}
+
+// BodySize implements route.Caller.
+func (e *exchange) BodySize() int {
+	size, _ := e.body.Progress()
+	return size
 }
 
 // withBody returns the request as one try sends it.

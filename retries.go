@@ -70,19 +70,19 @@ func (retryResponse) MatchWithError(r *http.Request) (bool, error) {
 type retryError struct{ proxy *proxy }
 
 func (m retryError) MatchWithError(r *http.Request) (bool, error) {
-	if !m.proxy.own {
-		// This is Caddy's rule, which it applies only while there are no matchers at all.
-		return !m.proxy.matched && r.Method == http.MethodGet, nil
-	}
 	e := latestExchange(r.Context())
-	return e != nil && e.goesElsewhere, nil
+	if e != nil && (m.proxy.own || e.Call.Repeatable) {
+		return e.goesElsewhere, nil
+	}
+	// This is Caddy's rule, which it applies only while there are no matchers at all.
+	return !m.proxy.own && !m.proxy.matched && r.Method == http.MethodGet, nil
 }
 
 // canRetry reports whether Caddy has a retry left for the request.
 func (p *proxy) canRetry(e *exchange) bool {
 	lb := p.LoadBalancing
 	return p.steered && (lb.Retries == 0 || e.tries <= lb.Retries) &&
-		(lb.TryDuration == 0 || time.Since(e.started) < time.Duration(lb.TryDuration))
+		(lb.TryDuration == 0 || time.Now().Before(e.TryUntil))
 }
 
 // final keeps Caddy from retrying a failed dial by the retries that the ring has given it.

@@ -3,6 +3,7 @@ package consistentring
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -32,6 +33,9 @@ func (p *proxy) roundTrip(r *http.Request) (*http.Response, error) {
 		last.sent, last.responded = true, false
 		if last.respond != nil {
 			return last.respond(), nil
+		}
+		if !last.isKept() {
+			return nil, context.Canceled
 		}
 	}
 	for e := range first.rings {
@@ -63,6 +67,9 @@ type outcome struct {
 func (p *proxy) send(first, last *exchange, r *http.Request) (o outcome) {
 	began := time.Now()
 	o.response, o.err = p.inner.RoundTrip(last.withBody(r))
+	if o.err == nil && last.Call.Repeatable {
+		o.response, o.err = awaitFirstByte(o.response)
+	}
 	o.rejected = o.err == nil && p.matched && p.rejects(r, o.response, time.Since(began))
 	o.result = resultOf(r, o, o.err != nil && last.body.Broken())
 	for e := range first.rings {
@@ -90,7 +97,7 @@ func resultOf(r *http.Request, o outcome, brokenBody bool) backend.Result {
 func (p *proxy) optionsAfter(e *exchange, o outcome) route.Options {
 	timeout, isNetwork := errors.AsType[net.Error](o.err)
 	return route.Options{
-		Repeatable:   (e.IsGet || o.result == backend.Refused) && e.body.Whole(),
+		Repeatable:   (e.IsGet || e.Call.Repeatable || o.result == backend.Refused) && e.body.Whole(),
 		Retry:        p.canRetry(e),
 		CaddyRetries: !p.own,
 		HandBack:     p.LoadBalancing.TryDuration > 0,
@@ -127,7 +134,11 @@ func conclude(first *exchange, o outcome) (*http.Response, error) {
 		return first.setAside, nil
 	}
 	first.giveUpBody()
-	return nil, first.policy.proxy.final(o.err)
+	err := first.policy.proxy.final(o.err)
+	if o.result == backend.Refused && first.NeedsOwnServers() {
+		return nil, caddyhttp.Error(http.StatusServiceUnavailable, fmt.Errorf("all servers with the model are away: %w", err))
+	}
+	return nil, err
 }
 
 // accept returns the response that the client gets. That may be another backend's, for a file that this one lacks.
@@ -208,8 +219,7 @@ func (b *responseBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
 	timer.Pause()
 	if n > 0 && !b.begun {
-		b.begun = true
-		b.exchange.BodyBegun()
+		b.begun = b.exchange.SeesToken(p[:n])
 	}
 	if err != nil {
 		b.exchange.End()

@@ -2,6 +2,7 @@ package consistentring
 
 import (
 	"cmp"
+	"context"
 	"net/http"
 
 	"github.com/caddyserver/caddy/v2"
@@ -9,6 +10,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 // Select returns the upstream for a request, or nil if none is available.
@@ -19,6 +21,9 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 	}
 	s.revision.Ready()
 	e, isRetry := s.exchangeOf(pool, r, w, vars)
+	if isRetry && !e.isKept() {
+		return nil
+	}
 	e.holdBody()
 	e.tries++
 	if isRetry && !e.mayRetry() {
@@ -39,6 +44,10 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 		// Only the transport can give the client a response. This upstream takes the counts that no backend should.
 		return unlisted(cmp.Or(e.standsFor, "none.invalid:0"))
 	}
+	if e.Basis == route.ByPrompt && e.Upstream != nil && s.proxy != nil {
+		// A prompt holds its slot already, and Caddy may give up before it sends the request.
+		e.keep = context.AfterFunc(e.Context, e.End)
+	}
 	if !isRetry {
 		e.noteKeys()
 	}
@@ -50,6 +59,14 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 		e.giveUpBody()
 	}
 	return selected
+}
+
+// isKept takes back the end that Select has arranged for a prompt. It is false if that has come, since the client has gone.
+func (e *exchange) isKept() bool {
+	if e.keep != nil && e.keep() {
+		e.keep = nil
+	}
+	return e.keep == nil
 }
 
 func unlisted(dial string) *reverseproxy.Upstream {
@@ -79,7 +96,9 @@ func (e *exchange) choose() {
 	defer view.Release()
 	e.Pool = view.Pool
 	e.planCopies(view.Upstreams)
+	e.planList(view.Upstreams)
 	if e.respond == nil {
+		e.learnModels(view.Upstreams)
 		e.Route(view.Pool, view.Upstreams)
 	}
 	// The browser's other requests may have overruled a fallback ring.

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
@@ -24,6 +25,8 @@ type proxy struct {
 	retries
 	// hasSpare is set if a proxy in handle_errors may get the requests that fail here, and sealsBodies if their bodies cannot be restored for it.
 	hasSpare, sealsBodies bool
+	// placeholders has those that the proxy may need for a request.
+	placeholders []string
 	// keepsSockets is set if the ring, and not Caddy, closes sockets after a reload.
 	keepsSockets bool
 }
@@ -46,6 +49,7 @@ func wrapTransport(ctx caddy.Context, parent *reverseproxy.Handler) (*proxy, err
 	}
 	p := &proxy{Handler: parent, inner: parent.Transport}
 	p.matched = len(parent.LoadBalancing.RetryMatchRaw) > 0
+	p.placeholders = requestPlaceholders(slices.Concat(caddyconfig.JSON(parent.Headers, nil), caddyconfig.JSON(parent.Upstreams, nil), caddyconfig.JSON(p.inner, nil), parent.DynamicUpstreamsRaw))
 	if transport, isHTTP := p.inner.(*reverseproxy.HTTPTransport); isHTTP {
 		parent.Transport = watchedHTTP{transport, p}
 	} else {

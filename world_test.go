@@ -311,6 +311,8 @@ type user struct {
 	// version is its ring_version, and header what it sends besides cookies.
 	version string
 	header  http.Header
+	// patience, if it is set, is when it hangs up.
+	patience time.Duration
 }
 
 type reply struct {
@@ -329,7 +331,7 @@ func (w *world) send(u *user, method, path string) reply {
 }
 
 func (w *world) sendBody(u *user, method, path string, body io.Reader) reply {
-	ctx, end := context.WithCancel(context.Background())
+	ctx, end := context.WithTimeout(context.Background(), cmp.Or(u.patience, time.Hour))
 	defer end()
 	r := selection.Prepare(httptest.NewRequestWithContext(ctx, method, path, body))
 	maps.Copy(r.Header, u.header)

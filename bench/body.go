@@ -62,8 +62,8 @@ func timeBody(parsed source.Source, body string) (string, error) {
 	for i := range 16 * 100 {
 		other := prompt.NewBuilder()
 		other.Add([]byte(strings.Repeat(strconv.Itoa(i), 10_000)))
-		queued := servers[i%16].Enqueue(other.Prompt())
-		queued.Done()
+		job := servers[i%16].Start(other.Prompt(), "")
+		job.End()
 	}
 	var times []float64
 	var before, after runtime.MemStats
@@ -73,8 +73,8 @@ func timeBody(parsed source.Source, body string) (string, error) {
 		r, start := httptest.NewRequestWithContext(ctx, http.MethodPost, "/", strings.NewReader(body)), time.Now()
 		found := chain.Find(r, "")
 		if found.Prompt != nil {
-			queued := servers[prompt.Pick(pool.Balancer, servers, found.Prompt, pool.Request(found.Text)).Member].Enqueue(found.Prompt)
-			queued.Done()
+			job := servers[prompt.Pick(pool.Balancer, servers, found.Prompt, pool.Request(found.Text)).Member].Start(found.Prompt, "")
+			job.End()
 		}
 		times = append(times, time.Since(start).Seconds())
 		_, err := io.Copy(io.Discard, r.Body)

@@ -7,9 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"net/http"
-	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -31,7 +29,7 @@ func llmServers(s settings) error {
 		return nil
 	}
 	model := filepath.Join(s.dir, "tiny.gguf")
-	if err := writeModel(model); err != nil {
+	if err := rig.WriteModel(model, 1); err != nil {
 		return err
 	}
 	rows := [][]string{{"", "follow-up turns that moved", "prompt tokens from cache"}}
@@ -67,23 +65,6 @@ func llmServers(s settings) error {
 	return nil
 }
 
-func startLlama(program, model string) (*rig.Process, error) {
-	address := rig.FreeAddress()
-	_, port, _ := net.SplitHostPort(address)
-	server, err := rig.Run(exec.Command(program, "--offline", "--host", "127.0.0.1", "--port", port, "--model", model,
-		"--threads", "1", "--ctx-size", "8192", "--parallel", "2", "--chat-template", "chatml"), address)
-	for tries := 0; err == nil; tries++ {
-		if reply, _ := rig.Get(rig.NewClient(), "http://"+address+"/health"); reply.Status == http.StatusOK {
-			return server, nil
-		}
-		if time.Sleep(100 * time.Millisecond); tries == 300 {
-			server.Stop()
-			err = fmt.Errorf("llama-server did not load its model: %s", server.Output())
-		}
-	}
-	return nil, err
-}
-
 type message struct {
 	Role    string `json:"role"`
 	Content string `json:"content"`
@@ -110,7 +91,7 @@ func startLlamas(s settings, program, model, policy string) (*llamas, error) {
 	l := &llamas{client: rig.NewClient()}
 	var addresses []string
 	for range 3 {
-		server, err := startLlama(program, model)
+		server, err := rig.StartLlama(program, model)
 		if err != nil {
 			l.stop()
 			return nil, err

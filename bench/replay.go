@@ -75,8 +75,10 @@ func sglang(c *router, r *llmRequest, attempt *balance.Request) balance.Choice {
 // replay sends each request to a random one of some Caddys that share nothing. Each seed gives other hashes and other draws.
 func (t *trace) replay(rule llmRule, load float64, caddys int, seed uint64, score *firstTokens) {
 	type reading struct {
-		until  time.Duration
-		queued prompt.Queued
+		until time.Duration
+		// end is when its last token is written.
+		end time.Duration
+		job *prompt.Job
 	}
 	var routers []*router
 	for range caddys {
@@ -89,15 +91,18 @@ func (t *trace) replay(rule llmRule, load float64, caddys int, seed uint64, scor
 		c.Advance(now)
 		unread = slices.DeleteFunc(unread, func(r reading) bool {
 			if r.until <= now {
-				r.queued.Done()
+				r.job.Read()
 			}
-			return r.until <= now
+			if r.end <= now {
+				r.job.End()
+			}
+			return r.end <= now
 		})
 		attempt := c.Request(r.prompt.Key + strconv.FormatUint(seed, 10))
 		choice := rule.choose(c, r, attempt)
 		first, last, cached := servers[choice.Member].admit(r, now)
 		c.Carry(attempt, choice, last)
-		unread = append(unread, reading{first, c.servers[choice.Member].Enqueue(r.prompt)})
+		unread = append(unread, reading{first, last, new(c.servers[choice.Member].Start(r.prompt, ""))})
 		score.add(i, first-now, cached)
 	}
 }
@@ -151,6 +156,10 @@ func (t *trace) replayThroughCaddy(s settings, load float64) (*firstTokens, erro
 	start := time.Now().Add(3 * time.Second)
 	for _, g := range newGPUs() {
 		server := &rig.Server{Address: rig.FreeAddress(), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.Method != http.MethodPost {
+				http.NotFound(w, r)
+				return
+			}
 			_, _ = io.Copy(io.Discard, r.Body)
 			number, _ := strconv.Atoi(r.Header.Get("X-Request"))
 			mu.Lock()

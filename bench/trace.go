@@ -61,7 +61,7 @@ func loadTrace(file string, chats bool) (*trace, error) {
 	for i, r := range t.requests {
 		cached := whole.use(r)
 		score.add(i, 0, cached)
-		r.prompt, t.reading = prompt.Read(jsonscan.New(jsonscan.Bytes(t.body(r))), ""), t.reading+time.Duration(r.Input-cached)*readToken
+		r.prompt, t.reading = prompt.Read(jsonscan.New(jsonscan.Bytes(t.body(r))), "", func(error) bool { return false }).Prompt, t.reading+time.Duration(r.Input-cached)*readToken
 	}
 	t.ceiling = score.cachedShare()
 	return t, nil

@@ -100,6 +100,13 @@ func (b *Backend) Answered(key uint64, began time.Time) {
 	}
 }
 
+// Ready is for a backend that says that it has finished starting, and so has put its errors behind it.
+func (b *Backend) Ready() {
+	b.mu.Lock()
+	defer b.unlock()
+	b.errors.recent = nil
+}
+
 // Failed notes a cut or an error.
 func (b *Backend) Failed(key uint64) {
 	b.mu.Lock()

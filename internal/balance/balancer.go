@@ -53,6 +53,8 @@ type Request struct {
 	Upstreams []backend.Upstream
 	// Tried holds the dial addresses that have failed this request, and Excluded those that a ring rules out for its fallback.
 	Tried, Excluded []string
+	// Closed is nil, or has for each member why it cannot take this request. One that is Unavailable is not the key's owner either.
+	Closed []Outcome
 	// Trial is a backend that may be chosen although it refuses connections or errs.
 	Trial *backend.Backend
 	Key   ring.Key
@@ -63,6 +65,8 @@ type Request struct {
 	InVersion bool
 	// Free is set if the request has no home yet, and so avoids a backend that errs.
 	Free bool
+	// HasSlot is set if the ring counts the request limits itself. Caddy's count falls a moment after a slot is free.
+	HasSlot bool
 	// MovesPin is set if the key's pin will follow the request.
 	MovesPin bool
 	// Dice is a random number, for sampling and for ties between replicas.
@@ -100,12 +104,15 @@ func (b *Balancer) Pick(r *Request) Choice {
 	return choice
 }
 
-// owner is the first member of the key's walk that is in the request's version.
+// owner is the first member of the key's walk that is in the request's version and has its model.
 func (b *Balancer) owner(r *Request) int {
-	if r.InVersion {
+	if r.InVersion || r.Closed != nil {
 		var room [1]int
-		version := r.Version
-		if found := b.Ring.Preferred(room[:0], r.Key, 1, func(member int) bool { return b.VersionOf[member] == version }); len(found) > 0 {
+		inVersion, version, closed := r.InVersion, r.Version, r.Closed
+		found := b.Ring.Preferred(room[:0], r.Key, 1, func(member int) bool {
+			return (!inVersion || b.VersionOf[member] == version) && (closed == nil || closed[member] != Unavailable)
+		})
+		if len(found) > 0 {
 			return found[0]
 		}
 	}

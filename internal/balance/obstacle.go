@@ -52,7 +52,9 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 		barrier = Retry
 	case len(r.Excluded) > 0 && slices.Contains(r.Excluded, u.String()):
 		barrier = Unhealthy
-	case u.Full():
+	case r.Closed != nil && r.Closed[member] != NoObstacle:
+		barrier = r.Closed[member]
+	case !r.HasSlot && u.Full():
 		barrier = Full
 	default:
 		return reason, rank

@@ -162,7 +162,7 @@ func (s *search) explain(member, owner int) Outcome {
 		return Replica
 	}
 	for _, passedOver := range s.found {
-		if reason, rank := s.Obstacle(passedOver, &s.Request); rank > s.rank {
+		if reason, rank := s.Obstacle(passedOver, &s.Request); rank > s.rank && reason != Unavailable {
 			return reason
 		} else if !s.warmedUp(passedOver) {
 			return SlowStart

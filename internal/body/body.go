@@ -25,6 +25,8 @@ type chunk struct {
 type Body struct {
 	source io.ReadCloser
 	ctx    context.Context
+	// unpacked is nil except during the search for a key, and is for the request's own goroutine.
+	unpacked *Body
 	// reading is held while the client is waited for, which mu never is.
 	reading sync.Mutex
 

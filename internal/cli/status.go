@@ -75,6 +75,9 @@ func printSummary(out *terminal, s report.Status) {
 	if s.Requests.UnreadBodies > 0 {
 		rows = append(rows, []string{"Unread bodies", fmt.Sprint(s.Requests.UnreadBodies)})
 	}
+	if s.Queue != nil {
+		rows = append(rows, []string{"Queue", report.QueueState(s.Queue)})
+	}
 	if s.Requests.Copies > 0 {
 		rows = append(rows, []string{"Copies", fmt.Sprintf("%d, of which %d failed", s.Requests.Copies, s.Requests.FailedCopies)})
 	}

@@ -113,6 +113,10 @@ func (c *Cluster) observe() {
 		}
 		c.mu.Unlock()
 
+		if picker.Queue != nil {
+			picker.Queue.Serve()
+			c.unsettled = c.unsettled || picker.Queue.Reading().Waiting > 0
+		}
 		switch {
 		case refused:
 			c.complain(r, picker, now)

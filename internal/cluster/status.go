@@ -136,6 +136,9 @@ func (p *Picker) describePins(status *report.Pool, byName map[string]int, now ti
 	}
 }
 
+// shownModels bounds the models of one server in status and metrics.
+const shownModels = 100
+
 // shares is each member's part of the keyspace while those that are marked are away.
 type shares struct {
 	away []bool
@@ -173,7 +176,14 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	}
 	for i, server := range p.Servers {
 		reading := server.Reading()
-		status.Members[i].Prompts = &report.Prompts{Queued: reading.Queued, Sent: reading.Sent, Cached: reading.Expected}
+		status.Members[i].Prompts = &report.Prompts{
+			Queued: reading.Queued, Sent: reading.Sent, Cached: reading.Expected,
+			Models: server.Models()[:min(len(server.Models()), shownModels)], Slots: p.Slots(i), Running: server.Running(),
+		}
+	}
+	if p.Queue != nil {
+		reading := p.Queue.Reading()
+		status.Queue = &report.Queue{Waiting: reading.Waiting, Waits: reading.Waits, Waited: reading.Waited.Seconds()}
 	}
 	if p.Pin != nil {
 		p.describePins(&status, pins, now)

@@ -79,6 +79,12 @@ func (s *Scanner) Mark() Mark { return Mark{s.start + s.read, s.depth} }
 // Seek goes to a place that has been passed.
 func (s *Scanner) Seek(m Mark) { s.piece, s.start, s.read, s.depth = nil, m.offset, 0, m.depth }
 
+// Rewind is Seek, and forgets an error, which comes again at its own place.
+func (s *Scanner) Rewind(m Mark) {
+	s.Seek(m)
+	s.err = nil
+}
+
 func (s *Scanner) fail(err error) {
 	s.piece = s.piece[:s.read]
 	if s.err == nil {
@@ -213,6 +219,39 @@ func (s *Scanner) each(kind Kind, visit func() bool) {
 
 // Skip passes over a value.
 func (s *Scanner) Skip() { s.Walk(nil) }
+
+// Pass is a quicker Skip for an array that will be read later, and so need not be checked now.
+func (s *Scanner) Pass() {
+	if s.Next() != Array {
+		s.Skip()
+		return
+	}
+	for depth := 0; s.err == nil; {
+		switch s.take() {
+		case '"':
+			s.passString()
+		case '[', '{':
+			depth++
+		case ']', '}':
+			depth--
+		}
+		if depth == 0 {
+			return
+		}
+	}
+}
+
+func (s *Scanner) passString() {
+	for s.err == nil {
+		s.read += plainLength(s.piece[s.read:])
+		switch s.take() {
+		case '"':
+			return
+		case '\\':
+			s.take()
+		}
+	}
+}
 
 // Walk passes over a value, and stops before it and before each value in it. visit gets the name of a field,
 // or an empty one. It may read the value, which is then not entered, and returns false to stop the walk there.

@@ -37,6 +37,11 @@ var (
 	versionErrors   = describe("version_errors_total", "The tries that the version's members failed.", "version")
 	copies          = describe("copies_total", "The requests that broadcast and replicate have sent to backends.")
 	failedCopies    = describe("failed_copies_total", "The copies that have failed.")
+	slots           = describe("member_slots", "How many prompts the member runs at once, if that is known.", "upstream")
+	models          = describe("member_model_info", "1 for each model that the member lists.", "upstream", "model")
+	queueLength     = describe("queue_waiting", "The prompts that wait for a slot.")
+	queueWaits      = describe("queue_waits_total", "The prompts that have waited for a slot.")
+	queueWaited     = describe("queue_wait_seconds_total", "The time that they have waited.")
 	pinEvents       = describe("pins_total", "Pins that were made, learned, moved, expired or dropped.", "event")
 	unreadable      = describe("unreadable_answers_total", "Answers that ring_learn could not search, because the backend compressed them.")
 	unreadBodies    = describe("unread_bodies_total", "Request bodies that were not searched for a key, for want of memory or for their depth.")
@@ -117,6 +122,18 @@ func (s series) sendVersions(versions []report.Version, pinned bool) {
 	}
 }
 
+func (s series) sendPrompts(p *report.Prompts, upstream string) {
+	s.send(queued, prometheus.GaugeValue, float64(p.Queued), upstream)
+	s.send(promptBytes, prometheus.CounterValue, float64(p.Sent), upstream)
+	s.send(cachedBytes, prometheus.CounterValue, float64(p.Cached), upstream)
+	if p.Slots > 0 {
+		s.send(slots, prometheus.GaugeValue, float64(p.Slots), upstream)
+	}
+	for _, model := range p.Models {
+		s.send(models, prometheus.GaugeValue, 1, upstream, model)
+	}
+}
+
 func oneIf(holds bool) float64 {
 	if holds {
 		return 1
@@ -152,6 +169,11 @@ func (s series) sendPools(pools []report.Pool, pinned bool) {
 		if only && pool.Fingerprint != "" {
 			s.send(fingerprint, prometheus.GaugeValue, 1, pool.Fingerprint)
 		}
+		if q := pool.Queue; only && q != nil {
+			s.send(queueLength, prometheus.GaugeValue, float64(q.Waiting))
+			s.send(queueWaits, prometheus.CounterValue, float64(q.Waits))
+			s.send(queueWaited, prometheus.CounterValue, q.Waited)
+		}
 		if only {
 			s.sendVersions(pool.Versions, pinned)
 		}
@@ -178,10 +200,8 @@ func (s series) sendPools(pools []report.Pool, pinned bool) {
 				s.send(waiting, prometheus.GaugeValue, float64(m.Waiting), m.Upstream)
 				s.send(waitedFor, prometheus.GaugeValue, oneIf(m.WaitedFor), m.Upstream)
 			}
-			if p := m.Prompts; p != nil {
-				s.send(queued, prometheus.GaugeValue, float64(p.Queued), m.Upstream)
-				s.send(promptBytes, prometheus.CounterValue, float64(p.Sent), m.Upstream)
-				s.send(cachedBytes, prometheus.CounterValue, float64(p.Cached), m.Upstream)
+			if m.Prompts != nil {
+				s.sendPrompts(m.Prompts, m.Upstream)
 			}
 			if only {
 				s.send(share, prometheus.GaugeValue, m.Share, m.Upstream)

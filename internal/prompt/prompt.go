@@ -2,24 +2,35 @@
 package prompt
 
 import (
+	"iter"
 	"strconv"
 
 	"github.com/cespare/xxhash/v2"
-
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
 )
 
 // Blocks double in size up to blockSize, so that a short chat has some too.
 const firstBlock, blockSize = 64, 2048
 
-// Prompt is what the rule needs of a request. It holds no text.
+// Prompt is what the rule needs of a request.
 type Prompt struct {
 	// Key stands for the prompt up to the end of its first user message, or for all of a plain one.
 	Key  string
 	Size int
 	// blocks has a hash of the prompt up to the end of each whole block.
 	blocks []uint64
+	// key is the hash that Key spells, of keySize bytes.
+	key     uint64
+	keySize int
+	// opening is a hash of the messages alone, up to the same place. It is known even if the body is cut.
+	opening uint64
+	// cut is set if the body could not be read to its end.
+	cut bool
+	// tail is the last text of a prompt with no user message, in which the end of an earlier turn is looked for.
+	tail []byte
 }
+
+// tailSize is the most that a plain prompt can grow by in one turn and still be known by its exact start.
+const tailSize = 16 << 10
 
 // blockEnd returns the length of a prompt's first so many blocks.
 func blockEnd(blocks int) int {
@@ -34,7 +45,7 @@ func blockEnd(blocks int) int {
 }
 
 // Footprint is the memory that the prompt takes.
-func (p *Prompt) Footprint() int { return 8 * cap(p.blocks) }
+func (p *Prompt) Footprint() int { return 8*cap(p.blocks) + cap(p.tail) }
 
 // Builder makes a Prompt of a text.
 type Builder struct {
@@ -42,6 +53,9 @@ type Builder struct {
 	hash   xxhash.Digest
 	// pending has what is added and not hashed yet, since the many short pieces of JSON text are slow to hash one by one.
 	pending []byte
+	// opening is nil outside the first messages. keepsTail is set for a plain prompt.
+	opening   *xxhash.Digest
+	keepsTail bool
 }
 
 // NewBuilder begins with no text.
@@ -67,10 +81,24 @@ func (b *Builder) flush() {
 }
 
 func (b *Builder) digest(text []byte) {
-	for p := &b.prompt; len(text) > 0; {
+	p := &b.prompt
+	if b.opening != nil {
+		_, _ = b.opening.Write(text)
+	}
+	if b.keepsTail {
+		if len(p.tail) > 2*tailSize {
+			p.tail = p.tail[:copy(p.tail, p.tail[len(p.tail)-tailSize:])]
+		}
+		if len(text) > tailSize {
+			p.tail = p.tail[:0]
+		}
+		p.tail = append(p.tail, text[max(len(text)-tailSize, 0):]...)
+	}
+	for len(text) > 0 {
 		end := blockEnd(len(p.blocks) + 1)
 		n, _ := b.hash.Write(text[:min(len(text), end-p.Size)])
-		if text, p.Size = text[n:], p.Size+n; p.Size == end {
+		text, p.Size = text[n:], p.Size+n
+		if p.Size == end {
 			p.blocks = append(p.blocks, b.hash.Sum64())
 		}
 	}
@@ -79,8 +107,15 @@ func (b *Builder) digest(text []byte) {
 // EndKey makes the text so far the key, unless there is one.
 func (b *Builder) EndKey() {
 	b.flush()
-	if b.prompt.Key == "" {
-		b.prompt.Key = strconv.FormatUint(b.hash.Sum64(), 16)
+	p := &b.prompt
+	if p.Key != "" {
+		return
+	}
+	p.key, p.keySize = b.hash.Sum64(), p.Size
+	p.Key = strconv.FormatUint(p.key, 16)
+	if b.opening != nil {
+		// Its complement, since it equals the key if the body has nothing but messages.
+		p.opening, b.opening = ^b.opening.Sum64(), nil
 	}
 }
 
@@ -90,102 +125,38 @@ func (b *Builder) Prompt() *Prompt {
 	return new(b.prompt)
 }
 
-// The parts of a request, in the order in which a server reads them.
-const (
-	model = iota
-	tools
-	system
-	messages
-	parts
-)
-
-var partOf = map[string]int{
-	"model": model, "tools": tools,
-	"system": system, "instructions": system, "systemInstruction": system, "system_instruction": system,
-	"messages": messages, "input": messages, "contents": messages, "prompt": messages,
-}
-
-// Read returns the prompt in a request's body, or nil if there is none. urlModel is for APIs that name the model in the URL.
-func Read(s *jsonscan.Scanner, urlModel string) *Prompt {
-	var places [parts]*jsonscan.Mark
-	for name := range s.Fields() {
-		if part, known := partOf[string(name)]; known && places[part] == nil && s.Next() != jsonscan.Literal {
-			places[part] = new(s.Mark())
+// endsAfter yields a hash of a plain prompt for every few bytes of the block that follows so many, with the length up to there.
+func (p *Prompt) endsAfter(blocks int) iter.Seq2[uint64, int] {
+	const step, prime = 4, 1099511628211
+	return func(yield func(uint64, int) bool) {
+		offset, hash := p.Size-len(p.tail), uint64(prime)
+		if blockEnd(blocks) < offset {
+			return
 		}
-	}
-	if places[messages] == nil || s.Err() != nil {
-		return nil
-	}
-	r := reader{s, NewBuilder()}
-	r.Add([]byte(urlModel))
-	for part, place := range places {
-		if place == nil {
-			continue
+		if blocks > 0 {
+			hash = ^p.blocks[blocks-1]
 		}
-		if s.Seek(*place); part == messages {
-			r.readMessages()
-		} else {
-			r.readValue()
-		}
-	}
-	if s.Err() != nil {
-		return nil
-	}
-	return r.Prompt()
-}
-
-type reader struct {
-	*jsonscan.Scanner
-	*Builder
-}
-
-func (r reader) readMessages() {
-	if r.Next() != jsonscan.Array {
-		r.readValue()
-		return
-	}
-	for range r.Elements() {
-		isMessage, start := r.Next() == jsonscan.Object, r.Mark()
-		r.readValue()
-		if isMessage && r.prompt.Key == "" {
-			end := r.Mark()
-			if r.Seek(start); r.isFromUser() {
-				r.EndKey()
+		// The last byte is a separator, which a later turn does not have there.
+		for at := blockEnd(blocks); at < min(blockEnd(blocks+1), p.Size); at++ {
+			if at%step == 0 && at > 0 && !yield(hash, at) {
+				return
 			}
-			r.Seek(end)
+			hash = (hash ^ uint64(p.tail[at-offset])) * prime
 		}
 	}
 }
 
-// isFromUser also holds for Gemini's message with parts and no role.
-func (r reader) isFromUser() (fromUser bool) {
-	for name := range r.Fields() {
-		switch string(name) {
-		case "role":
-			return r.Word() == "user"
-		case "parts":
-			fromUser = true
-		}
+// marks returns the hashes by which a later turn knows this prompt as its own.
+func (p *Prompt) marks() []uint64 {
+	marks := []uint64{p.key ^ 1, p.opening}
+	if p.tail == nil {
+		return marks
 	}
-	return fromUser
-}
-
-var separator = []byte{0}
-
-// readValue adds the strings and numbers in a value. It leaves out names, and the marks that
-// a client adds, drops or spells otherwise from turn to turn, as when it wraps a text in a list of parts.
-func (r reader) readValue() {
-	add := r.Add
-	r.Walk(func(name []byte) bool {
-		switch string(name) {
-		case "cache_control", "cachePoint", "type":
-			r.Skip()
-		default:
-			if kind := r.Next(); kind == jsonscan.String || kind == jsonscan.Number {
-				r.Text(add)
-				add(separator)
-			}
-		}
-		return true
-	})
+	blocks := len(p.blocks)
+	if blockEnd(blocks) == p.Size {
+		blocks--
+	}
+	for marks[1] = range p.endsAfter(blocks) {
+	}
+	return marks
 }

@@ -13,7 +13,9 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
-func read(body string) *Prompt { return Read(jsonscan.New(jsonscan.Bytes(body)), "") }
+func read(body string) *Prompt {
+	return Read(jsonscan.New(jsonscan.Bytes(body)), "", func(error) bool { return false }).Prompt
+}
 
 func TestALaterTurnExtendsTheEarlierOneAndKeepsItsKey(t *testing.T) {
 	fill := strings.NewReplacer("SYSTEM", strings.Repeat("Be brief. ", 300), "FIRST", strings.Repeat("Why? ", 900))
@@ -93,8 +95,8 @@ func (p *pool) pick(prompt *Prompt) balance.Choice {
 }
 
 func (p *pool) serve(member int, prompt *Prompt) {
-	queued := p.servers[member].Enqueue(prompt)
-	queued.Done()
+	queued := p.servers[member].Start(prompt, "")
+	queued.End()
 }
 
 func TestTheRule(t *testing.T) {
@@ -107,11 +109,11 @@ func TestTheRule(t *testing.T) {
 		"cached on another":      {func(p *pool, _, other int) { p.serve(other, promptOf("document", "goes on", "earlier")) }, balance.Cached},
 		"less than half matches": {func(p *pool, _, other int) { p.serve(other, promptOf("document", "differs")) }, balance.Owner},
 		"forgotten":              {func(p *pool, _, other int) { p.serve(other, question); p.servers[other].Forget() }, balance.Owner},
-		"failed":                 {func(p *pool, _, other int) { q := p.servers[other].Enqueue(question); q.Fail() }, balance.Owner},
+		"failed":                 {func(p *pool, _, other int) { q := p.servers[other].Start(question, ""); q.Fail() }, balance.Owner},
 		"cached on a drained":    {func(p *pool, _, other int) { p.serve(other, question); p.Members[other].Set(backend.Draining, true) }, balance.Owner},
-		"a short queue":          {func(p *pool, owner, _ int) { p.servers[owner].Enqueue(promptOf("before")) }, balance.Owner},
+		"a short queue":          {func(p *pool, owner, _ int) { p.servers[owner].Start(promptOf("before"), "") }, balance.Owner},
 		"a long queue": {func(p *pool, owner, _ int) {
-			p.servers[owner].Enqueue(promptOf(strings.Split("abcdefghijklmno", "")...))
+			p.servers[owner].Start(promptOf(strings.Split("abcdefghijklmno", "")...), "")
 		}, balance.ShorterQueue},
 		"the owner is down": {func(p *pool, owner, _ int) { p.upstreams[owner].(*upstream).down = true }, balance.Unhealthy},
 		"the owner is at its cap": {func(p *pool, owner, _ int) {
@@ -136,7 +138,7 @@ func TestWeightsCountIdleAndUnderLoad(t *testing.T) {
 			prompt := promptOf(fmt.Sprint(i, " "))
 			member := p.pick(prompt).Member
 			if counts[member]++; busy {
-				p.servers[member].Enqueue(prompt)
+				p.servers[member].Start(prompt, "")
 			}
 		}
 		if counts[0] < 200 || counts[0] > 300 || counts[2] > 0 {
@@ -150,12 +152,37 @@ func TestAServersMemoryIsBoundedAndItsQueueEmpties(t *testing.T) {
 	kept := promptOf("in steady use")
 	for i := range 5000 {
 		for _, p := range []*Prompt{promptOf(fmt.Sprint(i, " ")), kept} {
-			q := s.Enqueue(p)
-			q.Done()
+			q := s.Start(p, "")
+			q.End()
 			q.Fail()
 		}
 	}
-	if r := s.Reading(); len(s.newer)+len(s.older) > 2*generationBlocks || s.cached(promptOf("0 ")) > 0 || s.cached(kept) == 0 || r.Queued != 0 || r.Expected < r.Sent/3 {
+	if r := s.Reading(); len(s.newer)+len(s.older) > 2*generationBlocks || s.match(promptOf("0 ")).bytes > 0 || s.match(kept).bytes == 0 || r.Queued != 0 || r.Expected < r.Sent/3 {
 		t.Errorf("%d blocks, with %+v", len(s.newer)+len(s.older), r)
+	}
+}
+
+func TestAnImageCountsAtAFixedSize(t *testing.T) {
+	for _, shape := range []string{`"content": [{"image_url": {"url": "%s"}}]`, `"content": [{"source": {"data": "%s"}}]`, `"images": ["%s"]`, `"parts": [{"inlineData": {"data": "%s"}}]`} {
+		withImage := func(last string) *Prompt {
+			return read(`{"messages": [{"role": "user", ` + fmt.Sprintf(shape, strings.Repeat("A", 2<<20)+last) + `}]}`)
+		}
+		if one, other := withImage("1"), withImage("2"); one.Size < imageSize || one.Size > imageSize+100 || one.Key == other.Key {
+			t.Errorf("%s: %d bytes, with the keys %s and %s", shape, one.Size, one.Key, other.Key)
+		}
+	}
+}
+
+func TestAnAnnouncementIsNoToken(t *testing.T) {
+	for _, pieces := range [][]string{
+		{`data: {"choices": []}`},
+		{": ping\n\n", `{"message": "hi"}`},
+		{"event: response.created\n", `data: {"instructions": "say \"delta\""}`, `data: {"type": "response.output_text.delta", "delta": "a"}`},
+		{`data: {"type": "message_start"}`, "event: ping", `data: {"delta": {}}`},
+	} {
+		var w TokenWatch
+		if at := slices.IndexFunc(pieces, func(piece string) bool { return w.Sees([]byte(piece)) }); at != len(pieces)-1 {
+			t.Errorf("%q has a token at %d", pieces, at)
+		}
 	}
 }

@@ -1,8 +1,11 @@
 package prompt
 
 import (
+	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // A server's memory has two generations, of which the older is forgotten when the newer has reached either limit.
@@ -13,61 +16,111 @@ const (
 
 // Server is what the rule knows of one member. Its zero value is ready for use.
 type Server struct {
-	// queued is the uncached bytes of the requests whose answer has not begun.
+	Catalog
+	// queued is the uncached bytes of the requests that have had no token yet.
 	queued atomic.Int64
 	// sent counts the bytes of all prompts, and expected those of them that it was taken to have cached.
 	sent, expected atomic.Int64
 
-	mu           sync.RWMutex
-	newer, older map[uint64]struct{}
+	mu sync.RWMutex
+	// newer and older have hashes of blocks and marks. A block's value counts the conversations that have begun with it.
+	newer, older map[uint64]uint16
 	newerBytes   int
+	running      []*Prompt
+	// model is the last that it was asked for, at modelUsed.
+	model     string
+	modelUsed time.Time
 }
 
-// cached returns how much of a prompt the server is taken to have. Less than half
-// counts as nothing, since a system prompt that all requests share would herd them together.
-func (s *Server) cached(p *Prompt) int {
+// match is what a server is taken to have of a prompt.
+type match struct {
+	// bytes may go beyond the whole blocks.
+	blocks, bytes int
+	// own is set if that is an earlier turn of the conversation, and no start that it shares with others.
+	own bool
+	// sharers counts the conversations that have begun with those blocks, and inFlight the running requests that have all of the match.
+	sharers, inFlight int
+}
+
+func (s *Server) match(p *Prompt) match {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	for blocks := len(p.blocks); blocks > 0 && 2*blockEnd(blocks) >= p.Size; blocks-- {
-		if s.has(p.blocks[blocks-1]) {
-			return blockEnd(blocks)
-		}
-	}
-	return 0
+	return s.matchLocked(p)
 }
 
-func (s *Server) has(block uint64) bool {
-	if _, known := s.newer[block]; known {
-		return true
+func (s *Server) matchLocked(p *Prompt) (m match) {
+	for _, block := range p.blocks {
+		sharers, has := s.find(block)
+		if !has {
+			break
+		}
+		m.blocks, m.sharers = m.blocks+1, int(sharers)
 	}
-	_, known := s.older[block]
-	return known
+	m.bytes = blockEnd(m.blocks)
+	switch {
+	case s.has(p.key ^ 1):
+		m.own, m.bytes = true, max(m.bytes, p.keySize)
+	case p.cut && s.has(p.opening):
+		m.own, m.bytes = true, p.Size
+	case p.tail != nil:
+		for hash, length := range p.endsAfter(m.blocks) {
+			if s.has(hash) {
+				m.own, m.bytes = true, length
+			}
+		}
+	}
+	for _, other := range s.running {
+		sameBlocks := m.blocks == 0 || len(other.blocks) >= m.blocks && other.blocks[m.blocks-1] == p.blocks[m.blocks-1]
+		if sameBlocks && (!m.own || other.key == p.key) {
+			m.inFlight++
+		}
+	}
+	return m
 }
 
-// remember returns how many of the prompt's first blocks were known before.
-func (s *Server) remember(p *Prompt) (known int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for known < len(p.blocks) && s.has(p.blocks[known]) {
-		known++
+func (s *Server) find(hash uint64) (sharers uint16, has bool) {
+	sharers, has = s.newer[hash]
+	if !has {
+		sharers, has = s.older[hash]
 	}
-	for i, block := range p.blocks {
-		if s.newer == nil || len(s.newer) >= generationBlocks || s.newerBytes >= generationBytes {
-			s.older, s.newer, s.newerBytes = s.newer, map[uint64]struct{}{}, 0
-		}
-		if _, has := s.newer[block]; !has {
-			s.newer[block] = struct{}{}
-			s.newerBytes += blockEnd(i+1) - blockEnd(i)
-		}
+	return sharers, has
+}
+
+func (s *Server) has(hash uint64) bool {
+	_, has := s.find(hash)
+	return has
+}
+
+// Knows reports whether the server has had an earlier turn of a conversation.
+func (s *Server) Knows(p *Prompt) bool { return s.match(p).own }
+
+// remember needs mu.
+func (s *Server) remember(hash uint64, bytes int, newSharer bool) {
+	sharers, _ := s.find(hash)
+	if s.newer == nil || len(s.newer) >= generationBlocks || s.newerBytes >= generationBytes {
+		s.older, s.newer, s.newerBytes = s.newer, map[uint64]uint16{}, 0
 	}
-	return known
+	if _, has := s.newer[hash]; !has {
+		s.newerBytes += bytes
+	}
+	if newSharer && sharers < math.MaxUint16 {
+		sharers++
+	}
+	s.newer[hash] = sharers
 }
 
 // Forget is for a server that has been down.
 func (s *Server) Forget() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.newer, s.older = nil, nil
+	s.newer, s.older, s.model = nil, nil, ""
+}
+
+// Running counts its prompts in flight.
+func (s *Server) Running() int {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return len(s.running)
 }
 
 // Reading is a snapshot of a server, in bytes.
@@ -76,41 +129,68 @@ type Reading struct{ Queued, Sent, Expected int64 }
 // Reading takes a snapshot.
 func (s *Server) Reading() Reading { return Reading{s.queued.Load(), s.sent.Load(), s.expected.Load()} }
 
-// Queued is a request in a server's queue. The zero value is none.
-type Queued struct {
+// Job is a prompt on a server. The zero value is none.
+type Job struct {
 	server *Server
-	bytes  int
-	// added has the blocks that the request has brought.
-	added []uint64
+	prompt *Prompt
+	// unread is what it adds to the server's queue, and known how many of its blocks the server had.
+	unread, known int
 }
 
-// Enqueue notes that a prompt is sent to the server.
-func (s *Server) Enqueue(p *Prompt) Queued {
-	known := s.remember(p)
-	q := Queued{s, p.Size - blockEnd(known), p.blocks[known:]}
-	s.queued.Add(int64(q.bytes))
+// Start notes that a prompt is sent to the server. model may be empty.
+func (s *Server) Start(p *Prompt, model string) Job {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	m := s.matchLocked(p)
+	for i, block := range p.blocks {
+		s.remember(block, blockEnd(i+1)-blockEnd(i), !m.own)
+	}
+	for _, mark := range p.marks() {
+		s.remember(mark, 0, false)
+	}
+	s.running = append(s.running, p)
+	if s.Lists(model) {
+		s.model, s.modelUsed = model, time.Now()
+	}
+	s.queued.Add(int64(p.Size - m.bytes))
 	s.sent.Add(int64(p.Size))
-	s.expected.Add(int64(blockEnd(known)))
-	return q
+	s.expected.Add(int64(m.bytes))
+	return Job{s, p, p.Size - m.bytes, m.blocks}
 }
 
-// Done takes the request out of the queue, and may be called again.
-func (q *Queued) Done() {
-	if q.server != nil {
-		q.server.queued.Add(-int64(q.bytes))
+// Read takes the job out of the server's queue.
+func (j *Job) Read() {
+	if j.server != nil {
+		j.server.queued.Add(-int64(j.unread))
+		j.unread = 0
 	}
-	*q = Queued{}
 }
 
-// Fail is Done for a prompt that the server has not read.
-func (q *Queued) Fail() {
-	if s := q.server; s != nil {
-		s.mu.Lock()
-		for _, block := range q.added {
-			delete(s.newer, block)
-			delete(s.older, block)
-		}
-		s.mu.Unlock()
+// Fail is for a prompt that the server has not read. The conversation's next turn is then free to go elsewhere.
+func (j *Job) Fail() {
+	s := j.server
+	if s == nil {
+		return
 	}
-	q.Done()
+	j.Read()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, hash := range slices.Concat(j.prompt.blocks[j.known:], j.prompt.marks()) {
+		delete(s.newer, hash)
+		delete(s.older, hash)
+	}
+}
+
+// End may be called again.
+func (j *Job) End() {
+	s := j.server
+	if s == nil {
+		return
+	}
+	j.Read()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	at := slices.Index(s.running, j.prompt)
+	s.running = slices.Delete(s.running, at, at+1)
+	*j = Job{}
 }

@@ -29,7 +29,7 @@ func (p page) write(file string) error {
 		"percent": report.Percent, "clock": report.Clock, "settings": report.Settings, "ownerShare": report.OwnerShare, "reasons": report.Reasons, "alias": report.Alias,
 		"change": report.Change, "beforeAfter": BeforeAfter, "precision": Precision, "keyCounts": KeyCounts, "brokenPins": PinCounts,
 		"sources": report.Sources, "lingers": report.Lingers, "delay": report.Delay, "remarks": report.Remarks, "pinCounts": report.PinCounts, "storeState": report.StoreState,
-		"errors": report.ErrorCounts, "versionName": report.VersionName, "versionState": report.VersionState, "setShare": report.SetShare, "why": report.Why,
+		"errors": report.ErrorCounts, "versionName": report.VersionName, "versionState": report.VersionState, "setShare": report.SetShare, "why": report.Why, "queueState": report.QueueState,
 		"colour": colour, "bar": barWidth, "row": func(index int) int { return index + 1 },
 	}).Parse(pageSource)
 	if err != nil {

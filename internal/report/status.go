@@ -47,6 +47,8 @@ type Pool struct {
 	HotKeys   []HotKey    `json:"hot_keys"`
 	Lingering []Lingering `json:"lingering,omitempty"`
 	Versions  []Version   `json:"versions,omitempty"`
+	// Queue is nil without the prompt source.
+	Queue *Queue `json:"queue,omitempty"`
 }
 
 // Version is a snapshot of one version. The members that are in none make one without a name.
@@ -112,13 +114,24 @@ type Errors struct {
 // Total adds all kinds.
 func (e Errors) Total() uint64 { return e.Erred + e.Cut + e.Refused }
 
-// Prompts is what the prompt source knows of a member, in bytes.
+// Prompts is what the prompt source knows of a member.
 type Prompts struct {
 	// Queued is what it has yet to read.
 	Queued int64 `json:"queued_bytes"`
 	// Sent counts all prompts so far, and Cached the part of them that it was expected to have cached.
 	Sent   int64 `json:"sent_bytes"`
 	Cached int64 `json:"cached_bytes"`
+	// Models is the start of its list. Slots is 0 if it is not known, and Running counts its prompts in flight.
+	Models  []string `json:"models,omitempty"`
+	Slots   int      `json:"slots,omitempty"`
+	Running int      `json:"running"`
+}
+
+// Queue is a snapshot of the prompts that wait for a slot. Waits counts those that have, and Waited adds their times.
+type Queue struct {
+	Waiting int     `json:"waiting"`
+	Waits   uint64  `json:"waits"`
+	Waited  float64 `json:"waited_seconds"`
 }
 
 // Lingering is a member that has left the pool or fails active checks, and keeps its pins for now.

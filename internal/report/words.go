@@ -234,8 +234,19 @@ func Remarks(m Member) string {
 	}
 	if p := m.Prompts; p != nil {
 		remarks = append(remarks, fmt.Sprintf("%s queued, %s from cache", humanize.Bytes(uint64(p.Queued)), Percent(float64(p.Cached)/float64(max(p.Sent, 1)))))
+		if p.Slots > 0 {
+			remarks = append(remarks, fmt.Sprintf("%d of %d slots taken", p.Running, p.Slots))
+		}
+		if p.Models != nil {
+			remarks = append(remarks, "has "+placement.Summary(p.Models))
+		}
 	}
 	return strings.Join(remarks, "; ")
+}
+
+// QueueState sums up the waits for a slot.
+func QueueState(q *Queue) string {
+	return fmt.Sprintf("%d waiting; %d have waited, for %s on average", q.Waiting, q.Waits, Seconds(q.Waited/float64(max(q.Waits, 1))))
 }
 
 // PinCounts sums up a ring's pins.

@@ -33,6 +33,10 @@ type Caller interface {
 	Client() (host, address string)
 	// Browser returns a mark that is equal for the requests of one browser, or 0 for any other client.
 	Browser() (mark uint64, pageLoad bool)
+	// ClientMark tells clients apart by their API key, or else by their address.
+	ClientMark() uint64
+	// BodySize is how much of the body is in memory.
+	BodySize() int
 	// Waiting is called before each wait. The channel, which may be nil, is closed if the request can wait no longer.
 	Waiting() (impatient <-chan struct{})
 }
@@ -44,9 +48,11 @@ type Request struct {
 	Basis   Basis
 	// Visitor has no id unless the ring has the browser source.
 	Visitor Visitor
-	// Prompt is nil unless the ring has that source and the request has one, whichever source decides.
-	Prompt *prompt.Prompt
-	Caller Caller
+	// Call is read if the ring has the prompt source, whichever source decides.
+	Call prompt.Call
+	// TryUntil is when lb_try_duration ends, or zero.
+	TryUntil time.Time
+	Caller   Caller
 	// HasFallback is set if another policy takes the requests without a key. IsGet is set for a GET.
 	HasFallback, IsGet bool
 	// AskedVersion is the request's ring_version. IsPageLoad is set only under "move page_load".
@@ -58,7 +64,8 @@ type Request struct {
 	// failedOn is the backend that has last failed the request, at failedAt.
 	failedOn *backend.Backend
 	failedAt time.Time
-	cuts     int
+	// sends counts the failed tries of a repeatable call that may have reached a server.
+	cuts, sends int
 	// givenUp is the backend that the request has been ruled to leave.
 	givenUp *backend.Backend
 	// reached is set once a try that had a connection has failed.
@@ -92,7 +99,8 @@ type try struct {
 	session
 
 	load     balance.Load
-	queued   prompt.Queued
+	job      prompt.Job
+	tokens   prompt.TokenWatch
 	use      pin.Use
 	releases []func()
 	ended    bool
@@ -111,7 +119,7 @@ func (a *Attempt) Route(pool *Pool, upstreams []backend.Upstream) {
 }
 
 func (a *Attempt) route(pool *Pool, upstreams []backend.Upstream) {
-	a.Pool, a.Upstreams, a.Trial, a.MovesPin = pool, upstreams, nil, false
+	a.Pool, a.Upstreams, a.Trial, a.Closed, a.MovesPin = pool, upstreams, nil, nil, false
 	a.Free = a.Basis == ByChance || a.Basis == ByPrompt
 	switch {
 	case pool == nil:
@@ -120,6 +128,8 @@ func (a *Attempt) route(pool *Pool, upstreams []backend.Upstream) {
 		a.fallBack(balance.BadPool)
 	case a.Basis == ByChance && a.HasFallback:
 		a.fallBack(balance.Keyless)
+	case a.Basis == ByPrompt && pool.Table.Ring != nil:
+		a.routePrompt()
 	case a.Free || pool.Pin == nil:
 		a.take(a.place())
 	default:
@@ -134,9 +144,15 @@ func (a *Attempt) route(pool *Pool, upstreams []backend.Upstream) {
 func (a *Attempt) place() balance.Choice {
 	p := a.Pool
 	a.Free = p.FailsOver() && (a.Free || p.Pin != nil)
+	a.closeByModel()
 	a.chooseVersion()
+	return a.choose()
+}
+
+func (a *Attempt) choose() balance.Choice {
+	p := a.Pool
 	choice := a.pick()
-	if choice.Member != choice.Owner && choice.Owner != ring.None && a.getsTrial(choice.Owner) {
+	if choice.Member != choice.Owner && choice.Owner != ring.None && a.Trial == nil && a.getsTrial(choice.Owner) {
 		a.Trial = p.Backends[choice.Owner]
 		choice = a.pick()
 	}
@@ -152,7 +168,7 @@ func (a *Attempt) pick() balance.Choice {
 	p, r := a.Pool, &a.Request.Request
 	switch {
 	case a.Basis == ByPrompt:
-		return prompt.Pick(p.Balancer, p.Servers, a.Prompt, r)
+		return prompt.Pick(p.Balancer, p.Servers, a.Call.Prompt, r)
 	case p.Pin != nil && p.Pin.Fewest:
 		return p.Balancer.PickCheapest(r, balance.Fewest, func(member int, _ bool) float64 {
 			return float64(p.Backends[member].Pins.Load()) / p.Balancer.Weights[member]
@@ -188,6 +204,7 @@ func (a *Attempt) take(choice balance.Choice) {
 func (a *Attempt) fallBack(outcome balance.Outcome) {
 	p := a.Pool
 	a.Free = p.FailsOver()
+	a.closeByModel()
 	a.chooseVersion()
 	rankOf := func(member int) balance.Rank {
 		_, rank := p.Balancer.Obstacle(member, &a.Request.Request)
@@ -200,7 +217,8 @@ func (a *Attempt) fallBack(outcome balance.Outcome) {
 	excluded := slices.Concat(a.Tried, a.Excluded)
 	for member, u := range a.Upstreams {
 		// Policies pass over an upstream that is unavailable by themselves.
-		if rank := rankOf(member); rank > best && rank != balance.Barred && !a.getsTrial(member) {
+		rank, lacksModel := rankOf(member), a.Closed != nil && a.Closed[member] != balance.NoObstacle
+		if lacksModel || rank > best && rank != balance.Barred && !a.getsTrial(member) {
 			excluded = append(excluded, u.String())
 		}
 	}
@@ -252,9 +270,7 @@ func (a *Attempt) Begin(withLoad bool) {
 	if withLoad && a.Outcome != balance.Pinned && a.backend.Has(backend.Draining) {
 		p.Counters.LastResort.Add(1)
 	}
-	if a.Prompt != nil && p.Servers != nil {
-		a.queued = p.Servers[a.Member].Enqueue(a.Prompt)
-	}
+	a.startJob()
 }
 
 // Backend returns nil if the upstream is not one that the ring knows.
@@ -266,7 +282,7 @@ func (a *Attempt) Timer() *backend.Timer { return a.load.Timer }
 // Accept is called with the status of a response that the client will get.
 func (a *Attempt) Accept(status int) {
 	if status >= http.StatusBadRequest {
-		a.queued.Fail()
+		a.job.Fail()
 	}
 	if a.result != backend.Answered {
 		a.moves = false
@@ -277,21 +293,12 @@ func (a *Attempt) Accept(status int) {
 
 // Fail ends a try that gives the client no response.
 func (a *Attempt) Fail() {
-	a.queued.Fail()
+	a.job.Fail()
 	a.moves = false
 	if a.result == backend.Refused && a.Member != ring.None && a.Pool.Servers != nil {
 		a.Pool.Servers[a.Member].Forget()
 	}
 	a.end(true)
-}
-
-// BodyBegun notes that the backend has read the prompt.
-func (a *Attempt) BodyBegun() {
-	if a.Prompt != nil {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.queued.Done()
-	}
 }
 
 // End gives the counts back, and may be called again.
@@ -305,7 +312,7 @@ func (a *Attempt) end(failed bool) {
 	}
 	a.ended = true
 	a.load.End(time.Now, failed)
-	a.queued.Done()
+	a.job.End()
 	for _, release := range slices.Backward(a.releases) {
 		release()
 	}

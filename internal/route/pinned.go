@@ -96,7 +96,7 @@ func (a *Attempt) await(w wait) bool {
 // followReloads goes on with the latest pool, since the checks of a config that has been replaced say nothing new.
 func (a *Attempt) followReloads() {
 	if latest := a.Pool.latest(); latest != a.Pool {
-		a.Pool, a.Upstreams = latest, latest.Upstreams()
+		a.Pool, a.Upstreams, a.Closed = latest, latest.Upstreams(), nil
 	}
 }
 

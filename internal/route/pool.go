@@ -37,6 +37,8 @@ type Ring struct {
 	Dialer func(address string) backend.Dialer
 	// VariesByRequest holds for an address with a request's placeholder, which has no outages.
 	VariesByRequest func(address string) bool
+	// RequestLimit returns an upstream's unhealthy_request_count, or 0.
+	RequestLimit func(backend.Upstream) int
 	// Exiting reports whether the process is stopping.
 	Exiting func() bool
 }
@@ -53,6 +55,8 @@ type Pool struct {
 	// Backends, Servers and Names are in the table's order. Servers is nil without the prompt source.
 	Backends []*backend.Backend
 	Servers  []*prompt.Server
+	// Queue is nil without it too.
+	Queue *prompt.Queue
 	// Names has the names that new pins use, and ByName all that a pin may have. Both are nil without pins.
 	Names  []pin.Member
 	ByName map[pin.Member]int
@@ -92,7 +96,7 @@ func NewPool(r *Ring, id string, table *placement.Table, upstreams []backend.Ups
 		return dialers
 	})
 	if r.Prompts {
-		p.Servers = make([]*prompt.Server, size)
+		p.Servers, p.Queue = make([]*prompt.Server, size), new(prompt.Queue)
 	}
 	var last *Pool
 	for _, last = range earlier {
@@ -141,6 +145,9 @@ func (p *Pool) count(b *backend.Backend, result backend.Result) {
 }
 
 func (p *Pool) adopt(from *Pool) {
+	if p.Queue != nil && from.Queue != nil {
+		p.Queue = from.Queue
+	}
 	for i, before := range p.Table.Stayers(from.Table) {
 		if before == ring.None {
 			continue
@@ -218,11 +225,11 @@ func (p *Pool) ReplaceWith(next *Pool) {
 	}
 }
 
-// latest returns the last snapshot that a pinned request of this one can go on with.
+// latest returns the last snapshot that a waiting request of this one can go on with.
 func (p *Pool) latest() *Pool {
 	found := p
 	for next := p.next.Load(); next != nil; next = next.next.Load() {
-		if next.Pin != nil && next.Table.Ring != nil && (next.Browser == nil) == (p.Browser == nil) {
+		if next.Table.Ring != nil && (next.Pin == nil) == (p.Pin == nil) && (next.Browser == nil) == (p.Browser == nil) && (next.Prompts || !p.Prompts) {
 			found = next
 		}
 	}

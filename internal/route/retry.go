@@ -25,6 +25,10 @@ const (
 func (a *Attempt) Report(result backend.Result, began time.Time) {
 	a.result = result
 	b, key := a.backend, a.Key.Hash()
+	if a.Basis == ByPrompt {
+		// Many clients may send the same prompt.
+		key = a.Dice
+	}
 	if b == nil || result == backend.ClientsFault {
 		return
 	}
@@ -64,7 +68,7 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 
 // Options says what Caddy and the request allow after a failure.
 type Options struct {
-	// Repeatable is set if the request may be sent again as it is: it is a GET, or no connection was made.
+	// Repeatable is set if the request may be sent again as it is: it is a GET or a repeatable call, or no connection was made.
 	Repeatable bool
 	// Retry is set if Caddy would route the request again.
 	Retry bool
@@ -81,10 +85,14 @@ func (a *Attempt) Next(o Options) Step {
 	if a.backend == nil || !a.Pool.FailsOver() || a.result < backend.Unserved || a.result == backend.ClientsFault {
 		return Done
 	}
+	atHome := a.Outcome == balance.Pinned && !a.flags.Has(pin.Unanswered)
+	if a.Call.Repeatable && o.Repeatable && a.result != backend.Refused && !atHome {
+		return a.nextForCall(o)
+	}
 	if a.result == backend.Cut {
 		a.awaitProbe()
 	}
-	if a.Outcome == balance.Pinned && !a.flags.Has(pin.Unanswered) {
+	if atHome {
 		return a.nextAtHome(o)
 	}
 	away := a.result == backend.Refused || a.result == backend.Cut && a.backend.Has(backend.Refusing)
@@ -171,7 +179,9 @@ func (a *Attempt) resend(o Options, waited bool) Step {
 // hasAlternative reports whether a backend that the request has not tried could take it.
 func (a *Attempt) hasAlternative() bool {
 	p := a.Pool
-	r := balance.Request{Upstreams: p.Upstreams(), Tried: a.Tried, Excluded: a.Excluded}
+	r := balance.Request{Upstreams: p.Upstreams(), Tried: a.Tried, Excluded: a.Excluded, HasSlot: a.HasSlot}
+	a.closeByModel()
+	r.Closed = a.Closed
 	for member, b := range p.Backends {
 		if b == a.backend || p.Balancer.Weights[member] == 0 {
 			continue

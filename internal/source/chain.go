@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"slices"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
 )
 
@@ -72,16 +73,23 @@ func Compile(sources []Source, o Options) Chain {
 type Found struct {
 	Text   string
 	Source int
-	// Prompt is read whichever source decides, since every request adds to its server's queue.
-	Prompt *prompt.Prompt
+	// Call is read whichever source decides, since every request needs its model and adds to its server's queue.
+	prompt.Call
+	// LookedInBody is set if a source before that one has looked for its key in the body.
+	LookedInBody bool
 }
 
 // Find puts back what it reads of the body. browserID is the id in the request's browser cookie, or "".
 func (c *Chain) Find(r *http.Request, browserID string) Found {
 	found := Found{Source: NoSource}
-	if c.Prompt != NoSource {
-		found.Prompt = readPrompt(r, c.maxBody)
+	if c.Prompt != NoSource && r.Body != nil && r.Body != http.NoBody && mayBeJSON(mediaType(r.Header)) {
+		// In other rings, requests with a compressed body have always gone by a later source, and must not move.
+		defer body.Unpack(r, c.maxBody)()
 	}
+	if c.Prompt != NoSource {
+		found.Call = readCall(r, c.maxBody)
+	}
+	lookedBy := NoSource
 	for i := range c.steps {
 		s, text := &c.steps[i], ""
 		switch {
@@ -91,6 +99,9 @@ func (c *Chain) Find(r *http.Request, browserID string) Found {
 			text = browserID
 		case found.Prompt != nil:
 			text = found.Prompt.Key
+		}
+		if text == "" && lookedBy == NoSource && s.inBody && s.read != nil && (s.when == nil || s.when(r)) {
+			lookedBy = s.source
 		}
 		if text == "" {
 			continue
@@ -103,6 +114,7 @@ func (c *Chain) Find(r *http.Request, browserID string) Found {
 			break
 		}
 	}
+	found.LookedInBody = lookedBy != NoSource && lookedBy != found.Source
 	return found
 }
 

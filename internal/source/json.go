@@ -17,10 +17,13 @@ func hasBody(r *http.Request) bool {
 
 // scanBody gives the zero value for a request whose body cannot be JSON.
 func scanBody[T any](r *http.Request, maxBody int, find func(*jsonscan.Scanner, body.Window) T) (found T) {
-	if !hasBody(r) || !mayBeJSON(mediaType(r.Header)) {
+	held, unpacked := body.Unpacked(r, maxBody)
+	if !unpacked && (!hasBody(r) || !mayBeJSON(mediaType(r.Header))) {
 		return found
 	}
-	held := body.Peek(r, maxBody)
+	if !unpacked {
+		held = body.Peek(r, maxBody)
+	}
 	s := jsonscan.New(held)
 	found = find(s, held)
 	if errors.Is(s.Err(), jsonscan.ErrTooDeep) {
@@ -92,16 +95,15 @@ func enter(s *jsonscan.Scanner, step string) bool {
 	return false
 }
 
-// readPrompt returns nil for a request that has none.
-func readPrompt(r *http.Request, maxBody int) *prompt.Prompt {
-	return scanBody(r, maxBody, func(s *jsonscan.Scanner, held body.Window) *prompt.Prompt {
-		// Gemini has the model in its URL, as in /models/NAME:generateContent.
-		_, model, _ := strings.Cut(r.URL.Path, "/models/")
-		model, _, _ = strings.Cut(model, ":")
-		found := prompt.Read(s, model)
-		if found == nil || !held.Reserve(found.Footprint()) {
-			return nil
+func readCall(r *http.Request, maxBody int) prompt.Call {
+	if _, model, named := strings.Cut(r.URL.Path, "/models/"); named && r.Method == http.MethodGet {
+		return prompt.Call{Model: prompt.ModelName(model)}
+	}
+	return scanBody(r, maxBody, func(s *jsonscan.Scanner, held body.Window) prompt.Call {
+		call := prompt.Read(s, r.URL.Path, func(err error) bool { return errors.Is(err, body.ErrTooLong) || errors.Is(err, body.ErrNoMemory) })
+		if call.Prompt != nil && !held.Reserve(call.Prompt.Footprint()) {
+			return prompt.Call{Model: call.Model}
 		}
-		return found
+		return call
 	})
 }

@@ -1,11 +1,15 @@
-package main
+package rig
 
 import (
 	"encoding/binary"
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"net"
+	"net/http"
 	"os"
+	"os/exec"
+	"time"
 )
 
 // gguf builds a model file in llama.cpp's format, version 3.
@@ -46,8 +50,8 @@ func (g *gguf) tensor(name string, rows int, value func(row int) float32) {
 	}
 }
 
-// writeModel writes a llama of one layer with random weights. A token is a character, and it only ever says printable ones.
-func writeModel(file string) error {
+// WriteModel writes a llama of one layer with random weights. A token is a character, and it only ever says printable ones.
+func WriteModel(file string, seed uint64) error {
 	const unspoken = 3 + 256
 	const normal, unknown, control, rawByte = 1, 2, 3, 6
 	var g gguf
@@ -75,7 +79,7 @@ func writeModel(file string) error {
 		g.field("llama."+name, ggufUint32, little.AppendUint32(nil, value))
 	}
 
-	random := rand.New(rand.NewPCG(1, 1))
+	random := rand.New(rand.NewPCG(seed, 1))
 	noise := func(int) float32 { return float32(random.NormFloat64()) / 8 }
 	g.tensor("token_embd", vocabulary, noise)
 	g.tensor("output", vocabulary, func(token int) float32 {
@@ -94,4 +98,22 @@ func writeModel(file string) error {
 	head = append(append(head, g.fields...), g.tensors...)
 	head = append(head, make([]byte, -len(head)&(ggufAlignment-1))...)
 	return os.WriteFile(file, append(head, g.data...), 0o600)
+}
+
+// StartLlama runs a llama-server with two slots, and waits until it has loaded its model.
+func StartLlama(program, model string, options ...string) (*Process, error) {
+	address := FreeAddress()
+	_, port, _ := net.SplitHostPort(address)
+	server, err := Run(exec.Command(program, append([]string{"--offline", "--host", "127.0.0.1", "--port", port, "--model", model,
+		"--threads", "1", "--ctx-size", "8192", "--parallel", "2", "--chat-template", "chatml"}, options...)...), address)
+	if err != nil {
+		return nil, err
+	}
+	for deadline := time.Now().Add(startTimeout); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+		if reply, _ := Get(NewClient(), "http://"+address+"/health"); reply.Status == http.StatusOK {
+			return server, nil
+		}
+	}
+	server.Stop()
+	return nil, fmt.Errorf("llama-server did not load its model: %s", server.Output())
 }

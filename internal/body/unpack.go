@@ -1,0 +1,99 @@
+package body
+
+import (
+	"compress/gzip"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/klauspost/compress/zstd"
+)
+
+const (
+	// gzipCost covers a decoder's window and tables. A zstd decoder takes zstdCost beside twice its window.
+	gzipCost, zstdCost = 64 << 10, 512 << 10
+	// mostWindow is twice what HTTP allows zstd, since a frame of one segment is its own window.
+	mostWindow = 16 << 20
+)
+
+// Unpack lets a body in gzip or zstd be searched, until the returned function frees what that takes.
+func Unpack(r *http.Request, limit int) (free func()) {
+	encoding := strings.ToLower(strings.TrimSpace(r.Header.Get("Content-Encoding")))
+	if encoding != "gzip" && encoding != "zstd" {
+		return func() {}
+	}
+	packed := Peek(r, limit)
+	plain := &Body{ctx: r.Context()}
+	packed.mu.Lock()
+	plain.search.patientUntil = packed.search.patientUntil
+	packed.mu.Unlock()
+	var err error
+	if encoding == "gzip" {
+		plain.source, err = openGzip(packed, plain)
+	} else {
+		plain.source, err = openZstd(packed, plain)
+	}
+	if err == nil {
+		packed.unpacked = plain
+	}
+	return func() {
+		packed.unpacked = nil
+		if err == nil {
+			_ = plain.source.Close()
+		}
+		plain.release()
+		if plain.search.unread != nil {
+			packed.GiveUp(plain.search.unread)
+		}
+	}
+}
+
+// Unpacked returns the plain form of a request's body while Unpack has that open.
+func Unpacked(r *http.Request, limit int) (w Window, open bool) {
+	b, held := r.Body.(*Body)
+	if !held || b.unpacked == nil {
+		return w, false
+	}
+	return Window{b.unpacked, limit}, true
+}
+
+func openGzip(packed Window, payer *Body) (io.ReadCloser, error) {
+	if !payer.Reserve(gzipCost) {
+		return nil, ErrNoMemory
+	}
+	return gzip.NewReader(&windowReader{Window: packed})
+}
+
+func openZstd(packed Window, payer *Body) (io.ReadCloser, error) {
+	start := make([]byte, zstd.HeaderMaxSize)
+	n, _ := io.ReadFull(&windowReader{Window: packed}, start)
+	var header zstd.Header
+	if err := header.Decode(start[:n]); err != nil {
+		return nil, err
+	}
+	window := header.WindowSize
+	if header.SingleSegment {
+		window = header.FrameContentSize
+	}
+	window = min(max(window, zstd.MinWindowSize), mostWindow)
+	if !payer.Reserve(zstdCost + 2*int(window)) {
+		return nil, ErrNoMemory
+	}
+	decoder, err := zstd.NewReader(&windowReader{Window: packed}, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderMaxWindow(window))
+	if err != nil {
+		return nil, err
+	}
+	return decoder.IOReadCloser(), nil
+}
+
+type windowReader struct {
+	Window
+	offset int
+}
+
+func (r *windowReader) Read(p []byte) (int, error) {
+	piece, err := r.At(r.offset)
+	n := copy(p, piece)
+	r.offset += n
+	return n, err
+}

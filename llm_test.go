@@ -1,0 +1,368 @@
+package consistentring_test
+
+import (
+	"bytes"
+	"compress/gzip"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
+)
+
+const byPrompt, chatPath = "lb_policy consistent_ring prompt", "/v1/chat/completions"
+
+// serveLLMs turns the apps into servers whose prompts take a second.
+func (w *world) serveLLMs(slots int, prepare func(i int, l *rig.LLM)) (servers []*rig.LLM) {
+	for i, a := range w.apps {
+		l := rig.NewLLM(a.address, slots, time.Second)
+		if prepare != nil {
+			prepare(i, l)
+		}
+		a.handle(l.ServeHTTP)
+		servers = append(servers, l)
+	}
+	return servers
+}
+
+// chat puts the model last, as OpenAI's client does.
+func chat(model, system string, turns ...string) string {
+	messages := fmt.Sprintf(`{"role": "system", "content": %q}`, system)
+	for _, turn := range turns {
+		messages += fmt.Sprintf(`, {"role": "user", "content": %q}`, turn)
+	}
+	return fmt.Sprintf(`{"messages": [%s], "model": %q}`, messages, model)
+}
+
+func (w *world) ask(body string) reply { return w.askAs(newUser(), body) }
+
+func (w *world) askAs(u *user, body string) reply {
+	return w.sendBody(u, post, chatPath, strings.NewReader(body))
+}
+
+func withKey(key string) *user { return &user{header: http.Header{"Authorization": {"Bearer " + key}}} }
+
+// askMany sends new chats one after another, and counts those that fail.
+func (w *world) askMany(n int, model string) (failed int) {
+	for range n {
+		if w.ask(chat(model, "", newUser().name)).status != http.StatusOK {
+			failed++
+		}
+	}
+	return failed
+}
+
+func TestNoPromptFailsBesideAServerThatCannotServe(t *testing.T) {
+	for name, trouble := range map[string]func(*app, *rig.LLM) (mend func()){
+		"loading": func(_ *app, l *rig.LLM) func() {
+			l.Fault.Store(http.StatusServiceUnavailable)
+			return func() { l.Fault.Store(0) }
+		},
+		"cutting": func(a *app, _ *rig.LLM) func() {
+			a.set(closing)
+			return func() { a.set(none) }
+		},
+		"dying after its headers": func(a *app, l *rig.LLM) func() {
+			a.handle(func(out http.ResponseWriter, _ *http.Request) { out.Header().Set("Content-Type", "text/event-stream") })
+			return func() { a.handle(l.ServeHTTP) }
+		},
+	} {
+		for _, extra := range []string{"", "lb_retries 2"} {
+			inWorld(t, byPrompt+"\n"+extra, func(t *testing.T, w *world) {
+				servers := w.serveLLMs(4, nil)
+				mend := trouble(w.apps[0], servers[0])
+				failed := w.askMany(150, "m")
+				mend()
+				before := servers[0].Prompts.Load()
+				failed += w.askMany(150, "m")
+				if share := servers[0].Prompts.Load() - before; failed > 0 || share < 25 {
+					t.Errorf("%s, %q: %d failed, and then it got %d of 150", name, extra, failed, share)
+				}
+			})
+		}
+	}
+}
+
+func TestAServerThatErrsAtOnceDrawsFewPrompts(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		w.serveLLMs(4, func(_ int, l *rig.LLM) { l.Work = 100 * time.Millisecond })[0].Fault.Store(http.StatusInternalServerError)
+		if failed := w.askMany(150, "m"); failed > 15 {
+			t.Errorf("%d of 150 failed", failed)
+		}
+	})
+}
+
+func TestOnlyCallsThatChangeNothingAreSentAgain(t *testing.T) {
+	for request, sends := range map[string]int32{
+		`/v1/chat/completions "tools": [{"type": "function"}], "background": false`: 3, `/v1/messages "tools": [{"name": "f"}]`: 3, `/api/embed "n": 1`: 3,
+		`/v1/responses "background": true`: 1, `/v1/responses "tools": [{"type": "mcp"}, {"type": "function"}]`: 1, `/v1/responses "conversation": "c"`: 1,
+		`/v1/responses "previous_response_id": "r"`: 1, `/v1/batches "n": 1`: 1, `/v1beta/models/m:generateContent "tools": [{"codeExecution": {}}]`: 1,
+	} {
+		inWorld(t, byPrompt, func(t *testing.T, w *world) {
+			servers := w.serveLLMs(4, func(_ int, l *rig.LLM) { l.Fault.Store(http.StatusGatewayTimeout) })
+			path, fields, _ := strings.Cut(request, " ")
+			got := w.sendBody(newUser(), post, path, strings.NewReader(`{"input": "hi", `+fields+`}`))
+			if sent := servers[0].Prompts.Load() + servers[1].Prompts.Load() + servers[2].Prompts.Load(); sent != sends || got.status != http.StatusGatewayTimeout {
+				t.Errorf("%s was sent %d times, and got %d", request, sent, got.status)
+			}
+		})
+	}
+}
+
+func twoModels(i int, l *rig.LLM) {
+	l.Models, l.Key = [][]string{{"small:latest"}, {"small:latest"}, {"large", "embed"}}[i], "right"
+	l.Work = time.Millisecond
+}
+
+func TestARequestReachesAServerWithItsModel(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		servers := w.serveLLMs(4, twoModels)
+		if got := w.askAs(withKey("wrong"), chat("large", "", "hi")); got.status != http.StatusUnauthorized {
+			t.Errorf("a wrong key got %d", got.status)
+		}
+		for i := range 60 {
+			for body, onLast := range map[string]bool{chat("small", "", fmt.Sprint(i)): false, chat("LARGE", "", fmt.Sprint(i)): true, `{"model": "embed", "query": "q"}`: true} {
+				if got := w.askAs(withKey("right"), body); (got.app == w.apps[2]) != onLast || got.status != http.StatusOK {
+					t.Fatalf("%s: %+v", body, got)
+				}
+			}
+		}
+		if status := w.status(); servers[0].Questions.Load() > 3 || status.Requests.OwnerShare != 1 || !slices.Equal(status.Members[2].Prompts.Models, []string{"embed", "large"}) {
+			t.Errorf("%d questions, with %+v", servers[0].Questions.Load(), status.Requests)
+		}
+		list := w.send(withKey("right"), get, "/v1/models")
+		if list.body != `{"data":[{"id":"small:latest"},{"id":"large"},{"id":"embed"}],"object":"list"}` || w.send(newUser(), get, "/v1/models").status != http.StatusUnauthorized {
+			t.Errorf("%+v", list)
+		}
+		w.apps[2].set(refusing)
+		for range 2 {
+			if listed, unlisted := w.askAs(withKey("right"), chat("large", "", "hi")), w.askAs(withKey("right"), chat("other", "", "hi")); listed.status != http.StatusServiceUnavailable || unlisted.status != http.StatusOK {
+				t.Errorf("with its server away a model got %d, and one that none lists %d", listed.status, unlisted.status)
+			}
+		}
+	})
+}
+
+func TestASlowOrHugeListHoldsUpNoRequest(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		servers := w.serveLLMs(4, func(i int, l *rig.LLM) {
+			l.Models, l.Work = []string{"m", strings.Repeat("x", i*prompt.MaxList)}, time.Millisecond
+		})
+		w.apps[2].handle(func(out http.ResponseWriter, r *http.Request) {
+			if r.Method == get {
+				<-r.Context().Done()
+			} else {
+				servers[2].ServeHTTP(out, r)
+			}
+		})
+		for i := range 30 {
+			start := time.Now()
+			if failed := w.askMany(3, "m"); failed > 0 || time.Since(start) > 10*time.Millisecond && (i > 0 || time.Since(start) > time.Second) {
+				t.Errorf("round %d: %d failed, after %v", i, failed, time.Since(start))
+			}
+			time.Sleep(time.Second)
+		}
+		if slices.ContainsFunc(servers, func(l *rig.LLM) bool { return l.Prompts.Load() == 0 }) {
+			t.Error("a server is left out")
+		}
+	})
+}
+
+func TestServersThatHoldOneModelAtATimeSeldomChangeIt(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		models, loaded, loads := []string{"a", "b", "c"}, map[*app]string{}, 0
+		w.serveLLMs(1, func(_ int, l *rig.LLM) { l.Models = models })
+		random := rand.New(rand.NewPCG(1, 1))
+		for i := range 90 {
+			model := models[random.IntN(min(1+i/10, 3))]
+			if server := w.ask(chat(model, "", fmt.Sprint(i))).app; loaded[server] != model {
+				loaded[server] = model
+				loads++
+			}
+		}
+		if loads > 5 {
+			t.Errorf("%d loads", loads)
+		}
+	})
+}
+
+func TestSubAgentsSpreadAndStay(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		w.serveLLMs(4, nil)
+		system := strings.Repeat("You are an agent. ", 3400)
+		var homes [12]*app
+		for turn := range 3 {
+			start := time.Now()
+			var agents sync.WaitGroup
+			for i := range homes {
+				agents.Go(func() {
+					time.Sleep(time.Duration(i*(turn*4+1)%12) * time.Millisecond)
+					got := w.ask(chat("m", system, []string{fmt.Sprint("Task ", i), "Go on.", "And?"}[:turn+1]...)).app
+					if turn > 0 && got != homes[i] {
+						t.Errorf("agent %d has moved in turn %d", i, turn)
+					}
+					homes[i] = got
+				})
+			}
+			agents.Wait()
+			if took := time.Since(start); took > 1300*time.Millisecond {
+				t.Errorf("turn %d took %v", turn, took)
+			}
+		}
+	})
+}
+
+func compressed(encoding, text string) string {
+	var packed bytes.Buffer
+	var writer io.WriteCloser = gzip.NewWriter(&packed)
+	if encoding == "zstd" {
+		writer, _ = zstd.NewWriter(&packed, zstd.WithEncoderConcurrency(1))
+	}
+	_, _ = io.WriteString(writer, text)
+	_ = writer.Close()
+	return packed.String()
+}
+
+func TestConversationsOfAnyShapeSpreadAndStay(t *testing.T) {
+	preamble := strings.Repeat("Be brief. ", 205)
+	words := func(conversation, turns int) (said []string) {
+		for turn := range turns {
+			said = append(said, fmt.Sprint("Turn ", turn, " of chat ", conversation, ". ", strings.Repeat("More. ", 90*turn)))
+		}
+		return said
+	}
+	for name, c := range map[string]struct {
+		encoding string
+		body     func(said []string) string
+	}{
+		"a preamble": {"", func(said []string) string { return chat("m", preamble, said...) }},
+		"plain":      {"", func(said []string) string { return fmt.Sprintf(`{"prompt": %q}`, preamble+strings.Join(said, "")) }},
+		"gzip":       {"gzip", func(said []string) string { return chat("m", "", said...) }},
+		"zstd":       {"zstd", func(said []string) string { return chat("m", "", said...) }},
+		"a billing line": {"", func(said []string) string {
+			return fmt.Sprintf(`{"system": [{"type": "text", "text": "x-anthropic-billing-header: cch=%s;"}, {"text": "Code."}], `, newUser().name) + chat("m", "", said...)[1:]
+		}},
+		"photos past max_body": {"", func(said []string) string {
+			photo := `{"role": "user", "content": [{"image_url": {"url": "data:image/png;base64,` + strings.Repeat("A", 30_000) + `"}}]}`
+			return strings.Replace(chat("m", "", said...), "}]", "}"+strings.Repeat(", "+photo, len(said))+"]", 1)
+		}},
+	} {
+		inWorld(t, byPrompt+" {\nmax_body 64KiB\n}", func(t *testing.T, w *world) {
+			servers := w.serveLLMs(4, func(_ int, l *rig.LLM) { l.Work = time.Millisecond })
+			var homes [60]*app
+			for turn := range 5 {
+				for i := range homes {
+					u, text := newUser(), c.body(words(i, turn+1))
+					if c.encoding != "" {
+						u.header, text = http.Header{"Content-Encoding": {c.encoding}}, compressed(c.encoding, text)
+					}
+					got := w.askAs(u, text).app
+					if got == nil || turn > 0 && got != homes[i] {
+						t.Fatalf("%s: conversation %d has moved in turn %d", name, i, turn)
+					}
+					homes[i] = got
+				}
+			}
+			if slices.ContainsFunc(servers, func(l *rig.LLM) bool { return l.Prompts.Load() < 25 }) || len(w.status().Warnings) > 0 {
+				t.Errorf("%s: they have not spread, or %q", name, w.status().Warnings)
+			}
+		})
+	}
+}
+
+func TestUnpackingStaysWithinTheMemoryForBodies(t *testing.T) {
+	for _, encoding := range []string{"gzip", "zstd"} {
+		inWorld(t, byPrompt+" {\nmax_body 1MiB\n}", func(t *testing.T, w *world) {
+			var held int64
+			for _, a := range w.apps {
+				a.handle(func(_ http.ResponseWriter, r *http.Request) {
+					if r.Method == post {
+						held = body.MemoryUsed()
+					}
+				})
+			}
+			u := &user{header: http.Header{"Content-Encoding": {encoding}}}
+			for _, text := range []string{compressed(encoding, chat("m", "", strings.Repeat("a", 20<<20))), "not compressed"} {
+				if got := w.askAs(u, text); got.status != http.StatusOK || held > 1<<20 {
+					t.Errorf("%s: status %d, with %d bytes held", encoding, got.status, held)
+				}
+			}
+		})
+	}
+}
+
+func tellingSlots(_ int, l *rig.LLM) { l.TellsSlots = true }
+
+func TestAChatWaitsOnlyForTheNextSlotBesideABatch(t *testing.T) {
+	for _, extra := range []string{"", "unhealthy_request_count 2\nlb_try_duration 5m"} {
+		inWorld(t, byPrompt+"\n"+extra, func(t *testing.T, w *world) {
+			servers := w.serveLLMs(2, func(_ int, l *rig.LLM) { l.TellsSlots = extra == "" })
+			var batch sync.WaitGroup
+			var ended [100]time.Time
+			for i := range ended {
+				batch.Go(func() {
+					u := withKey("batch")
+					if i%10 == 9 {
+						u.patience = 500 * time.Millisecond
+					}
+					if got := w.askAs(u, chat("m", "", fmt.Sprint(i))); got.status == http.StatusOK {
+						ended[i] = time.Now()
+					}
+				})
+				time.Sleep(time.Millisecond)
+			}
+			w.reload()
+			for range 3 {
+				start := time.Now()
+				if got := w.askAs(withKey("chat"), chat("m", "", "hi")); got.status != http.StatusOK || time.Since(start) > 2*time.Second {
+					t.Errorf("%q: the chat got %d after %v", extra, got.status, time.Since(start))
+				}
+			}
+			batch.Wait()
+			served, status := slices.DeleteFunc(ended[:], time.Time.IsZero), w.status()
+			if len(served) != 90 || !slices.IsSortedFunc(served, time.Time.Compare) || status.Requests.Total != 103 || status.Queue.Waiting != 0 || status.Queue.Waits != 97 {
+				t.Errorf("%q: %d served, or out of order, with %+v and %+v", extra, len(served), status.Requests, status.Queue)
+			}
+			if slices.ContainsFunc(servers, func(l *rig.LLM) bool { return l.Queued.Load() > 0 }) {
+				t.Errorf("%q: a prompt has waited on a server", extra)
+			}
+		})
+	}
+}
+
+func TestTheQueueHasItsLimits(t *testing.T) {
+	for extra, want := range map[string]struct{ prompts, refused, onServers int32 }{
+		"":                          {6 + prompt.MaxWaiting + 5, 0, 5},
+		"unhealthy_request_count 2": {10, 4, 0},
+		"unhealthy_request_count 2\nlb_try_duration 1500ms": {14, 2, 0},
+	} {
+		inWorld(t, byPrompt+"\n"+extra, func(t *testing.T, w *world) {
+			servers := w.serveLLMs(2, tellingSlots)
+			var all sync.WaitGroup
+			var refused atomic.Int32
+			for i := range want.prompts {
+				all.Go(func() {
+					if w.ask(chat("m", "", fmt.Sprint(i))).status == http.StatusServiceUnavailable {
+						refused.Add(1)
+					}
+				})
+				time.Sleep(time.Microsecond)
+			}
+			all.Wait()
+			if onServers := servers[0].Queued.Load() + servers[1].Queued.Load() + servers[2].Queued.Load(); refused.Load() != want.refused || onServers != want.onServers {
+				t.Errorf("%q: %d refused, and %d waited on a server", extra, refused.Load(), onServers)
+			}
+		})
+	}
+}
