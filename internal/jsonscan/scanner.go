@@ -3,6 +3,7 @@
 package jsonscan
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"iter"
@@ -242,13 +243,22 @@ func (s *Scanner) Pass() {
 }
 
 func (s *Scanner) passString() {
-	for s.err == nil {
-		s.read += plainLength(s.piece[s.read:])
-		switch s.take() {
-		case '"':
-			return
-		case '\\':
+	for s.peek(); s.err == nil; s.peek() {
+		rest := s.piece[s.read:]
+		end := bytes.IndexByte(rest, '"')
+		if end < 0 {
+			end = len(rest)
+		}
+		escaped := false
+		for i := end; i > 0 && rest[i-1] == '\\'; i-- {
+			escaped = !escaped
+		}
+		s.read += end
+		if escaped {
 			s.take()
+		} else if end < len(rest) {
+			s.read++
+			return
 		}
 	}
 }

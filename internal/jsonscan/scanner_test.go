@@ -108,3 +108,26 @@ func TestDepthAndNamesAreLimited(t *testing.T) {
 		t.Errorf("a name of %d bytes, %v", len(texts[0]), err)
 	}
 }
+
+// pieces is a Source that gives a few bytes at a time.
+type pieces struct {
+	text Bytes
+	size int
+}
+
+func (p pieces) At(offset int) ([]byte, error) {
+	piece, err := p.text.At(offset)
+	return piece[:min(len(piece), p.size)], err
+}
+
+func TestPassEndsWhereSkipDoes(t *testing.T) {
+	const text = `[{"a": "]\\", "b\"": ["\\\"}", "", 1]}, "\\\\"], 7`
+	for size := 1; size <= len(text); size++ {
+		passed, skipped := New(pieces{Bytes(text), size}), New(Bytes(text))
+		passed.Pass()
+		skipped.Skip()
+		if passed.Mark() != skipped.Mark() || skipped.Err() != nil {
+			t.Fatalf("in pieces of %d: %v, want %v, %v", size, passed.Mark(), skipped.Mark(), skipped.Err())
+		}
+	}
+}

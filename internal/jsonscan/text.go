@@ -57,6 +57,12 @@ func (s *Scanner) readString(emit func([]byte)) {
 		if plain := plainLength(s.piece[s.read:]); plain > 0 {
 			s.give(plain, emit)
 		}
+		// Prose has many short escapes, which this spares the general steps.
+		if rest := s.piece[s.read:]; len(rest) > 1 && rest[0] == '\\' && unescaped[rest[1]] != 0 {
+			s.read += 2
+			emit(unescaped[rest[1]:][:1])
+			continue
+		}
 		switch c := s.peek(); {
 		case c == '"':
 			s.read++

@@ -44,12 +44,16 @@ func Pick(b *balance.Balancer, servers []*Server, p *Prompt, r *balance.Request)
 			hasHistory = hasHistory || rank <= balance.Unshared
 		}
 	}
-	cached, herd := make([]int, len(servers)), false
+	// herd is the length of a start that too many requests on one server have, or 0.
+	cached, herd := make([]int, len(servers)), 0
 	for member, m := range matches {
 		// A conversation's own history outranks a shared start.
-		if m.own || !hasHistory {
-			cached[member] = m.worth(p)
-			herd = herd || m.inFlight >= herdSize && (m.own || 2*m.bytes >= p.Size)
+		if !m.own && hasHistory {
+			continue
+		}
+		cached[member] = m.worth(p)
+		if m.inFlight >= herdSize && 2*m.bytes >= p.Size {
+			herd = max(herd, m.bytes)
 		}
 	}
 	heaviest := slices.Max(b.Weights)
@@ -60,11 +64,12 @@ func Pick(b *balance.Balancer, servers []*Server, p *Prompt, r *balance.Request)
 		}
 		s, lightness := servers[member], heaviest/b.Weights[member]
 		work := max(b.Work(member, r), s.Running())
-		if herd {
-			// Requests in flight decide, and the cache only between equals.
-			return float64(work)*lightness + reading/float64(2*uncachedCost*p.Size)
+		queued := int(s.queued.Load())
+		if herd > 0 {
+			// The start counts as read everywhere, so requests in flight decide, and the cache only between equals.
+			return float64(max(queued-herd, 0)+(requestCost+herd)*work)*lightness + reading/float64(uncachedCost*p.Size)
 		}
-		return reading + float64(s.queued.Load()+int64(requestCost*work))*lightness
+		return reading + float64(queued+requestCost*work)*lightness
 	})
 	if choice.Outcome == balance.ShorterQueue && choice.Member != ring.None && cached[choice.Member] > cached[choice.Owner] {
 		choice.Outcome = balance.Cached
