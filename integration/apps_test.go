@@ -254,7 +254,7 @@ func TestRealLLMClients(t *testing.T) {
 	for range 3 {
 		a = append(a, startApp(t, "llm", rig.FreeAddress()).Address)
 	}
-	p := startProxy(t, recipe(t, recipes, "LLM servers", "caddyfile", a))
+	p := startProxy(t, recipe(t, llmPage, "LLM servers", "caddyfile", a))
 	u := startUsers(t, "llm", p.Site)
 	const clients = 8
 	for range 12 * clients {

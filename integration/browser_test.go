@@ -1,11 +1,13 @@
 package integration
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
@@ -64,29 +66,26 @@ func TestCaddysThatShareNothingKeepBrowsersThroughEveryChange(t *testing.T) {
 
 func TestANewMemberInDNSWaitsForTheOtherCaddysAnswers(t *testing.T) {
 	t.Parallel()
-	a, names := startSessionApps(t, 3).addresses, startResolver(t)
+	a, names, cached := startSessionApps(t, 3).addresses, startResolver(t), startResolver(t)
 	names.set("app.test", a[:2]...)
-	site := strings.Replace(names.dynamic(anyWebApp(t, a), a), "refresh 50ms", "refresh 3s", 1)
-	f := fleet{startProxy(t, site), startProxy(t, site)}
+	cached.set("app.test", a[:2]...)
+	f := fleet{startProxy(t, names.dynamic(anyWebApp(t, a), a)), startProxy(t, cached.dynamic(anyWebApp(t, a), a))}
 	f[0].wantLoggedIn(f[1].logIn(5))
 	names.set("app.test", a...)
 	f[0].awaitMembers(a...)
+	// That is many times the refresh.
+	time.Sleep(time.Second)
+	f[1].wantLoggedIn(f[0].logIn(30))
 	if awaits := memberOf(f[0].status(), target(a[2])).Awaits; len(awaits) != 1 {
 		t.Errorf("the new member awaits %q", awaits)
 	}
-	eventually(t, "it has a user", func() bool {
-		visitors := f[0].logIn(1)
-		f[1].wantLoggedIn(visitors)
-		return visitors[0].Backend == a[2]
-	})
 }
 
 func TestAnAnswerCarriesOneCookieWithItsAttributes(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 3)
 	backends.backends[0].Kill()
-	p := newProxy(t)
-	must(t, p.Start(strings.Replace(p.Caddyfile("", anyWebApp(t, backends.addresses)), "servers {", "servers {\ntrusted_proxies static private_ranges", 1)))
+	p := startProxy(t, anyWebApp(t, backends.addresses))
 	for i := range 30 {
 		header, secure := p.socket("").Header, i%3 == 2
 		if i%3 > 0 {
@@ -96,7 +95,7 @@ func TestAnAnswerCarriesOneCookieWithItsAttributes(t *testing.T) {
 			t.Fatalf("%q", header["Set-Cookie"])
 		}
 		c, err := http.ParseSetCookie(header.Get("Set-Cookie"))
-		if must(t, err); c.Name != "ring_sessions" || !c.HttpOnly || c.Path != "/" || c.MaxAge != 86400 || c.Secure != secure || (c.SameSite == http.SameSiteNoneMode) != secure {
+		if must(t, err); c.Name != "ring_sessions" || !c.HttpOnly || c.Path != "/" || c.MaxAge != 30*86400 || c.Secure != secure || (c.SameSite == http.SameSiteNoneMode) != secure {
 			t.Errorf("%+v", c)
 		}
 	}
@@ -145,11 +144,81 @@ func TestOneSessionOnTwoPortsRecipe(t *testing.T) {
 	for i := range 40 {
 		v, paths := &rig.Visitor{Cookies: map[string]string{}}, []string{"/", "/live/x"}
 		if i == 20 {
-			p.ring("drain", "--ring", "live", "one")
+			p.ring("drain", a[0], a[2])
 		}
 		first, second := v.Get(p.client, p.Site, paths[i%2]).Body, v.Get(p.client, p.Site, paths[1-i%2]).Body
 		if first == second || slices.Index(a, first)%2 != slices.Index(a, second)%2 || len(v.Cookies) != 1 {
 			t.Fatalf("a user is on %s and on %s, with %v", first, second, v.Cookies)
 		}
 	}
+}
+
+func TestTwoCaddysOnOneHostKeepTheirCookiesApart(t *testing.T) {
+	t.Parallel()
+	first, second := startSessionApps(t, 3).addresses, startSessionApps(t, 3).addresses
+	one, other := startProxy(t, anyWebApp(t, first)), startProxy(t, anyWebApp(t, second))
+	inFront := startProxy(t, anyWebApp(t, []string{startProxy(t, anyWebApp(t, first)).Site, startProxy(t, anyWebApp(t, second)).Site}))
+	for _, caddys := range []fleet{{one, other}, {inFront}} {
+		for range 20 {
+			v, homes := &rig.Visitor{Cookies: map[string]string{}}, map[*proxy]string{}
+			for range 4 {
+				for _, p := range caddys {
+					served := v.Get(p.client, p.Site, "/").Body
+					if homes[p] = cmp.Or(homes[p], served); served != homes[p] {
+						t.Fatalf("a user went from %s to %s, with %v", homes[p], served, v.Cookies)
+					}
+				}
+			}
+		}
+	}
+	if moved := one.status().Pins.Moved + other.status().Pins.Moved + inFront.status().Pins.Moved; moved > 0 {
+		t.Errorf("%d moves were counted", moved)
+	}
+}
+
+func TestAnyNumberOfSitesNeedNoName(t *testing.T) {
+	t.Parallel()
+	p, pools := newProxy(t), map[string][]string{}
+	config := func(hosts ...string) string {
+		text := p.Caddyfile("", "")
+		for _, host := range hosts {
+			if pools[host] == nil {
+				pools[host] = startPool(t, 3).addresses
+			}
+			text += fmt.Sprintf("http://%s:%s {\n%s}\n", host, portOf(p.Site), anyWebApp(t, pools[host]))
+		}
+		return text
+	}
+	must(t, p.Start(config("b.test", "c.test")))
+	homes := map[[2]string]string{}
+	for i := range 20 {
+		host := []string{"b.test", "c.test"}[i%2]
+		reply := p.get("/", "Host", host)
+		cookie, _, _ := strings.Cut(reply.Header.Get("Set-Cookie"), ";")
+		homes[[2]string{host, cookie}] = reply.Body
+	}
+	p.ring("drain", pools["b.test"][0], pools["c.test"][0])
+	wantKept := func(names string) {
+		t.Helper()
+		for user, home := range homes {
+			if served := p.where("/", "Host", user[0], "Cookie", user[1]); served != home {
+				t.Fatalf("a user of %s went from %s to %s", user[0], home, served)
+			}
+		}
+		var rings []string
+		for _, status := range p.statuses() {
+			rings = append(rings, fmt.Sprint(status.Name, ":", len(status.Drains)))
+		}
+		if got := strings.Join(rings, " "); got != names {
+			t.Errorf("the rings and their drains are %s, want %s", got, names)
+		}
+	}
+	wantKept("sessions:1 c.test:1")
+	grown := config("another.test", "b.test", "c.test")
+	wantIn(t, p.ring("plan", "--config", p.file("grown.caddyfile", grown)), "b.test", "0 of 10 would break")
+	p.load("text/caddyfile", grown)
+	wantKept("sessions:0 b.test:1 c.test:1")
+	p.Stop()
+	must(t, p.Start(grown))
+	wantKept("sessions:0 b.test:1 c.test:1")
 }

@@ -4,10 +4,12 @@ package integration
 import (
 	"bytes"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -21,6 +23,10 @@ import (
 
 func TestMain(m *testing.M) {
 	rig.ActAsCaddy()
+	// These tests mostly wait for other processes. The command line can still say otherwise.
+	if !raceDetector {
+		_ = flag.Set("test.parallel", strconv.Itoa(2*runtime.GOMAXPROCS(0)))
+	}
 	os.Exit(m.Run())
 }
 

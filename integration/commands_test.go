@@ -122,7 +122,7 @@ func TestLastUsableMemberCannotBeDrained(t *testing.T) {
 	p := startProxy(t, ringOf(a, "weight "+a[1]+" 0", activeChecks))
 	p.awaitLog(left, "unhealthy")
 	p.ring("drain", a[2])
-	wantIn(t, p.refusal("drain", a[3]), "last usable member")
+	wantIn(t, p.refusal("drain", a[3]), "no other usable member", "has weight 0", "is drained", "fails its health checks")
 	if served := p.where("/", "X-Key", "k"); served != a[3] {
 		t.Errorf("served by %s", served)
 	}

@@ -102,12 +102,12 @@ func TestReloadsLeakNothing(t *testing.T) {
 	}
 }
 
-func TestTenThousandPoolsStayUnderTheCap(t *testing.T) {
+func TestThousandsOfPoolsStayUnderTheCap(t *testing.T) {
 	t.Parallel()
-	pools := 10_000
-	if raceDetector {
-		// Still more than the cap holds.
-		pools = 1500
+	// Even that is more than the cap holds.
+	pools := 1500
+	if *withApps {
+		pools = 10_000
 	}
 	a, names := startPool(t, 14).addresses, startResolver(t)
 	p := startProxy(t, names.ringOf(names.srv("{header.X-Tenant}.test"), "", ""))

@@ -360,9 +360,7 @@ func TestPinsStayInAFleetIfNoMemberAnswers(t *testing.T) {
 	f := startFleet(newStore(t).start(), sessionRing("cookie connect.sid", startSessionApps(t, 3).addresses, "", ""))
 	visitors := f[0].logIn(30)
 	for _, p := range f {
-		for _, v := range visitors {
-			p.entrance().want(http.StatusBadGateway, []visitor{v}, "/abort")
-		}
+		p.entrance().want(http.StatusBadGateway, visitors, "/abort")
 	}
 	for _, p := range f {
 		p.wantLoggedIn(visitors)

@@ -78,7 +78,7 @@ func (s *store) keys(pattern string) []string {
 }
 
 var (
-	pinLine = regexp.MustCompile(`(?m)^\s*pin \w+( \{)?$`)
+	pinLine = regexp.MustCompile(`(?m)^\s*pin( \w+)?( \{)?$`)
 	// bareRing is a policy with no block.
 	bareRing = regexp.MustCompile(`(?m)^\s*lb_policy consistent_ring .*[^{\n]$`)
 )

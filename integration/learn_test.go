@@ -194,6 +194,10 @@ func TestIDsAreLearnedInsideEncodeAndInHandleErrors(t *testing.T) {
 func startDripper(t *testing.T) (address string, pieces chan string) {
 	pieces = make(chan string, 8)
 	server := &rig.Server{Address: rig.FreeAddress(), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/v1/models" || r.URL.Path == "/props" {
+			http.NotFound(w, r)
+			return
+		}
 		w.WriteHeader(http.StatusEarlyHints)
 		for w.Header()["Content-Type"] = nil; ; {
 			_ = http.NewResponseController(w).Flush()

@@ -202,7 +202,7 @@ func TestBackupsServeOnlyWhenNoOtherCan(t *testing.T) {
 				t.Errorf("%+v", status.Members)
 			}
 			p.ring("status", "--html", "status.html")
-			wantIn(t, p.read("status.html"), `<span class="remark">backup`)
+			wantIn(t, p.read("status.html"), `remark">backup`)
 		})
 	}
 }

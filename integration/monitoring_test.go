@@ -23,7 +23,8 @@ func TestAlertRules(t *testing.T) {
 func TestEveryDashboardQueryHasData(t *testing.T) {
 	t.Parallel()
 	program, address := need(t, "prometheus"), rig.FreeAddress()
-	p := startProxy(t, ringOf(startPool(t, 3).addresses, "pin", ""))
+	a := startPool(t, 3).addresses
+	p := startProxy(t, ringOf(a, "key prompt\npin\nversion canary 50% "+a[0], ""))
 	config := p.file("prometheus.yml", fmt.Sprintf("scrape_configs:\n- {job_name: edge, scrape_interval: 500ms, static_configs: [{targets: [%q]}]}\n", p.Admin))
 	prometheus, err := rig.Run(exec.Command(program, "--config.file", filepath.Join(p.Dir, config), "--storage.tsdb.path", t.TempDir(), "--web.listen-address", address), address)
 	must(t, err)

@@ -27,7 +27,7 @@ func TestLoginsLastThroughEveryChange(t *testing.T) {
 			site := func(upstreams []string, options string) string {
 				text := recipe(t, recipes, ownCookie, "caddyfile", upstreams)
 				if layout != "dynamic" {
-					return strings.Replace(text, "\t\tpin ", options+"\nlayout "+layout+"\npin ", 1)
+					return withOptions(text, options+"\nlayout "+layout)
 				}
 				names.set("app.test", upstreams...)
 				dial = target
@@ -257,17 +257,19 @@ func TestAnUpgradeStartsOnTheSameFolderBeforeTheOldCaddyStops(t *testing.T) {
 
 func TestAStaleFileUndoesNoMoveAndRevivesNoDrain(t *testing.T) {
 	t.Parallel()
-	t.Run("another name", func(t *testing.T) { leaveTheFileAndReturn(t, "name shop\npin") })
-	t.Run("another store", func(t *testing.T) { leaveTheFileAndReturn(t, "pin {\nstore redis "+newStore(t).start().url()+"\n}") })
+	t.Run("another name", func(t *testing.T) { leaveTheFileAndReturn(t, "name shop\npin {\nhold 200ms\n}") })
+	t.Run("another store", func(t *testing.T) {
+		leaveTheFileAndReturn(t, "pin {\nhold 200ms\nstore redis "+newStore(t).start().url()+"\n}")
+	})
 }
 
 func leaveTheFileAndReturn(t *testing.T, meanwhile string) {
 	backends := startPool(t, 3)
-	a, site := backends.addresses, ringOf(backends.addresses, "pin", "lb_retries 1")
+	a, site := backends.addresses, ringOf(backends.addresses, "pin", "")
 	p := startProxy(t, site)
 	before := p.place(50)
 	p.ring("drain", a[1])
-	p.reload(ringOf(a, meanwhile, "lb_retries 1"))
+	p.reload(ringOf(a, meanwhile, ""))
 	p.ring("undrain", a[1])
 	backends.backends[0].Kill()
 	moved := p.place(50)

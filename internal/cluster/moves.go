@@ -63,13 +63,15 @@ func (c *Cluster) lastMoveOf(keyHash string) (report.Move, bool) {
 }
 
 func (c *Cluster) logMove(r *Revision, entry *route.Reassignment, suppressed uint64) {
-	c.mu.Lock()
-	c.moves = append(c.moves[max(len(c.moves)+1-keptMoves, 0):], report.Move{
-		Time: entry.Time, From: entry.From, To: entry.To, Reason: entry.Reason.String(), Cause: string(entry.Cause),
-		KeyHash: report.FormatHash(entry.KeyHash), Host: entry.Host, Client: entry.Client,
-	})
-	c.mu.Unlock()
-
+	// With pins, the other entries are about newcomers, who had nothing to lose.
+	if entry.Cause != "" || r.Pin == nil {
+		c.mu.Lock()
+		c.moves = append(c.moves[max(len(c.moves)+1-keptMoves, 0):], report.Move{
+			Time: entry.Time, From: entry.From, To: entry.To, Reason: entry.Reason.String(), Cause: string(entry.Cause),
+			KeyHash: report.FormatHash(entry.KeyHash), Host: entry.Host, Client: entry.Client,
+		})
+		c.mu.Unlock()
+	}
 	fields := []zap.Field{
 		zap.String("from", entry.From), optional("from_identity", entry.FromIdentity), zap.String("to", entry.To), optional("to_identity", entry.ToIdentity),
 		zap.Stringer("reason", entry.Reason), zap.String("key_hash", report.FormatHash(entry.KeyHash)), zap.Uint64("suppressed", suppressed),

@@ -75,7 +75,7 @@ func (a *Attempt) joinGroup(mark uint64, pageLoad bool) {
 		}
 		_, rank := p.Balancer.Obstacle(member, &r)
 		// A reload may have taken its share away.
-		return rank <= ownRank && (member == a.Member || p.Table.TakesNewKeys(member))
+		return rank <= ownRank && (p.Table.TakesNewKeys(member) || !p.Table.TakesNewKeys(a.Member) && p.Balancer.Weights[member] > 0)
 	}
 
 	g.mu.Lock()

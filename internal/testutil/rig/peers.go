@@ -34,22 +34,41 @@ func (p Peer) Find() (string, error) { return Find(string(p)) }
 
 // Start runs the peer on a free port, in front of what pool defines: for nginx
 // an upstream and for HAProxy a backend, both named "app", and for Varnish a whole VCL.
-func (p Peer) Start(dir, pool string) (*Process, error) {
+func (p Peer) Start(dir, pool string) (*Process, error) { return p.StartAt(FreeAddress(), dir, pool) }
+
+// StartAt is Start at a given address.
+func (p Peer) StartAt(address, dir, pool string) (*Process, error) {
+	switch p {
+	case Nginx:
+		pool = fmt.Sprintf(nginxFrame, pool, address, nginxProxy)
+	case HAProxy:
+		pool = fmt.Sprintf(haproxyFrame, address, pool)
+	}
+	return p.run(address, dir, pool)
+}
+
+// StartNginxSite runs an nginx with the lines of one server.
+func StartNginxSite(dir, lines string) (*Process, error) {
+	address := FreeAddress()
+	return Nginx.run(address, dir, fmt.Sprintf(nginxFrame, "", address, lines))
+}
+
+func (p Peer) run(address, dir, config string) (*Process, error) {
 	program, err := p.Find()
 	if err != nil {
 		return nil, err
 	}
-	address, file := FreeAddress(), filepath.Join(dir, string(p)+".conf")
+	file := filepath.Join(dir, string(p)+".conf")
 	var args []string
 	switch p {
 	case Nginx:
-		pool, args = fmt.Sprintf(nginxFrame, pool, address), []string{"-p", dir, "-c", file, "-e", "stderr"}
+		args = []string{"-p", dir, "-c", file, "-e", "stderr"}
 	case HAProxy:
-		pool, args = fmt.Sprintf(haproxyFrame, address, pool), []string{"-db", "-f", file}
+		args = []string{"-db", "-f", file}
 	case Varnish:
 		args = []string{"-F", "-j", "none", "-T", "none", "-n", filepath.Join(dir, "varnish"), "-s", "malloc,16m", "-a", address, "-f", file}
 	}
-	if err := os.WriteFile(file, []byte(pool), 0o600); err != nil {
+	if err := os.WriteFile(file, []byte(config), 0o600); err != nil {
 		return nil, err
 	}
 	return Run(exec.Command(program, args...), address)
@@ -74,15 +93,17 @@ http {
 	%s
 	server {
 		listen %s;
-		location / {
-			proxy_pass http://app;
-			proxy_http_version 1.1;
-			proxy_set_header Connection "";
-			proxy_read_timeout 120s;
-		}
+		%s
 	}
 }
 `
+
+const nginxProxy = `location / {
+	proxy_pass http://app;
+	proxy_http_version 1.1;
+	proxy_set_header Connection "";
+	proxy_read_timeout 120s;
+}`
 
 const haproxyFrame = `global
 	maxconn 4000

@@ -123,5 +123,8 @@ func OpenStream(address string, headerLines ...string) (*Stream, error) {
 	}
 }
 
+// AwaitClose returns when either side has closed the stream.
+func (s *Stream) AwaitClose() { _, _ = io.Copy(io.Discard, s.conn) }
+
 // Close hangs up.
 func (s *Stream) Close() { _ = s.conn.Close() }

@@ -1,0 +1,1 @@
+export default `lazy-${import.meta.env.VITE_VERSION}`;
