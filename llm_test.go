@@ -94,6 +94,27 @@ func TestNoPromptFailsBesideAServerThatCannotServe(t *testing.T) {
 	}
 }
 
+func TestAServerThatHasClosedAKeptConnectionStandsInForADeadOne(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		var cut atomic.Bool
+		w.apps[0].handle(func(out http.ResponseWriter, r *http.Request) {
+			if r.Method == post && !cut.Swap(true) {
+				out.Header().Set("Content-Type", "text/event-stream")
+			} else {
+				_, _ = io.WriteString(out, "a token")
+			}
+		})
+		w.apps[1].set(refusing)
+		w.apps[2].set(refusing)
+		for i := range 20 {
+			cut.Store(false)
+			if got := w.ask(chat("m", "", fmt.Sprint(i))); got.body != "a token" {
+				t.Fatalf("%+v", got)
+			}
+		}
+	})
+}
+
 func TestAServerThatErrsAtOnceDrawsFewPrompts(t *testing.T) {
 	inWorld(t, byPrompt, func(t *testing.T, w *world) {
 		w.serveLLMs(4, func(_ int, l *rig.LLM) { l.Work = 100 * time.Millisecond })[0].Fault.Store(http.StatusInternalServerError)

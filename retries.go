@@ -35,7 +35,7 @@ func (p *proxy) steerRetries(anyResponse *caddyhttp.MatchExpression) {
 	lb := p.LoadBalancing
 	p.steered, p.own = true, lb.Retries == 0 && lb.TryDuration == 0
 	if p.own {
-		lb.Retries = min(len(p.Upstreams), mostRetries)
+		lb.Retries = min(len(p.Upstreams)+1, mostRetries)
 		if p.DynamicUpstreamsRaw != nil {
 			lb.Retries = max(lb.Retries, mostDynamicRetries)
 		}

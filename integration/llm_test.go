@@ -106,7 +106,9 @@ func TestRealOllamaSeldomLoadsAModel(t *testing.T) {
 			asked = append(asked, models[random.IntN(3)])
 		}
 		output, err := node(t, append([]string{"apps/models.js", "http://" + p.Site, "ollama"}, asked...)...).CombinedOutput()
-		must(t, err)
+		if err != nil {
+			t.Fatalf("%v: %s\n%s", err, output, servers[0].Output())
+		}
 		wantIn(t, string(output), "models: blue:latest green:latest red:latest", "chats: 30")
 		for _, server := range servers {
 			loads[policy] += strings.Count(server.Output(), "llama runner started")

@@ -2,6 +2,7 @@
 import { Ollama } from 'ollama';
 import OpenAI from 'openai';
 
+setTimeout(() => process.exit(1), 90_000).unref();
 const [url, apiKey, ...asked] = process.argv.slice(2);
 if (apiKey === 'ollama') {
   const ollama = new Ollama({ host: url });

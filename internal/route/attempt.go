@@ -66,6 +66,8 @@ type Request struct {
 	failedAt time.Time
 	// sends counts the failed tries of a repeatable call that may have reached a server.
 	cuts, sends int
+	// cutBy is the first backend that has cut the request.
+	cutBy string
 	// givenUp is the backend that the request has been ruled to leave.
 	givenUp *backend.Backend
 	// reached is set once a try that had a connection has failed.

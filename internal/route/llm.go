@@ -175,18 +175,29 @@ func (a *Attempt) SeesToken(piece []byte) bool {
 	return true
 }
 
-// nextForCall decides about a call that may have reached its server, and may be sent again.
+// nextForCall decides about a call that may be sent again.
 func (a *Attempt) nextForCall(o Options) Step {
-	a.sends++
-	switch {
-	case a.sends >= mostServers, o.TimedOut && a.sends > 1:
+	if a.result != backend.Refused {
+		a.sends++
+	}
+	if a.sends >= mostServers || o.TimedOut && a.sends > 1 {
 		return Done
-	case !a.Call.FollowsUp && o.Retry && a.hasAlternative():
+	}
+	mayLeave := o.Retry && (!a.Call.FollowsUp || a.sends == 0)
+	if mayLeave && a.hasAlternative() {
 		a.backend.Probe(a.Pool.Dialer(a.Upstream.String()))
 		return Elsewhere
-	case a.result == backend.Cut && !o.TimedOut:
-		// Servers close kept connections at any time.
+	}
+	// Servers close kept connections at any time, so one that has cut the call deserves another try.
+	if a.result == backend.Cut {
+		a.awaitProbe()
+	}
+	if a.result == backend.Cut && !o.TimedOut && !a.backend.Has(backend.Refusing) {
 		return Again
+	}
+	if mayLeave && a.cutBy != "" && slices.Contains(a.Tried, a.cutBy) {
+		a.Tried = slices.DeleteFunc(slices.Clone(a.Tried), func(dial string) bool { return dial == a.cutBy })
+		return Elsewhere
 	}
 	return Done
 }

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -54,6 +55,7 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 	a.reached = a.reached || result != backend.Refused
 	if result == backend.Cut {
 		a.cuts++
+		a.cutBy = cmp.Or(a.cutBy, address)
 	}
 	switch {
 	case isOutage:
@@ -86,7 +88,7 @@ func (a *Attempt) Next(o Options) Step {
 		return Done
 	}
 	atHome := a.Outcome == balance.Pinned && !a.flags.Has(pin.Unanswered)
-	if a.Call.Repeatable && o.Repeatable && a.result != backend.Refused && !atHome {
+	if a.Call.Repeatable && o.Repeatable && !atHome {
 		return a.nextForCall(o)
 	}
 	if a.result == backend.Cut {
