@@ -2,10 +2,12 @@ package consistentring_test
 
 import (
 	"fmt"
+	"io"
 	"maps"
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 )
@@ -398,4 +400,36 @@ func TestARetriedPostHasItsWholeBody(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Each follow-up has its id at its end, so that all of it is in memory while it waits.
+func TestWaitingFollowUpsSendNobodyAstray(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring responses", func(t *testing.T, w *world) {
+		for _, a := range w.apps {
+			a.handle(func(out http.ResponseWriter, r *http.Request) {
+				_, _ = io.Copy(io.Discard, r.Body)
+				_, _ = fmt.Fprintf(out, `{"id": "resp_%s"}`, a.address)
+			})
+		}
+		for range 60 {
+			w.sendBody(newUser(), post, "/v1/responses", strings.NewReader(`{"input": "hi"}`))
+		}
+		padding := strings.Repeat("x", 9<<20)
+		followUp := func(home *app, size int) {
+			body := io.MultiReader(strings.NewReader(`{"input": "`), strings.NewReader(padding[:size]), strings.NewReader(`", "previous_response_id": "resp_`+home.address+`"}`))
+			got := w.sendBody(newUser(), post, "/v1/responses", body)
+			refused := got.status == http.StatusServiceUnavailable && home == w.apps[0]
+			if got.app != home && !refused {
+				t.Errorf("a follow-up of %d bytes got %d from %v", size, got.status, got.header["App"])
+			}
+		}
+		followUp(w.apps[1], len(padding))
+		w.apps[0].suffer(refusing, 5*time.Second)
+		var all sync.WaitGroup
+		for i := range 420 {
+			all.Go(func() { followUp(w.apps[i/400], 400_000) })
+			time.Sleep(time.Millisecond)
+		}
+		all.Wait()
+	})
 }

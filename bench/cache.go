@@ -40,9 +40,10 @@ func (c *lru) use(key string) (hit bool) {
 
 // tier is the caches behind one proxy.
 type tier struct {
-	mu      sync.Mutex
-	caches  [cachesAfter]lru
-	fetches []time.Time
+	mu        sync.Mutex
+	caches    [cachesAfter]lru
+	addresses []string
+	fetches   []time.Time
 }
 
 // serve takes no time for a request that asks for none, which is how the caches are warmed.
@@ -53,7 +54,12 @@ func (t *tier) serve(backend int, r *http.Request) {
 	}
 	work, _ := time.ParseDuration(r.Header.Get("X-Work"))
 	t.mu.Lock()
-	if !t.caches[backend].use(key) && work > 0 {
+	hit := t.caches[backend].use(key)
+	// That cache fetches from the origin if it lacks the key too.
+	if previous := slices.Index(t.addresses, r.Header.Get("X-Previous")); !hit && previous >= 0 {
+		hit, work = t.caches[previous].use(key), 2*work
+	}
+	if !hit && work > 0 {
 		t.fetches, work = append(t.fetches, time.Now()), work+originTime
 	}
 	t.mu.Unlock()
@@ -80,8 +86,10 @@ func cacheTier(s settings) error {
 		c.name, c.slowStart = c.name+", "+option, fmt.Sprint((s.length/2).Milliseconds(), "ms")
 		return c
 	}
+	filling := ours
+	filling.name, filling.fills = ours.name+", filled from the previous owner", true
 	rows := [][]string{{"", "steady", "8 grow to 10", "one fails", "failed requests"}}
-	for _, c := range installed(ours, ramped(ours, "slow_start"), header, haproxy, ramped(haproxy, "slowstart"), nginx) {
+	for _, c := range installed(filling, ours, ramped(ours, "slow_start"), header, haproxy, nginx) {
 		progress.Printf("cache: %s", c.name)
 		c.checked = true
 		row, err := runCacheTier(s, c)
@@ -104,6 +112,7 @@ func runCacheTier(s settings, c contender) (row []string, err error) {
 		return nil, err
 	}
 	defer farm.Kill()
+	t.addresses = farm.Addresses()
 	farm[cachesBefore:].Kill()
 	proxy, err := c.start(s.dir, farm.Addresses())
 	if err != nil {

@@ -14,7 +14,9 @@ type contender struct {
 	peer   rig.Peer
 	// checked adds health checks and retries, and slowStart a ramp of that duration.
 	checked, pinned bool
-	slowStart       string
+	// fills tells a cache where a key was before.
+	fills     bool
+	slowStart string
 }
 
 var (
@@ -70,8 +72,8 @@ func (c contender) start(dir string, backends []string) (*rig.Process, error) {
 		return c.peer.Start(dir, "upstream app {\nhash $http_x_key consistent;\n"+config.String()+"keepalive 512;\n}")
 	}
 	caddy := rig.NewCaddy(dir)
-	err := caddy.Start(caddy.Caddyfile("", fmt.Sprintf("%s\nreverse_proxy %s {\n%s\n%s\n}", when(c.pinned, "ring_learn"), strings.Join(backends, " "),
+	err := caddy.Start(caddy.Caddyfile("", fmt.Sprintf("reverse_proxy %s {\n%s\n%s\n}", strings.Join(backends, " "),
 		c.policyLine(when(c.slowStart != "", "slow_start "+c.slowStart)+when(c.pinned, "\npin")),
-		when(c.checked, "health_uri /health\nhealth_interval 200ms\nfail_duration 200ms\nlb_retries 2"))))
+		when(c.checked, "health_uri /health\nhealth_interval 200ms\nfail_duration 200ms\nlb_retries 2")+when(c.fills, "\nheader_up X-Previous {rp.ring.previous}"))))
 	return caddy.Process, err
 }

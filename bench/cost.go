@@ -25,7 +25,7 @@ func selectCost(settings) error {
 			}
 			rows = append(rows, row)
 		}
-		printTable("Select with "+keys+" keys: nanoseconds, and how many times as fast as Caddy's header policy in the same case", rows)
+		printTable("From Select to the end of a request, with "+keys+" keys: nanoseconds, and how many times as fast as Caddy's header policy in the same case", rows)
 	}
 	return nil
 }
@@ -58,7 +58,7 @@ func browserCost(settings) error {
 		}
 		rows[0], rows[1], rows[2] = append(rows[0], fmt.Sprint(upstreams)), append(rows[1], fmt.Sprintf("%.0f", caddys)), append(rows[2], fmt.Sprintf("%.0f, %.1f×", ring, caddys/ring))
 	}
-	printTable("Select with a valid cookie: nanoseconds, and how many times as fast as Caddy's cookie policy", rows)
+	printTable("From Select to the end of a request, with a valid cookie: nanoseconds, and how many times as fast as Caddy's cookie policy", rows)
 
 	subject, err := selection.Case{Upstreams: 10, Source: "browser", Pinned: true}.Provision()
 	if err != nil {

@@ -110,7 +110,7 @@ func pinCost(s settings) error {
 		{"After ten million one-off keys: heap; users lost of 500,000 who had come back", fmt.Sprintf("%.0f MB; %d", flooded, lost)},
 		{"A request's wait while a million are saved: p99, longest", saving},
 		{"The same while a million expire at once", expiring},
-		{"Requests a second with pin and ring_learn, over those without", percent(median(rates[0]) / median(rates[1]))},
+		{"Requests a second with pin, over those without", percent(median(rates[0]) / median(rates[1]))},
 	})
 	return nil
 }

@@ -26,6 +26,7 @@ func scale(s settings) error {
 		run  func(settings, contender) (string, error)
 	}{
 		{"1,000 sites, a named ring each, on the same 30 backends: live heap", manySites},
+		{"1,000 idle sites with browser, or with Caddy's cookie policy: live heap, share of a core, open files", idleSites},
 		{"1,000 SRV members, one replaced a second: p99 at 200 requests a second", changingPool},
 		{"One of 1,000 members flaps once a second: share of a core", flapping},
 		{"80 placeholder pools of 100, used in turn: CPU a request", manyPools("")},
@@ -59,17 +60,46 @@ func freeAddresses(n int) string {
 	return strings.Join(addresses, " ")
 }
 
-func manySites(s settings, c contender) (string, error) {
-	caddy, backends := rig.NewCaddy(s.dir), freeAddresses(30)
+func startSites(s settings, backends int, policy func(site int) string) (*rig.Caddy, error) {
+	caddy, pool := rig.NewCaddy(s.dir), freeAddresses(backends)
 	_, port, _ := net.SplitHostPort(caddy.Site)
 	config := []byte(caddy.Caddyfile("", ""))
 	for i := range 1000 {
-		config = fmt.Appendf(config, "http://site%d.test:%s {\nreverse_proxy %s {\n%s\n}\n}\n", i, port, backends, c.policyLine(fmt.Sprint("name site", i)))
+		config = fmt.Appendf(config, "http://site%d.test:%s {\nreverse_proxy %s {\n%s\n}\n}\n", i, port, pool, policy(i))
 	}
-	if err := caddy.Start(string(config)); err != nil {
+	return caddy, caddy.Start(string(config))
+}
+
+func manySites(s settings, c contender) (string, error) {
+	caddy, err := startSites(s, 30, func(site int) string { return c.policyLine(fmt.Sprint("name site", site)) })
+	if err != nil {
 		return "", err
 	}
 	defer caddy.Stop()
+	return heapOf(caddy)
+}
+
+func idleSites(s settings, c contender) (string, error) {
+	caddy, err := startSites(s, 3, func(site int) string {
+		if c == header {
+			return "lb_policy cookie"
+		}
+		return fmt.Sprintf("lb_policy consistent_ring browser {\nname site%d\n}", site)
+	})
+	if err != nil {
+		return "", err
+	}
+	defer caddy.Stop()
+	heap, err := heapOf(caddy)
+	used, cpuErr := cpuDuring(caddy.Process, func() error {
+		time.Sleep(s.length)
+		return nil
+	})
+	files, filesErr := os.ReadDir(fmt.Sprintf("/proc/%d/fd", caddy.PID()))
+	return fmt.Sprintf("%s, %s, %d", heap, percent(used.Seconds()/s.length.Seconds()), len(files)), cmp.Or(err, cpuErr, filesErr)
+}
+
+func heapOf(caddy *rig.Caddy) (string, error) {
 	var profile rig.Reply
 	// What sits in a sync.Pool goes only at the second collection.
 	for range 2 {
@@ -165,8 +195,9 @@ func cpuDuring(p *rig.Process, work func() error) (used time.Duration, err error
 }
 
 // flapping sends one key's request each second to members that do not listen. Its owner is then unhealthy for half a second.
+// Without the bound the ring does not fail over, which would take all the others off too.
 func flapping(s settings, c contender) (string, error) {
-	caddy, err := startCaddy(s, fmt.Sprintf("reverse_proxy %s {\n%s\nfail_duration 500ms\n}", freeAddresses(1000), c.policyLine("")))
+	caddy, err := startCaddy(s, fmt.Sprintf("reverse_proxy %s {\n%s\nfail_duration 500ms\n}", freeAddresses(1000), c.policyLine("balance_factor off")))
 	if err != nil {
 		return "", err
 	}

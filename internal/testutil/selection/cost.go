@@ -138,7 +138,19 @@ func (s *Subject) request(ctx context.Context, n int) *http.Request {
 // Batch is how many requests are made at a time, outside the timed part. They fit in a core's cache, as a live one does.
 const Batch = 16
 
-// Time returns the nanoseconds that one Select takes in each batch. Every call has a fresh request, which ends after its batch.
+// serve is all that a policy does for a request: Select, its part of the transport, and the end of the response.
+func (s *Subject) serve(pool reverseproxy.UpstreamPool, r *http.Request) {
+	if s.Policy.Select(pool, r, nil) == nil {
+		panic("no upstream selected")
+	}
+	response, err := s.transport.RoundTrip(r)
+	if err != nil {
+		panic(err)
+	}
+	_ = response.Body.Close()
+}
+
+// Time returns the nanoseconds that one request takes in each batch. Every call has a fresh one.
 func (s *Subject) Time(batches int) (costs []float64) {
 	pools, workers := s.pools(), 1
 	if s.Parallel {
@@ -163,9 +175,7 @@ func (s *Subject) Time(batches int) (costs []float64) {
 				}
 				start := time.Now()
 				for i, r := range requests {
-					if s.Policy.Select(pools[i%len(pools)], r, nil) == nil {
-						panic("no upstream selected")
-					}
+					s.serve(pools[i%len(pools)], r)
 				}
 				costs[worker*batches+batch] = float64(time.Since(start)) / Batch
 				for _, end := range ends {
@@ -195,19 +205,19 @@ func (s *Subject) pools() []reverseproxy.UpstreamPool {
 	return pools
 }
 
-// Allocations returns how many one Select makes.
+// Allocations returns how many one request makes, with the two of the backend's response.
 func (s *Subject) Allocations() float64 {
 	requests, pool := make([]*http.Request, Batch+1), s.pools()[0]
 	for i := range requests {
 		requests[i] = s.request(context.Background(), i)
 	}
 	return testing.AllocsPerRun(Batch, func() {
-		s.Policy.Select(pool, requests[0], nil)
+		s.serve(pool, requests[0])
 		requests = requests[1:]
 	})
 }
 
-// Mean is the cost of a Select over all batches.
+// Mean is the cost of a request over all batches.
 func Mean(costs []float64) (mean float64) {
 	for _, cost := range costs {
 		mean += cost / float64(len(costs))

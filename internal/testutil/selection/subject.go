@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"reflect"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -30,7 +29,8 @@ type Subject struct {
 	// Close cleans up, and may be called again.
 	Close func()
 
-	handler *reverseproxy.Handler
+	handler   *reverseproxy.Handler
+	transport http.RoundTripper
 	// cookies has what the policy has given each user, for the source browser.
 	cookies []string
 }
@@ -61,7 +61,7 @@ func (c Case) Provision() (*Subject, error) {
 		return nil, err
 	}
 	handler := module.(*reverseproxy.Handler)
-	s := &Subject{Case: c, Policy: handler.LoadBalancing.SelectionPolicy, Pool: handler.Upstreams, Close: sync.OnceFunc(cancel), handler: handler}
+	s := &Subject{Case: c, Policy: handler.LoadBalancing.SelectionPolicy, Pool: handler.Upstreams, Close: sync.OnceFunc(cancel), handler: handler, transport: handler.Transport}
 	if c.Dynamic {
 		for _, dial := range dials {
 			s.Pool = append(s.Pool, &reverseproxy.Upstream{Dial: dial, Host: new(reverseproxy.Host)})
@@ -104,7 +104,7 @@ func (c Case) handlerJSON(dials []string) json.RawMessage {
 	if c.Retries {
 		retries = "1"
 	}
-	return json.RawMessage(`{"load_balancing": {"retries": ` + retries + `, "selection_policy": {` + policy + `}}, ` + pool + `}`)
+	return json.RawMessage(`{"transport": {"protocol": "instant"}, "load_balancing": {"retries": ` + retries + `, "selection_policy": {` + policy + `}}, ` + pool + `}`)
 }
 
 var server = new(caddyhttp.Server)
@@ -116,9 +116,6 @@ func Prepare(r *http.Request) *http.Request {
 
 // collectCookies sends each user's first request through the handler, with the HTTP client's work replaced.
 func (s *Subject) collectCookies() error {
-	// The ring's transport embeds Caddy's, under a type that is not exported.
-	transport := reflect.Indirect(reflect.ValueOf(s.handler.Transport)).FieldByName("Transport").Interface().(*http.Transport)
-	transport.RegisterProtocol("http", emptyAnswers{})
 	for user := range users {
 		w := httptest.NewRecorder()
 		if err := s.handler.ServeHTTP(w, s.request(context.Background(), user), nil); err != nil {
@@ -187,8 +184,15 @@ func (b *stubBackend) RoundTrip(*http.Request) (*http.Response, error) {
 	return nil, errors.New("no backend")
 }
 
-type emptyAnswers struct{}
+// instantBackend is a transport that answers at once.
+type instantBackend struct{}
 
-func (emptyAnswers) RoundTrip(*http.Request) (*http.Response, error) {
+func init() { caddy.RegisterModule(instantBackend{}) }
+
+func (instantBackend) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "http.reverse_proxy.transport.instant", New: func() caddy.Module { return new(instantBackend) }}
+}
+
+func (instantBackend) RoundTrip(*http.Request) (*http.Response, error) {
 	return &http.Response{StatusCode: http.StatusOK, Proto: "HTTP/1.1", Header: http.Header{}, Body: http.NoBody}, nil
 }
