@@ -18,7 +18,7 @@ import (
 
 // readBrowser finds the key in a ring that has the browser source. Which cookie decides depends on the backends that there are.
 func (e *exchange) readBrowser(offered reverseproxy.UpstreamPool) {
-	s, now := e.policy, time.Now()
+	s, now := e.policy, e.Arrival()
 	b := s.revision.Browser
 	cookies := b.Read(make([]cookie.Cookie, 0, 2), e.header, e.host, now)
 	e.Visitor.Name = b.Name

@@ -54,9 +54,9 @@ func (w *world) askAs(u *user, body string) reply {
 func withKey(key string) *user { return &user{header: http.Header{"Authorization": {"Bearer " + key}}} }
 
 // askMany sends new chats one after another, and counts those that fail.
-func (w *world) askMany(n int, model string) (failed int) {
+func (w *world) askMany(n int) (failed int) {
 	for range n {
-		if w.ask(chat(model, "", newUser().name)).status != http.StatusOK {
+		if w.ask(chat("m", "", newUser().name)).status != http.StatusOK {
 			failed++
 		}
 	}
@@ -82,10 +82,10 @@ func TestNoPromptFailsBesideAServerThatCannotServe(t *testing.T) {
 			inWorld(t, byPrompt+"\n"+extra, func(t *testing.T, w *world) {
 				servers := w.serveLLMs(4, nil)
 				mend := trouble(w.apps[0], servers[0])
-				failed := w.askMany(150, "m")
+				failed := w.askMany(150)
 				mend()
 				before := servers[0].Prompts.Load()
-				failed += w.askMany(150, "m")
+				failed += w.askMany(150)
 				if share := servers[0].Prompts.Load() - before; failed > 0 || share < 25 {
 					t.Errorf("%s, %q: %d failed, and then it got %d of 150", name, extra, failed, share)
 				}
@@ -118,7 +118,7 @@ func TestAServerThatHasClosedAKeptConnectionStandsInForADeadOne(t *testing.T) {
 func TestAServerThatErrsAtOnceDrawsFewPrompts(t *testing.T) {
 	inWorld(t, byPrompt, func(t *testing.T, w *world) {
 		w.serveLLMs(4, func(_ int, l *rig.LLM) { l.Work = 100 * time.Millisecond })[0].Fault.Store(http.StatusInternalServerError)
-		if failed := w.askMany(150, "m"); failed > 15 {
+		if failed := w.askMany(150); failed > 15 {
 			t.Errorf("%d of 150 failed", failed)
 		}
 	})
@@ -189,7 +189,7 @@ func TestASlowOrHugeListHoldsUpNoRequest(t *testing.T) {
 		})
 		for i := range 30 {
 			start := time.Now()
-			if failed := w.askMany(3, "m"); failed > 0 || time.Since(start) > 10*time.Millisecond && (i > 0 || time.Since(start) > time.Second) {
+			if failed := w.askMany(3); failed > 0 || time.Since(start) > 10*time.Millisecond && (i > 0 || time.Since(start) > time.Second) {
 				t.Errorf("round %d: %d failed, after %v", i, failed, time.Since(start))
 			}
 			time.Sleep(time.Second)

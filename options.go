@@ -131,7 +131,8 @@ func cleanWeight(weight float64) (float64, error) {
 }
 
 func cleanText(text string) (string, error) {
-	if text = strings.TrimSpace(text); text == "" || len(text) > maxText {
+	text = strings.TrimSpace(text)
+	if text == "" || len(text) > maxText {
 		return "", fmt.Errorf("the text has %d bytes; use 1 to %d", len(text), maxText)
 	}
 	return text, nil

@@ -57,7 +57,7 @@ func (e *exchange) noteUnread() {
 		return
 	}
 	if e.key.LookedInBody && s.sessionInBody && s.proxy != nil {
-		e.respond = refusal(status, unread)
+		e.respond = refusal(status, unread) //nolint:bodyclose // Caddy closes it.
 	}
 }
 

@@ -32,7 +32,7 @@ func (p *proxy) roundTrip(r *http.Request) (*http.Response, error) {
 	for last = range first.rings {
 		last.sent, last.responded = true, false
 		if last.respond != nil {
-			return last.respond(), nil
+			return last.respond(), nil //nolint:bodyclose // Caddy closes it.
 		}
 		if !last.isKept() {
 			return nil, context.Canceled
@@ -66,9 +66,9 @@ type outcome struct {
 // send names the result once, for all rings that have had a part in the try.
 func (p *proxy) send(first, last *exchange, r *http.Request) (o outcome) {
 	began := time.Now()
-	o.response, o.err = p.inner.RoundTrip(last.withBody(r))
+	o.response, o.err = p.inner.RoundTrip(last.withBody(r)) //nolint:bodyclose // conclude hands it on or closes it.
 	if o.err == nil && last.Call.Repeatable {
-		o.response, o.err = awaitFirstByte(o.response)
+		o.response, o.err = awaitFirstByte(o.response) //nolint:bodyclose // It is the same response.
 	}
 	o.rejected = o.err == nil && p.matched && p.rejects(r, o.response, time.Since(began))
 	o.result = resultOf(r, o, o.err != nil && last.body.Broken())

@@ -31,7 +31,7 @@ func (e *exchange) noteKeys() {
 // learnFrom is called with a response that the client has yet to get any of.
 func (e *exchange) learnFrom(response *http.Response) {
 	learners := learnersOf(e.Context)
-	if learners == nil && !e.policy.learner.HasRules() {
+	if learners == nil && e.rules == nil && e.request.Method != http.MethodDelete && !e.policy.learner.HasOwnKey(response.Header) {
 		return
 	}
 	ids := e.idsIn(response.StatusCode, response.Header)

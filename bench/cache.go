@@ -32,7 +32,8 @@ func (c *lru) use(key string) (hit bool) {
 		c.order.MoveToFront(entry)
 		return true
 	}
-	if c.entries[key] = c.order.PushFront(key); c.order.Len() > cacheEntries {
+	c.entries[key] = c.order.PushFront(key)
+	if c.order.Len() > cacheEntries {
 		delete(c.entries, c.order.Remove(c.order.Back()).(string))
 	}
 	return false

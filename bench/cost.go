@@ -19,7 +19,8 @@ func selectCost(settings) error {
 				if err != nil {
 					return fmt.Errorf("%s: %w", c, err)
 				}
-				if row = append(row, fmt.Sprintf("%.0f, %.1f×", ring, caddys/ring)); len(rows) == 2 {
+				row = append(row, fmt.Sprintf("%.0f, %.1f×", ring, caddys/ring))
+				if len(rows) == 2 {
 					rows[1] = append(rows[1], fmt.Sprintf("%.0f", caddys))
 				}
 			}

@@ -32,7 +32,8 @@ func (c *blockCache) cachedTokens(r *llmRequest) int {
 
 // use keeps a prompt's start longer than its end, which is of no use without it.
 func (c *blockCache) use(r *llmRequest) (cachedTokens int) {
-	if cachedTokens = c.cachedTokens(r); c.places == nil {
+	cachedTokens = c.cachedTokens(r)
+	if c.places == nil {
 		c.places = map[int]*list.Element{}
 	}
 	for _, block := range slices.Backward(r.Blocks) {

@@ -85,7 +85,8 @@ func run() (err error) {
 func printTable(title string, rows [][]string) {
 	fmt.Printf("\n%s\n\n", title)
 	for i, row := range rows {
-		if fmt.Println("| " + strings.Join(row, " | ") + " |"); i == 0 {
+		fmt.Println("| " + strings.Join(row, " | ") + " |")
+		if i == 0 {
 			fmt.Println("|" + strings.Repeat("---|", len(row)))
 		}
 	}

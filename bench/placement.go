@@ -78,7 +78,8 @@ func heldBy[T any](build func() T) string {
 		copies[i] = build()
 	}
 	bytes := max(heap()-before, 0) / float64(len(copies))
-	if runtime.KeepAlive(copies); bytes >= 1e6 {
+	runtime.KeepAlive(copies)
+	if bytes >= 1e6 {
 		return fmt.Sprintf("%.1f MB", bytes/1e6)
 	}
 	return fmt.Sprintf("%.1f kB", bytes/1e3)

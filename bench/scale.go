@@ -122,7 +122,8 @@ func discovered(s settings, c contender, name, options string, members func(name
 	stopDNS, err := rig.ServeDNS(resolver, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
 		question, reply := query.Question[0], new(dns.Msg).SetReply(query)
 		head := dns.RR_Header{Name: question.Name, Rrtype: question.Qtype, Class: dns.ClassINET}
-		switch reply.Authoritative, reply.Compress = true, true; question.Qtype {
+		reply.Authoritative, reply.Compress = true, true
+		switch question.Qtype {
 		case dns.TypeA:
 			reply.Answer = []dns.RR{&dns.A{Hdr: head, A: net.IPv4(127, 0, 0, 1)}}
 		case dns.TypeSRV:

@@ -56,7 +56,8 @@ func sortPoints(points []point) []point {
 	sorted, start := make([]point, len(points)), uint32(0)
 	for _, end := range distribute(sorted, points, 56) {
 		part, scratch := sorted[start:end], points[:end-start]
-		if start = end; len(part) > 1 {
+		start = end
+		if len(part) > 1 {
 			distribute(scratch, part, 40)
 			distribute(part, scratch, 48)
 		}
@@ -99,7 +100,8 @@ func (c *circle) search(position uint64) int {
 	for i+4 <= len(c.points) {
 		next := c.points[i : i+4]
 		passed := below(next[0], target) + below(next[1], target) + below(next[2], target) + below(next[3], target)
-		if i += passed; passed < 4 {
+		i += passed
+		if passed < 4 {
 			return i
 		}
 	}

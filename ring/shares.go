@@ -103,7 +103,8 @@ func newFlowTally(from, to *Ring) *flowTally {
 	t := &flowTally{make([]int, len(from.members)), make([]float64, len(from.members)), map[[2]int]float64{}}
 	for i, m := range from.members {
 		var found bool
-		if t.counterpart[i], found = byIdentity[m.Identity]; !found {
+		t.counterpart[i], found = byIdentity[m.Identity]
+		if !found {
 			t.counterpart[i] = None
 		}
 	}
@@ -207,7 +208,8 @@ func (t *flowTally) sweep(c *circle, before, after []bool) Difference {
 		} else {
 			t.add(from, to, share)
 		}
-		if end = start; before[p.member()] {
+		end = start
+		if before[p.member()] {
 			from = p.member()
 		}
 		if after[p.member()] {

@@ -212,7 +212,8 @@ func (b *Body) ReadDuringWait() (overflow <-chan struct{}) {
 func (b *Body) Seal(limit int) {
 	for size, _ := b.Progress(); size < limit && b.fill(size, Memory); {
 		before := size
-		if size, _ = b.Progress(); size == before {
+		size, _ = b.Progress()
+		if size == before {
 			break
 		}
 	}

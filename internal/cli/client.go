@@ -27,7 +27,8 @@ var (
 
 // findAdmin sets the address as "caddy reload" would. config is the content of --config, if that has been read.
 func (c *common) findAdmin(config []byte) (err error) {
-	if c.address = strings.TrimSpace(c.address); c.address != "" {
+	c.address = strings.TrimSpace(c.address)
+	if c.address != "" {
 		return nil
 	}
 	file := c.config

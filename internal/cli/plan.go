@@ -155,7 +155,8 @@ func (p *planner) running() (rings, stock []plan.Side, err error) {
 func (p *planner) choose(sides []plan.Side) (chosen []int, err error) {
 	names := make([]string, len(sides))
 	for i, side := range sides {
-		if names[i] = side.Name; p.ring == "" || strings.TrimSpace(p.ring) == side.Name {
+		names[i] = side.Name
+		if p.ring == "" || strings.TrimSpace(p.ring) == side.Name {
 			chosen = append(chosen, i)
 		}
 	}

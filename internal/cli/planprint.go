@@ -133,7 +133,8 @@ func printPlan(out *terminal, p *plan.Plan) {
 		}
 		rows = append(rows, []string{flow.From, flow.To, report.Percent(flow.Share), count})
 	}
-	if printSection(out, rows); rest != "" {
+	printSection(out, rows)
+	if rest != "" {
 		out.line(rest)
 	}
 }

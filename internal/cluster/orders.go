@@ -294,7 +294,7 @@ func (p *Picker) obstaclesOfOthers(leaving []string, answering bool) (obstacles 
 			likely = append(likely, member)
 		}
 	}
-	tried := append(likely, unlikely...)
+	tried := slices.Concat(likely, unlikely)
 	tried = tried[:min(len(tried), mostTried)]
 	accepted := make(chan bool, len(tried))
 	for _, member := range tried {

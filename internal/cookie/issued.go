@@ -33,7 +33,7 @@ func (b *Browser) NoteIssued(lines []string) {
 
 // WasLeftOut reports whether a request without our cookie has one of the app's that was set beside it.
 func (b *Browser) WasLeftOut(request http.Header) bool {
-	for name, value := range Pairs(request) {
+	for name, value := range pairs(request, 0) {
 		if slot, hash := b.slotOf(name, value); slot.CompareAndSwap(hash, hash|1) {
 			return true
 		}

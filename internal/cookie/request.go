@@ -3,18 +3,19 @@ package cookie
 import (
 	"crypto/sha256"
 	"encoding/hex"
+	"iter"
 	"net/http"
 	"slices"
 	"strings"
 	"time"
 )
 
-// Pairs yields the name and the value of each cookie in a request. It spares the allocations of Request.Cookies.
-func Pairs(request http.Header) func(yield func(name, value string) bool) {
+// pairs yields the name and the value of a request's cookies, but for those shorter than least. It spares the allocations of Request.Cookies.
+func pairs(request http.Header, least int) iter.Seq2[string, string] {
 	return func(yield func(name, value string) bool) {
 		for _, line := range request["Cookie"] {
 			for pair := range strings.SplitSeq(line, ";") {
-				if !yield(split(pair)) {
+				if len(pair) >= least && !yield(split(pair)) {
 					return
 				}
 			}
@@ -24,7 +25,11 @@ func Pairs(request http.Header) func(yield func(name, value string) bool) {
 
 func split(pair string) (name, value string) {
 	name, value, _ = strings.Cut(pair, "=")
-	return strings.TrimSpace(name), strings.Trim(value, `" `)
+	value = strings.TrimSpace(value)
+	if strings.HasPrefix(value, `"`) {
+		value = strings.Trim(value, `"`)
+	}
+	return strings.TrimSpace(name), value
 }
 
 // mostCookies is how many cookies of its own name, and of other names, a ring looks at.
@@ -34,7 +39,7 @@ const mostCookies = 8
 // newest first. Of one that Caddy's own policy may have set, only the pool can tell whether it is. host is the Host header.
 func (b *Browser) Read(found []Cookie, request http.Header, host string, now time.Time) []Cookie {
 	own := 0
-	for name, value := range Pairs(request) {
+	for name, value := range pairs(request, cookieEnd) {
 		mayBeCaddys := name == b.Name && len(value) == hex.EncodedLen(sha256.Size)
 		if len(value) != cookieEnd && !mayBeCaddys {
 			continue
@@ -98,7 +103,10 @@ func Remove(request http.Header, name string) (record string) {
 	for _, line := range request["Cookie"] {
 		var kept strings.Builder
 		for pair := range strings.SplitSeq(line, ";") {
-			other, value := split(pair)
+			var other, value string
+			if len(pair) > len(name) {
+				other, value = split(pair)
+			}
 			recorded, isRecord := strings.CutPrefix(other, recordPrefix)
 			switch {
 			case isRecord && recorded == name:

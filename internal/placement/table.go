@@ -165,7 +165,8 @@ func (t *Table) MemberAt(dial string) (member int, found bool) {
 // Find returns the member that an operator means by an address or an identity.
 func (t *Table) Find(text string) (member int, found bool) {
 	address := Canonical(text)
-	if member = slices.Index(t.Canonicals, address); member < 0 {
+	member = slices.Index(t.Canonicals, address)
+	if member < 0 {
 		member = slices.IndexFunc(t.Canonicals, func(other string) bool { return Means(address, other) })
 	}
 	if member < 0 {

@@ -87,7 +87,8 @@ func (v *planView) drawArcs() {
 func rowArcs(side plan.Endpoint) iter.Seq[ring.Arc] {
 	return func(yield func(ring.Arc) bool) {
 		for arc := range side.Ring.Arcs() {
-			if arc.Member = side.Rows[arc.Member]; !yield(arc) {
+			arc.Member = side.Rows[arc.Member]
+			if !yield(arc) {
 				return
 			}
 		}
@@ -106,7 +107,8 @@ func (v *planView) movingArcs() iter.Seq[ring.Arc] {
 				if old.Member != arc.Member && !yield(ring.Arc{Start: start, End: end, Member: arc.Member}) {
 					return
 				}
-				if start = end; end == old.End {
+				start = end
+				if end == old.End {
 					old, more = nextOld()
 				}
 			}

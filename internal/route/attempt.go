@@ -247,7 +247,8 @@ func (a *Attempt) Retry() {
 	a.try = try{}
 }
 
-func (a *Attempt) arrival() time.Time {
+// Arrival reads the clock only for a request that needs it, and once.
+func (a *Attempt) Arrival() time.Time {
 	if a.arrived.IsZero() {
 		a.arrived = time.Now()
 	}

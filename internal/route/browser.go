@@ -141,7 +141,7 @@ func (a *Attempt) followCookie() wait {
 	a.home = v.home
 	if a.home == nobody && v.Backend != "" {
 		now := time.Now()
-		until := earlier(v.Date, a.arrival()).Add(p.Pin.Hold)
+		until := earlier(v.Date, a.Arrival()).Add(p.Pin.Hold)
 		if p.mayBeJoining(v.Cookie, now) && now.Before(until) {
 			return wait{until: until}
 		}
@@ -172,7 +172,7 @@ func (a *Attempt) followCookie() wait {
 // moveIfIdle moves a user who no longer counts, if home is on its way out or has no share. Elsewhere they may still be logged in.
 func (a *Attempt) moveIfIdle(home int) bool {
 	p, v := a.Pool, &a.Visitor
-	age := time.Since(v.Date)
+	age := a.Arrival().Sub(v.Date)
 	if !v.returning || age < p.Pin.Idle || home == ring.None && p.departed(a.home) == nil {
 		return false
 	}
@@ -211,7 +211,7 @@ func (a *Attempt) NeedsCookie(appSetsCookie bool) bool {
 	case a.result != backend.Answered && a.Outcome != balance.Pinned && (a.result != backend.Erred || !appSetsCookie || a.MovesPin):
 		return false
 	}
-	return appSetsCookie || !atHome || !v.current || a.Pool.Browser.Due(v.Cookie, time.Now())
+	return appSetsCookie || !atHome || !v.current || a.Pool.Browser.Due(v.Cookie, a.Arrival())
 }
 
 // GiveCookie returns the name of the backend that the cookie is to have.

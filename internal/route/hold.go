@@ -65,12 +65,12 @@ func (a *Attempt) judgeOutage(b *backend.Backend, u backend.Upstream, t backend.
 	due := start.Add(p.Pin.Hold)
 	if !witnessed && len(p.Backends) > 1 {
 		// If another backend has just come back, this one may be about to.
-		due = later(due, a.arrival().Add(min(returnTime, p.Pin.Hold)))
+		due = later(due, a.Arrival().Add(min(returnTime, p.Pin.Hold)))
 	}
 	overdue := !now.Before(due)
 	failed := a.failedOn == b
-	met := failed || !t.RefusedAt.Before(a.arrival())
-	open := !t.OpenAt.IsZero() && !(failed && t.OpenAt.Before(a.failedAt))
+	met := failed || !t.RefusedAt.Before(a.Arrival())
+	open := !t.OpenAt.IsZero() && (!failed || !t.OpenAt.Before(a.failedAt))
 	// A port that has just opened deserves a try, unless the request has had a connection to it already.
 	promising := open && !a.reached
 	dial := p.Dialer(u.String())

@@ -69,7 +69,7 @@ func (a *Attempt) routePinned() {
 // await reports whether the request could wait. It waits for the store and then for its backend, and no change of pools can make that longer.
 func (a *Attempt) await(w wait) bool {
 	p := a.Pool
-	if p.Exiting() || time.Since(a.arrival()) > 2*p.Pin.Hold+time.Second {
+	if p.Exiting() || time.Since(a.Arrival()) > 2*p.Pin.Hold+time.Second {
 		return false
 	}
 	// A pin must not lapse during the wait.
@@ -133,7 +133,7 @@ func (a *Attempt) followPin() wait {
 // claim pins a key that this process does not know, unless it turns out to have a pin.
 func (a *Attempt) claim() wait {
 	p := a.Pool
-	until, back := p.Pins.AwaitStore(p.Pin.Hold, a.arrival())
+	until, back := p.Pins.AwaitStore(p.Pin.Hold, a.Arrival())
 	if !until.IsZero() {
 		return wait{until: until, changed: back}
 	}
@@ -141,7 +141,7 @@ func (a *Attempt) claim() wait {
 	guess := pin.Record{Digest: a.digest, Member: a.to, Flags: pin.Unanswered}
 	stored, changed, err := p.Pins.Ask(guess, p.Pin.Hold)
 	if err != nil {
-		until, back = p.Pins.AwaitStore(p.Pin.Hold, a.arrival())
+		until, back = p.Pins.AwaitStore(p.Pin.Hold, a.Arrival())
 	}
 	switch {
 	case !until.IsZero():
@@ -271,10 +271,10 @@ func (a *Attempt) stay(member int) {
 func (a *Attempt) leave(home int, cause pin.Cause) {
 	a.MovesPin = true
 	choice := a.place()
-	switch {
-	case choice.Member == ring.None:
+	switch choice.Member {
+	case ring.None:
 		a.take(choice)
-	case choice.Member == home:
+	case home:
 		// It is in doubt, and there is no better.
 		a.stay(home)
 	default:

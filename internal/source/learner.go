@@ -30,7 +30,11 @@ func NewLearner(sources []Source, report func(Finding)) *Learner {
 		l.endedByDelete = append(l.endedByDelete, protocol.endedByDelete)
 		l.servesAnyway = l.servesAnyway || source.IsSession() || source.InBody()
 		if plain.Source == "cookie" || plain.Source == "header" {
-			l.mirrored = append(l.mirrored, &Rule{in: plain.Source, name: plain.Name, source: i, yields: true, sentAs: []Source{plain}})
+			rule := &Rule{in: plain.Source, name: plain.Name, source: i, yields: true, sentAs: []Source{plain}}
+			if rule.in == "header" {
+				rule.name = http.CanonicalHeaderKey(rule.name)
+			}
+			l.mirrored = append(l.mirrored, rule)
 		}
 		for _, rule := range protocol.rules {
 			rule.source = i
@@ -57,8 +61,15 @@ func (l *Learner) RulesFor(request *http.Request) (rules []*Rule) {
 	return rules
 }
 
-// HasRules reports whether a response can have an id although no ring_learn is written.
-func (l *Learner) HasRules() bool { return l.mirrored != nil || l.sessions != nil }
+// HasOwnKey reports whether a response may have one of the ring's cookie and header keys. Most have none.
+func (l *Learner) HasOwnKey(response http.Header) bool {
+	return slices.ContainsFunc(l.mirrored, func(rule *Rule) bool {
+		if rule.in == "cookie" {
+			return response["Set-Cookie"] != nil
+		}
+		return response[rule.name] != nil
+	})
+}
 
 // Pins is where ids go.
 type Pins interface {

@@ -237,7 +237,8 @@ func yieldsToWhatIsLive(t *testing.T, open Opener) {
 
 	later := Start(t, open, time.Hour).Sync()
 	defer later.Stop()
-	if later.Want(B, A); p.Drained("a:1") || later.Drained("a:1") {
+	later.Want(B, A)
+	if p.Drained("a:1") || later.Drained("a:1") {
 		t.Error("an ended drain is back")
 	}
 }

@@ -83,7 +83,8 @@ func Ask(client *http.Client, proxy, key string, work time.Duration) (backend in
 // idleOwner asks until two answers in a row agree, since a proxy may still count the request before.
 func idleOwner(client *http.Client, proxy, key string) (owner int, err error) {
 	for last, tries := -1, 0; tries < 10; last, tries = owner, tries+1 {
-		if owner, err = Ask(client, proxy, key, 0); err != nil || owner == last {
+		owner, err = Ask(client, proxy, key, 0)
+		if err != nil || owner == last {
 			return owner, err
 		}
 	}

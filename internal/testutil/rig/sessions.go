@@ -90,7 +90,8 @@ func LogIn(client *http.Client, address string) (*Visitor, error) {
 	v := &Visitor{Cookies: map[string]string{}}
 	for _, path := range []string{"/", "/login"} {
 		reply := v.Get(client, address, path)
-		if v.Backend = reply.Body; reply.Status != http.StatusOK {
+		v.Backend = reply.Body
+		if reply.Status != http.StatusOK {
 			return v, fmt.Errorf("GET %s: status %d from %.200s", path, reply.Status, reply.Body)
 		}
 	}

@@ -106,7 +106,8 @@ const users = 3000
 // request carries the nth key in the case's source, and in X-Key for Caddy's policy.
 func (s *Subject) request(ctx context.Context, n int) *http.Request {
 	c := s.Case
-	if n %= users; c.OverBound {
+	n %= users
+	if c.OverBound {
 		n = 0
 	}
 	key := "user-" + strconv.Itoa(n)

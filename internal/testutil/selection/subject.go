@@ -122,7 +122,8 @@ func (s *Subject) collectCookies() error {
 			return err
 		}
 		cookie, _, _ := strings.Cut(w.Header().Get("Set-Cookie"), ";")
-		if s.cookies = append(s.cookies, cookie); cookie == "" {
+		s.cookies = append(s.cookies, cookie)
+		if cookie == "" {
 			return errors.New("a user got no cookie")
 		}
 	}
@@ -147,7 +148,8 @@ func (s *Subject) trouble(ctx context.Context) error {
 	serve := func() { _ = s.handler.ServeHTTP(httptest.NewRecorder(), s.request(context.Background(), 0), nil) }
 	for i := 0; s.HalfDown && i < len(s.Pool); i += 2 {
 		stub.target = s.Pool[i]
-		if serve(); stub.target.Healthy() {
+		serve()
+		if stub.target.Healthy() {
 			return errors.New("a failed request left its upstream healthy")
 		}
 	}
