@@ -74,14 +74,14 @@ func (e *exchange) setCookie(response *http.Response) {
 		out = e.writer.Header()
 	}
 	repl, _ := e.Context.Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
-	final, now := e.headerDown(response, repl), time.Now()
+	now := time.Now()
 	o := cookie.Occasion{
-		ID: e.Visitor.ID, Record: e.record, Host: strings.ToLower((&url.URL{Host: e.host}).Hostname()), Apps: final["Set-Cookie"],
+		ID: e.Visitor.ID, Record: e.record, Host: strings.ToLower((&url.URL{Host: e.host}).Hostname()), Apps: e.headerDown(response, repl)["Set-Cookie"],
 		Secure: e.isSecure(repl), Framed: e.header.Get("Sec-Fetch-Site") == "cross-site" && e.header.Get("Sec-Fetch-Dest") == "iframe",
 	}
 	// Over plain HTTP, Partitioned cannot be had.
 	o.Framed = o.Framed && o.Secure
-	if o.Apps == nil && (cookie.IsShared(final, now) || cookie.IsShared(out, now) || !o.Secure && e.mayHaveWithheldCookie()) {
+	if o.Apps == nil && (cookie.IsShared(e.finalHeader(response, out, repl), now) || !o.Secure && e.mayHaveWithheldCookie()) {
 		return
 	}
 	o.Name, o.Backend = e.NameBeside(o.Apps, now), e.GiveCookie()
@@ -89,23 +89,13 @@ func (e *exchange) setCookie(response *http.Response) {
 		b.NoteIssued(o.Apps)
 	}
 	out["Set-Cookie"] = append(out["Set-Cookie"], b.Lines(o, now)...)
-	if out["Cache-Control"] != nil {
-		cookie.MakePrivate(out)
-	}
 	if response.Header["Cache-Control"] != nil || out["Cache-Control"] == nil {
 		cookie.MakePrivate(response.Header)
 	}
-}
-
-// headerDown returns a response's header as the client will get it. Caddy applies header_down only after the transport.
-func (e *exchange) headerDown(response *http.Response, repl *caddy.Replacer) http.Header {
-	edits := e.policy.proxy.Headers
-	if edits == nil || edits.Response == nil || edits.Response.Require != nil && !edits.Response.Require.Match(response.StatusCode, response.Header) {
-		return response.Header
+	// header_down may undo that, but cannot reach the client's header.
+	if out["Cache-Control"] != nil || cookie.IsShared(e.headerDown(response, repl), now) {
+		cookie.MakePrivate(out)
 	}
-	edited := response.Header.Clone()
-	edits.Response.ApplyTo(edited, repl)
-	return edited
 }
 
 // isSecure believes X-Forwarded-Proto from anyone, since a client that lies only loses its own cookie.

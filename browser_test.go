@@ -145,6 +145,18 @@ func TestANewNameOrSecretCostsNobody(t *testing.T) {
 	})
 }
 
+func TestUndoingANewNameUndoesNoMove(t *testing.T) {
+	inWorld(t, browserWith(""), func(t *testing.T, w *world) {
+		users, order := w.logIn(5)[0], cluster.Order{Names: []string{w.apps[0].address}, Now: true}
+		w.reloadWith(browserWith("name shop"))
+		w.drain(order)
+		w.browse(users, get, 0).want(t, 0, 5)
+		_, _ = cluster.Process.Undrain(order)
+		w.reloadWith(browserWith(""))
+		w.browse(users, get, 3*time.Second).want(t, 0, 0)
+	})
+}
+
 func newBrowser(agent string) *user {
 	u := newUser()
 	u.header = http.Header{"User-Agent": {"Mozilla/5.0 " + agent}}

@@ -433,3 +433,21 @@ func TestWaitingFollowUpsSendNobodyAstray(t *testing.T) {
 		all.Wait()
 	})
 }
+
+func TestFilesThatAGatewayServesKeepNobodyOnItsDeadApp(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring browser", func(t *testing.T, w *world) {
+		u := w.logIn(1)[0][0]
+		w.apps[0].handle(func(out http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/" {
+				out.WriteHeader(http.StatusBadGateway)
+			}
+		})
+		for range hold/time.Second + 1 {
+			w.send(u, get, "/style.css")
+			w.browse([]*user{u}, get, 0)
+		}
+		if u.home == w.apps[0] {
+			t.Error("the user has stayed")
+		}
+	})
+}

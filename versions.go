@@ -94,7 +94,8 @@ var (
 	assetExtensions   = strings.Fields(".js .mjs .css .wasm .woff .woff2 .ttf .otf .png .jpg .jpeg .gif .svg .webp .avif .ico")
 )
 
-func (e *exchange) isForAsset() bool {
+// IsForAsset implements route.Caller.
+func (e *exchange) IsForAsset() bool {
 	return slices.Contains(assetDestinations, e.header.Get("Sec-Fetch-Dest")) ||
 		slices.Contains(assetExtensions, strings.ToLower(path.Ext(e.request.URL.Path))) && !isPageLoad(e.header)
 }
@@ -109,7 +110,7 @@ func (e *exchange) askOtherVersions(response *http.Response) *http.Response {
 		return nil
 	}
 	missing := response.StatusCode == http.StatusNotFound || response.StatusCode == http.StatusOK && isHTML(response)
-	if !missing || !e.isForAsset() {
+	if !missing || !e.IsForAsset() {
 		return nil
 	}
 	asset := e.askOthers(e.OtherVersions(), func(other *http.Response) bool {

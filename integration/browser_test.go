@@ -222,3 +222,29 @@ func TestAnyNumberOfSitesNeedNoName(t *testing.T) {
 	must(t, p.Start(grown))
 	wantKept("sessions:0 b.test:1 c.test:1")
 }
+
+func TestSitesBeforeTheSameBackendsShareACookie(t *testing.T) {
+	t.Parallel()
+	site := anyWebApp(t, startPool(t, 3).addresses)
+	p := startProxy(t, route("/api", withOptions(site, "headroom 9"))+route("/www", site))
+	for _, path := range []string{"/api", "/www"} {
+		wantIn(t, p.get(path).Header.Get("Set-Cookie"), "ring_sessions=")
+	}
+}
+
+func TestCaddysOwnCacheHeadersKeepTheCookieOffAResponse(t *testing.T) {
+	t.Parallel()
+	site := anyWebApp(t, startPool(t, 1).addresses)
+	p := startProxy(t, `header /early Cache-Control max-age=60
+		header /late >Cache-Control max-age=60
+		header /default ?Cache-Control max-age=60
+		header /other >X-Other 1
+		encode gzip
+		`+site)
+	for path, shared := range map[string]bool{"/early": true, "/late": true, "/default": true, "/other": false} {
+		header := p.get(path, "Accept-Encoding", "gzip").Header
+		if (header["Set-Cookie"] == nil) != shared || (header.Get("Cache-Control") == "max-age=60") != shared {
+			t.Errorf("%s: %v", path, header)
+		}
+	}
+}

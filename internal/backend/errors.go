@@ -90,14 +90,27 @@ func (b *Backend) Answered(key uint64, began time.Time) {
 	}
 	b.mu.Lock()
 	defer b.unlock()
-	now := time.Now()
 	b.errors.add(key, false)
 	b.errors.users = nil
-	// A backend that is shutting down still finishes its running requests.
-	if !began.Before(b.outage.since) {
-		b.endOutage(now)
-		b.nextTrial = now.Add(-riskyTrialDelay)
+	if b.reached(began) {
+		b.nextTrial = time.Now().Add(-riskyTrialDelay)
 	}
+}
+
+// ServedFile notes an answer that a web server may have given by itself, with the app behind it dead.
+func (b *Backend) ServedFile(began time.Time) {
+	b.mu.Lock()
+	defer b.unlock()
+	b.reached(began)
+}
+
+// reached ends an outage, unless the request is older. A backend that is shutting down still finishes those. It needs mu.
+func (b *Backend) reached(began time.Time) bool {
+	if began.Before(b.outage.since) {
+		return false
+	}
+	b.endOutage(time.Now())
+	return true
 }
 
 // Ready is for a backend that says that it has finished starting, and so has put its errors behind it.

@@ -158,7 +158,9 @@ func (s *Stage) Named() []*Revision {
 }
 
 // nameBrowserRings calls the first unnamed one "sessions", and the others after their sites. Their cookies are called after them.
+// But those before the same backends share a cookie, since one login may serve all their hosts.
 func (s *Stage) nameBrowserRings() {
+	byBackends := map[string]string{}
 	for _, r := range s.revisions {
 		if r.Pin == nil || r.Pin.Cookie == "" {
 			continue
@@ -173,6 +175,11 @@ func (s *Stage) nameBrowserRings() {
 		r.Cookie.Name = r.Pin.Cookie
 		if r.Cookie.DefaultName {
 			r.Cookie.Name = cookie.NameFor(r.Name)
+		}
+		if r.Cookie.DefaultName && r.Definition.Name == "" {
+			backends := fmt.Sprint(r.Pin.Secret, r.Source, slices.Sorted(slices.Values(r.Traits().Dials)))
+			r.Cookie.Name = cmp.Or(byBackends[backends], r.Cookie.Name)
+			byBackends[backends] = r.Cookie.Name
 		}
 		r.Browser = cookie.NewBrowser(r.Cookie, r.Pin.Secret, r.Pin.Idle)
 	}

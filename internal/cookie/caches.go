@@ -10,6 +10,8 @@ import (
 // cacheFields has the headers by which a response speaks to shared caches. The first is for all of them.
 var cacheFields = []string{"Cache-Control", "Cdn-Cache-Control", "Cloudflare-Cdn-Cache-Control", "Surrogate-Control"}
 
+const nginxField = "X-Accel-Expires"
+
 func directives(response http.Header, field string) map[string]string {
 	found := map[string]string{}
 	for _, line := range response[field] {
@@ -23,6 +25,9 @@ func directives(response http.Header, field string) map[string]string {
 
 // IsShared reports whether a response gives shared caches a lifetime above 0. Strangers would get any cookie that it sets.
 func IsShared(response http.Header, now time.Time) bool {
+	if seconds, _ := strconv.Atoi(strings.TrimPrefix(response.Get(nginxField), "@")); seconds > 0 {
+		return true
+	}
 	for i, field := range cacheFields {
 		said := directives(response, field)
 		// With the names of some headers, private and no-cache are about those alone.
@@ -60,5 +65,6 @@ func MakePrivate(response http.Header) {
 	for _, field := range cacheFields {
 		delete(response, field)
 	}
+	delete(response, nginxField)
 	response.Set(cacheFields[0], strings.Join(kept, ", "))
 }

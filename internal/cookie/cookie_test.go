@@ -102,7 +102,7 @@ func TestOnlyALifetimeForSharedCachesCounts(t *testing.T) {
 		"Cache-Control: public, max-age=60": true, "Cache-Control: MAX-AGE=60": true, "Cache-Control: max-age=0, s-maxage=5": true, tomorrow: true,
 		"Cache-Control: no-store|Cdn-Cache-Control: max-age=5": true, `Cache-Control: private="X-A", max-age=5`: true,
 		"Cache-Control: public": false, "Cache-Control: max-age=60, s-maxage=0": false, "Cache-Control: private, max-age=60": false,
-		"Cache-Control: max-age=0|" + tomorrow: false, "Expires: 0": false, "Cache-Control: no-cache, max-age=60": false,
+		"Cache-Control: max-age=0|" + tomorrow: false, "Expires: 0": false, "X-Accel-Expires: 60": true, "Cache-Control: no-cache, max-age=60": false,
 	} {
 		header := http.Header{}
 		for line := range strings.SplitSeq(lines, "|") {

@@ -115,6 +115,10 @@ func TestAWiderShareMovesKeysOnlyIntoItsVersion(t *testing.T) {
 		s.Spec.Versions = []placement.Version{{Name: "canary", Percent: &percent, Upstreams: []string{"c:1"}}}
 		return s
 	}
+	without, err := canary(10).Edited([]string{"Canary"}, nil)
+	if err != nil || math.Abs(planOf(t, canary(10), without, true).Moved-0.1) > 0.01 {
+		t.Errorf("%+v, %v", without, err)
+	}
 	p := planOf(t, canary(10), canary(50), true)
 	p.Keys = new(KeyCounts)
 	for i := range 4000 {

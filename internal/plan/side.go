@@ -96,7 +96,7 @@ func (s Side) build() (table *placement.Table, away []bool, err error) {
 	return table, away, nil
 }
 
-// Edited returns the side with members removed, by address or identity, and dial addresses added.
+// Edited returns the side with members removed, by address, identity or version, and dial addresses added.
 func (s Side) Edited(remove, add []string) (Side, error) {
 	hadMembers := len(s.Dials) > 0
 	fromSRV := s.Dynamic && slices.ContainsFunc(s.Dials, func(dial string) bool { return strings.Contains(dial, ".:") })
@@ -107,7 +107,11 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 	s.Dials, s.Spec.Weight, s.Spec.Identity = slices.Clone(s.Dials), maps.Clone(s.Spec.Weight), maps.Clone(s.Spec.Identity)
 	for _, upstream := range remove {
 		upstream = strings.TrimSpace(upstream)
-		for _, address := range placement.Expand(upstream) {
+		addresses := placement.Expand(upstream)
+		if v := slices.IndexFunc(s.Spec.Versions, func(v placement.Version) bool { return strings.EqualFold(v.Name, upstream) }); v >= 0 {
+			addresses, s.Spec.Versions = s.Spec.Versions[v].Upstreams, slices.Delete(slices.Clone(s.Spec.Versions), v, v+1)
+		}
+		for _, address := range addresses {
 			i := slices.IndexFunc(s.Dials, func(dial string) bool {
 				return placement.Means(address, placement.Canonical(dial)) || upstream != "" && s.Spec.IdentityOf(placement.Canonical(dial)) == upstream
 			})

@@ -33,6 +33,8 @@ type Caller interface {
 	Client() (host, address string)
 	// Browser returns a mark that is equal for the requests of one browser, or 0 for any other client.
 	Browser() (mark uint64, pageLoad bool)
+	// IsForAsset holds for a script, style, font or image.
+	IsForAsset() bool
 	// ClientMark tells clients apart by their API key, or else by their address.
 	ClientMark() uint64
 	// BodySize is how much of the body is in memory.

@@ -23,6 +23,7 @@ func (upstream) Healthy() bool { return true }
 type caller struct{ Caller }
 
 func (caller) Client() (host, address string) { return "", "" }
+func (caller) IsForAsset() bool               { return false }
 func (caller) Waiting() <-chan struct{}       { return nil }
 
 func newPool(pins *keeper.Options) *Pool {

@@ -53,7 +53,7 @@ func (p *Pool) Identify(cookies []cookie.Cookie, host string, now time.Time) Vis
 	v := p.recognise(own, now)
 	if v.Own && p.byCookie(v.Backend) != nobody {
 		v.current = true
-		return v
+		return p.followRenamed(v, cookies[others:])
 	}
 	if v.IsNew() {
 		v = p.recognise(cookies[others:], now)
@@ -64,6 +64,19 @@ func (p *Pool) Identify(cookies []cookie.Cookie, host string, now time.Time) Vis
 		v = Visitor{Cookie: own[0], returning: name == own[0].Name}
 	}
 	v.Name = name
+	return v
+}
+
+// followRenamed is for a user who has moved while the cookie had another name, as when a change of the config is undone.
+func (p *Pool) followRenamed(v Visitor, others []cookie.Cookie) Visitor {
+	for _, c := range others {
+		home := p.byCookie(c.Backend)
+		// The table tells that from a move in another ring, which has the same backends.
+		if c.ID == v.ID && c.Date.After(v.Date) && home != nobody && home != v.home && p.pinOf(pin.DigestOf(p.ID, c.ID)).Member == home {
+			v.home, v.current = home, false
+			break
+		}
+	}
 	return v
 }
 

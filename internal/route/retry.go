@@ -34,6 +34,10 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 		return
 	}
 	a.Pool.count(b, result)
+	if result == backend.Answered && b.Troubled() && a.Pool.Pin != nil && a.Caller.IsForAsset() {
+		b.ServedFile(began)
+		return
+	}
 	if result == backend.Answered {
 		b.Answered(key, began)
 		return
