@@ -62,17 +62,17 @@ func cleanMethods(option string, typed []string) (methods []string, err error) {
 // planCopies has the transport send the request to several backends, if its method asks for that. upstreams is in the pool's order.
 func (e *exchange) planCopies(upstreams []backend.Upstream) {
 	o, method := e.policy.copies, e.request.Method
-	broadcast := slices.Contains(o.broadcast, method)
-	if e.policy.proxy == nil || !broadcast && (!slices.Contains(o.replicate, method) || e.Basis == route.ByChance) {
+	replicate := slices.Contains(o.replicate, method) && e.Basis != route.ByChance
+	// Any backend may have an entry from before the pool changed, and a read would find it there.
+	broadcast := slices.Contains(o.broadcast, method) || replicate && method == http.MethodDelete
+	if e.policy.proxy == nil || !broadcast && !replicate {
 		return
 	}
 	targets := e.CopyTargets(upstreams, broadcast)
 	if len(targets) == 0 {
 		return
 	}
-	// For a purge or a delete, a backend that has no copy is as good as one that has dropped it.
-	missIsFine := broadcast || method == http.MethodDelete
-	e.respond, e.standsFor = func() *http.Response { return e.sendCopies(targets, missIsFine) }, targets[0].String()
+	e.respond, e.standsFor = func() *http.Response { return e.sendCopies(targets, broadcast) }, targets[0].String()
 }
 
 // copyOf is a request on its way to one of several backends.
@@ -89,6 +89,7 @@ type copyOf struct {
 var errHung = fmt.Errorf("no progress for %s", errandPatience)
 
 // sendCopies returns the response of the first target if all have succeeded.
+// missIsFine is for a purge or a delete, where a backend that has no copy is as good as one that has dropped it.
 func (e *exchange) sendCopies(targets []backend.Upstream, missIsFine bool) *http.Response {
 	copies, began := make([]*copyOf, len(targets)), time.Now()
 	var running sync.WaitGroup
@@ -214,10 +215,11 @@ func (c *copyOf) startWatchdog() {
 	}
 }
 
-// askReplicas is for a read that the key's backend has answered with 404.
+// askReplicas is for a read that the key's backend has answered with 404, or with an error of its own.
 func (e *exchange) askReplicas(response *http.Response) *http.Response {
 	reads := e.IsGet || e.request.Method == http.MethodHead
-	if e.policy.copies.replicate == nil || !reads || response.StatusCode != http.StatusNotFound || e.Basis == route.ByChance {
+	missed := response.StatusCode == http.StatusNotFound || response.StatusCode >= http.StatusInternalServerError
+	if e.policy.copies.replicate == nil || !reads || !missed || e.Basis == route.ByChance {
 		return nil
 	}
 	return e.askOthers(e.OtherHolders(), func(other *http.Response) bool { return other.StatusCode < http.StatusBadRequest })

@@ -27,7 +27,7 @@ func (a *app) store() *sync.Map {
 			files.Store(r.URL.Path, size)
 		case !has:
 			out.WriteHeader(http.StatusNotFound)
-		case r.Method == "PURGE":
+		case r.Method == "PURGE", r.Method == http.MethodDelete:
 			files.Delete(r.URL.Path)
 		}
 	})
@@ -98,6 +98,28 @@ func TestNoEntryIsLostWhenABackendDiesOrJoins(t *testing.T) {
 		for _, upstream := range w.handler.Load().Upstreams[1:] {
 			if synctest.Wait(); upstream.Fails()+upstream.NumRequests() > 0 {
 				t.Errorf("%s has %d failures and %d requests", upstream, upstream.Fails(), upstream.NumRequests())
+			}
+		}
+	})
+}
+
+func TestADeleteAndAReadFindAnEntryWhereverItIs(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring path {\nreplicas 2\nreplicate PUT DELETE\n}", func(t *testing.T, w *world) {
+		stores, u := w.stores(), newUser()
+		for i := range 30 {
+			path := fmt.Sprint("/entry/", i)
+			for _, store := range stores {
+				store.Store(path, "")
+			}
+			if got := w.send(u, http.MethodDelete, path); got.status != http.StatusOK || holders(stores, path) > 0 {
+				t.Fatalf("%+v, with %d copies left", got, holders(stores, path))
+			}
+			w.send(u, http.MethodPut, path)
+		}
+		w.apps[0].handle(func(out http.ResponseWriter, _ *http.Request) { out.WriteHeader(http.StatusInternalServerError) })
+		for i := range 30 {
+			if got := w.send(u, get, fmt.Sprint("/entry/", i)); got.status != http.StatusOK {
+				t.Fatalf("%+v", got)
 			}
 		}
 	})
@@ -184,6 +206,16 @@ func TestPreviousNamesWhoHadAKeyForAnHour(t *testing.T) {
 			}
 		}
 		check(func(*app) bool { return true })
+		// A later change that moves the same keys back and forth does not hide where they came from.
+		w.config = strings.Replace(whole, "APP0 ", "", 1)
+		w.reload()
+		w.config = whole
+		w.reload()
+		for path, had := range before {
+			if got := w.send(u, get, path); got.app != had && got.header.Get("Previous") != had.address {
+				t.Fatalf("%s was on %s: %+v", path, had.address, got)
+			}
+		}
 		time.Sleep(time.Hour + time.Second)
 		check(func(*app) bool { return false })
 	})

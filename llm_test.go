@@ -3,6 +3,7 @@ package consistentring_test
 import (
 	"bytes"
 	"compress/gzip"
+	"compress/zlib"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -247,8 +248,11 @@ func TestSubAgentsSpreadAndStay(t *testing.T) {
 func compressed(encoding, text string) string {
 	var packed bytes.Buffer
 	var writer io.WriteCloser = gzip.NewWriter(&packed)
-	if encoding == "zstd" {
+	switch encoding {
+	case "zstd":
 		writer, _ = zstd.NewWriter(&packed, zstd.WithEncoderConcurrency(1))
+	case "deflate":
+		writer = zlib.NewWriter(&packed)
 	}
 	_, _ = io.WriteString(writer, text)
 	_ = writer.Close()
@@ -269,6 +273,7 @@ func TestConversationsOfAnyShapeSpreadAndStay(t *testing.T) {
 	}{
 		"a preamble": {"", func(said []string) string { return chat("m", preamble, said...) }},
 		"plain":      {"", func(said []string) string { return fmt.Sprintf(`{"prompt": %q}`, preamble+strings.Join(said, "")) }},
+		"deflate":    {"deflate", func(said []string) string { return chat("m", "", said...) }},
 		"gzip":       {"gzip", func(said []string) string { return chat("m", "", said...) }},
 		"zstd":       {"zstd", func(said []string) string { return chat("m", "", said...) }},
 		"a billing line": {"", func(said []string) string {
@@ -386,4 +391,73 @@ func TestTheQueueHasItsLimits(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestPromptsThatWaitHeedAServerThatAReloadAdds(t *testing.T) {
+	for model, isUsed := range map[string]bool{"m": true, "other": false} {
+		inWorld(t, byPrompt, func(t *testing.T, w *world) {
+			servers := w.serveLLMs(1, func(i int, l *rig.LLM) { l.TellsSlots, l.Models = true, []string{[]string{"m", "m", model}[i]} })
+			whole := w.config
+			w.config = strings.Replace(whole, "APP2 ", "", 1)
+			w.reload()
+			var asking sync.WaitGroup
+			for range 20 {
+				asking.Go(func() { w.askMany(1) })
+			}
+			time.Sleep(1500 * time.Millisecond)
+			w.config = whole
+			w.reload()
+			asking.Wait()
+			if added := servers[2]; (added.Prompts.Load() > 0) != isUsed || added.Queued.Load() > 0 {
+				t.Errorf("a server with model %q got %d prompts, %d of them with no slot free", model, added.Prompts.Load(), added.Queued.Load())
+			}
+		})
+	}
+}
+
+func TestAServerGetsNoModelOfOthersBeforeItsFirstList(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		slow := w.serveLLMs(4, twoModels)[2]
+		w.apps[2].handle(func(out http.ResponseWriter, r *http.Request) {
+			time.Sleep(2 * time.Second)
+			slow.ServeHTTP(out, r)
+		})
+		for i := range 30 {
+			if got := w.askAs(withKey("right"), chat("small", "", fmt.Sprint(i))); got.app == w.apps[2] {
+				t.Fatalf("%+v", got)
+			}
+		}
+	})
+}
+
+func TestAStoredResponseOutlastsAnOutageOfItsServer(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring {\nkey responses\nkey prompt\npin 24h\n}", func(t *testing.T, w *world) {
+		var owner atomic.Pointer[app]
+		for _, a := range w.apps {
+			a.handle(func(out http.ResponseWriter, r *http.Request) {
+				if r.Method == post {
+					owner.CompareAndSwap(nil, a)
+				}
+				if owner.Load() != a {
+					out.WriteHeader(http.StatusNotFound)
+					return
+				}
+				out.Header().Set("Content-Type", "application/json")
+				_, _ = io.WriteString(out, `{"id": "resp_1"}`)
+			})
+		}
+		send := func(body string) int {
+			return w.sendBody(newUser(), post, "/v1/responses", strings.NewReader(body)).status
+		}
+		const followUp = `{"previous_response_id": "resp_1", "input": "more"}`
+		send(`{"input": "hi"}`)
+		owner.Load().set(refusing)
+		during := send(followUp)
+		w.send(newUser(), get, "/v1/responses/resp_1")
+		owner.Load().set(none)
+		time.Sleep(5 * time.Second)
+		if after := send(followUp); during < http.StatusBadGateway || after != http.StatusOK {
+			t.Errorf("a follow-up got %d during the outage, and %d after it", during, after)
+		}
+	})
 }

@@ -92,28 +92,13 @@ func isAway(b *backend.Backend, u backend.Upstream) bool {
 
 // learnModels has the servers asked for their models and slots if that is due, and waits a moment for them.
 func (e *exchange) learnModels(upstreams []backend.Upstream) {
-	if e.Pool.Servers == nil || e.policy.proxy == nil || e.Call.Model == "" && e.Call.Prompt == nil || e.tries > 1 {
+	if e.Pool.Servers == nil || e.Call.Model == "" && e.Call.Prompt == nil || e.tries > 1 {
 		return
 	}
-	base := prompt.BaseOf(e.request.URL.Path)
-	asker := prompt.Asker{Path: maphash.String(markSeed, base), Credentials: e.credentials()}
 	var impatient <-chan time.Time
 	// The first inquiry may be another client's, which a server then refuses.
 	for range 2 {
-		var running []<-chan struct{}
-		now := time.Now()
-		for member, server := range e.Pool.Servers {
-			if isAway(e.Pool.Backends[member], upstreams[member]) {
-				continue
-			}
-			own, done := server.Inquire(asker, now)
-			if own != nil {
-				e.inquire(own, e.Pool.Backends[member], upstreams[member], base)
-			}
-			if done != nil {
-				running = append(running, done)
-			}
-		}
+		running := e.AskServers(upstreams)
 		if running == nil {
 			return
 		}
@@ -130,6 +115,28 @@ func (e *exchange) learnModels(upstreams []backend.Upstream) {
 			}
 		}
 	}
+}
+
+// AskServers implements route.Caller.
+func (e *exchange) AskServers(upstreams []backend.Upstream) (running []<-chan struct{}) {
+	if e.policy.proxy == nil {
+		return nil
+	}
+	base, now := prompt.BaseOf(e.request.URL.Path), time.Now()
+	asker := prompt.Asker{Path: maphash.String(markSeed, base), Credentials: e.credentials()}
+	for member, server := range e.Pool.Servers {
+		if isAway(e.Pool.Backends[member], upstreams[member]) {
+			continue
+		}
+		own, done := server.Inquire(asker, now)
+		if own != nil {
+			e.inquire(own, e.Pool.Backends[member], upstreams[member], base)
+		}
+		if done != nil {
+			running = append(running, done)
+		}
+	}
+	return running
 }
 
 // inquire goes on in the background, since other requests wait for it too.

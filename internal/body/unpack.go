@@ -2,6 +2,7 @@ package body
 
 import (
 	"compress/gzip"
+	"compress/zlib"
 	"io"
 	"net/http"
 	"strings"
@@ -16,10 +17,13 @@ const (
 	mostWindow = 16 << 20
 )
 
-// Unpack lets a body in gzip or zstd be searched, until the returned function frees what that takes.
+var unpackers = map[string]func(packed Window, payer *Body) (io.ReadCloser, error){"gzip": openGzip, "x-gzip": openGzip, "deflate": openZlib, "zstd": openZstd}
+
+// Unpack lets a body in gzip, deflate or zstd be searched, until the returned function frees what that takes.
 func Unpack(r *http.Request, limit int) (free func()) {
 	encoding := strings.ToLower(strings.TrimSpace(r.Header.Get("Content-Encoding")))
-	if encoding != "gzip" && encoding != "zstd" {
+	open, known := unpackers[encoding]
+	if !known {
 		return func() {}
 	}
 	packed := Peek(r, limit)
@@ -28,11 +32,7 @@ func Unpack(r *http.Request, limit int) (free func()) {
 	plain.search.patientUntil = packed.search.patientUntil
 	packed.mu.Unlock()
 	var err error
-	if encoding == "gzip" {
-		plain.source, err = openGzip(packed, plain)
-	} else {
-		plain.source, err = openZstd(packed, plain)
-	}
+	plain.source, err = open(packed, plain)
 	if err == nil {
 		packed.unpacked = plain
 	}
@@ -62,6 +62,13 @@ func openGzip(packed Window, payer *Body) (io.ReadCloser, error) {
 		return nil, ErrNoMemory
 	}
 	return gzip.NewReader(&windowReader{Window: packed})
+}
+
+func openZlib(packed Window, payer *Body) (io.ReadCloser, error) {
+	if !payer.Reserve(gzipCost) {
+		return nil, ErrNoMemory
+	}
+	return zlib.NewReader(&windowReader{Window: packed})
 }
 
 func openZstd(packed Window, payer *Body) (io.ReadCloser, error) {

@@ -140,7 +140,9 @@ func (p *process) status() report.Status {
 
 type patientCaller struct{ route.Caller }
 
-func (patientCaller) Waiting() <-chan struct{} { return nil }
+func (patientCaller) AskServers([]backend.Upstream) []<-chan struct{} { return nil }
+func (patientCaller) IsForAsset() bool                                { return false }
+func (patientCaller) Waiting() <-chan struct{}                        { return nil }
 
 func (patientCaller) Client() (host, address string) { return "", "" }
 

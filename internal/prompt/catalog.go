@@ -65,7 +65,17 @@ func (c *Catalog) Lists(model string) bool {
 // MayHave also holds for a server with no list, unless that may be about to have one.
 func (c *Catalog) MayHave(model string) bool {
 	f := c.known()
-	return c.Lists(model) || f.Models == nil && !f.Away
+	return c.Lists(model) || f.Models == nil && !f.Away && !c.IsNew()
+}
+
+// IsNew reports whether its first inquiry is still running.
+func (c *Catalog) IsNew() bool {
+	if c.facts.Load() != nil {
+		return false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.asking != nil
 }
 
 // Asker is a request that needs to know. Both fields are salted hashes, since clients choose paths and own their credentials.

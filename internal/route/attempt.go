@@ -39,6 +39,8 @@ type Caller interface {
 	ClientMark() uint64
 	// BodySize is how much of the body is in memory.
 	BodySize() int
+	// AskServers has the pool's LLM servers asked for their models and slots if that is due. Each channel is closed with an answer.
+	AskServers(upstreams []backend.Upstream) []<-chan struct{}
 	// Waiting is called before each wait. The channel, which may be nil, is closed if the request can wait no longer.
 	Waiting() (impatient <-chan struct{})
 }
@@ -289,7 +291,9 @@ func (a *Attempt) Accept(status int) {
 	if status >= http.StatusBadRequest {
 		a.job.Fail()
 	}
-	if a.result != backend.Answered {
+	// A backend that does not know an id has not taken it over, and the one that gave it out may be back.
+	isUnknown := status == http.StatusNotFound && a.moves && a.flags.Has(pin.Learned)
+	if a.result != backend.Answered || isUnknown {
 		a.moves = false
 	} else if a.to != nobody {
 		a.answered()

@@ -22,9 +22,10 @@ func (upstream) Healthy() bool { return true }
 // caller has no fallback, and never stops waiting.
 type caller struct{ Caller }
 
-func (caller) Client() (host, address string) { return "", "" }
-func (caller) IsForAsset() bool               { return false }
-func (caller) Waiting() <-chan struct{}       { return nil }
+func (caller) Client() (host, address string)                  { return "", "" }
+func (caller) IsForAsset() bool                                { return false }
+func (caller) AskServers([]backend.Upstream) []<-chan struct{} { return nil }
+func (caller) Waiting() <-chan struct{}                        { return nil }
 
 func newPool(pins *keeper.Options) *Pool {
 	r := &Ring{

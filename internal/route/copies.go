@@ -1,6 +1,7 @@
 package route
 
 import (
+	"slices"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -60,19 +61,28 @@ func (p *Pool) ReportErrand(u backend.Upstream, result backend.Result, began tim
 	}
 }
 
-// previousLife is how long a backend is taken to have what it had before a change.
-const previousLife = time.Hour
+// previousLife is how long a backend is taken to have what it had before a change. mostFormer bounds how many changes count.
+const previousLife, mostFormer = time.Hour, 8
 
-// formerRing is a pool as it stood before its last change.
+// formerRing is a pool as it stood before a change.
 type formerRing struct {
 	table *placement.Table
 	away  []bool
 	until time.Time
 }
 
+// formerRings has the latest first.
+func (p *Pool) formerRings() []formerRing {
+	if rings := p.former.Load(); rings != nil {
+		return *rings
+	}
+	return nil
+}
+
 // NoteChange records how the pool stood before a change: with a table, and the marked members away.
 func (p *Pool) NoteChange(table *placement.Table, away []bool) {
-	p.former.Store(&formerRing{table, away, time.Now().Add(previousLife)})
+	earlier := p.formerRings()
+	p.former.Store(new(append([]formerRing{{table, away, time.Now().Add(previousLife)}}, earlier[:min(len(earlier), mostFormer-1)]...)))
 }
 
 // followChange is for a pool that takes over from another.
@@ -88,27 +98,29 @@ func (p *Pool) followChange(last *Pool) {
 	p.NoteChange(last.Table, away)
 }
 
-// forgetFormer lets go of the earlier ring's points once they are of no more use.
+// forgetFormer lets go of the points of earlier rings once they are of no more use.
 func (p *Pool) forgetFormer(now time.Time) {
-	if former := p.former.Load(); former != nil && now.After(former.until) {
-		p.former.CompareAndSwap(former, nil)
+	rings := p.formerRings()
+	if lapsed := slices.IndexFunc(rings, func(r formerRing) bool { return now.After(r.until) }); lapsed >= 0 {
+		p.former.Store(new(slices.Clone(rings[:lapsed])))
 	}
 }
 
-// Previous returns the address that had the key before the ring last changed, if that is another one and still usable.
+// Previous returns the last other address that has had the key lately and is still usable.
 func (a *Attempt) Previous() string {
 	p := a.Pool
-	former := p.former.Load()
-	if former == nil || time.Now().After(former.until) {
-		return ""
+	for _, former := range p.formerRings() {
+		if time.Now().After(former.until) {
+			break
+		}
+		holder := former.table.Holder(a.Key, former.away)
+		if holder == ring.None {
+			continue
+		}
+		member, listed := p.Table.MemberAt(former.table.Addresses[holder])
+		if listed && member != a.Member && p.Balancer.Standing(member, p.Upstreams()) == balance.NoObstacle {
+			return p.Table.Addresses[member]
+		}
 	}
-	holder := former.table.Holder(a.Key, former.away)
-	if holder == ring.None {
-		return ""
-	}
-	member, listed := p.Table.MemberAt(former.table.Addresses[holder])
-	if !listed || member == a.Member || p.Balancer.Standing(member, p.Upstreams()) != balance.NoObstacle {
-		return ""
-	}
-	return p.Table.Addresses[member]
+	return ""
 }

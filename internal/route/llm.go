@@ -69,7 +69,11 @@ func (a *Attempt) routePrompt() {
 	queue := a.Pool.Queue
 	ticket := &prompt.Ticket{Client: a.Caller.ClientMark(), Model: a.Call.Model, Bytes: a.Caller.BodySize(), Urgent: a.Tried != nil}
 	ticket.Take = func() bool {
+		last := a.Pool
 		a.followReloads()
+		if a.Pool != last {
+			a.Caller.AskServers(a.Upstreams)
+		}
 		return a.takeServer(!a.Pool.Exiting())
 	}
 	served := queue.Enter(ticket)
@@ -121,7 +125,10 @@ func (a *Attempt) takeServer(needsSlot bool) bool {
 	}
 	isBusy := func(member int) bool {
 		slots := p.slotsOf(member, a.Upstreams)
-		return needsSlot && slots > 0 && p.Servers[member].Running() >= slots
+		if slots == 0 {
+			return needsSlot && p.Servers[member].IsNew()
+		}
+		return needsSlot && p.Servers[member].Running() >= slots
 	}
 	if len(wanted) > 0 && !slices.ContainsFunc(wanted, func(member int) bool { return !isBusy(member) }) {
 		return false

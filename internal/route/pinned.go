@@ -206,13 +206,16 @@ func (a *Attempt) goHome() wait {
 	}
 	switch {
 	case !r.wait.until.IsZero():
-	case r.leave != "" && (!p.Pin.Strict || a.flags.Has(pin.Unanswered)):
+	case r.leave != "" && (!a.isStrict() || a.flags.Has(pin.Unanswered)):
 		a.leaveTrouble(member, r.leave)
 	case r.leave == "" && !u.Full():
 		a.stay(member)
 	}
 	return r.wait
 }
+
+// isStrict holds for a request that fails rather than leave its backend. No other server has what a follow-up names.
+func (a *Attempt) isStrict() bool { return a.Pool.Pin.Strict || a.Call.FollowsUp }
 
 // judgeGuess is for a pin whose backend has never answered the key, so that there is no session to wait for.
 func (a *Attempt) judgeGuess(member int) pin.Cause {

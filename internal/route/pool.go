@@ -65,7 +65,7 @@ type Pool struct {
 	// VersionCounts is in the order of the table's versions.
 	VersionCounts []*backend.Counts
 
-	former atomic.Pointer[formerRing]
+	former atomic.Pointer[[]formerRing]
 	// dialers is made when it is first needed.
 	dialers   func() []backend.Dialer
 	upstreams atomic.Pointer[[]backend.Upstream]

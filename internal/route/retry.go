@@ -146,7 +146,7 @@ func (a *Attempt) nextAtHome(o Options) Step {
 			r = a.judge(b, a.Upstream)
 		}
 		switch {
-		case r.leave == LeftPool, r.leave != "" && !a.Pool.Pin.Strict:
+		case r.leave == LeftPool, r.leave != "" && !a.isStrict():
 			if o.Repeatable && o.Retry && a.hasAlternative() {
 				a.givenUp = b
 				return Elsewhere
