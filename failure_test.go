@@ -166,6 +166,32 @@ func TestOneFailedCheckMovesNobodyAndMoreDo(t *testing.T) {
 	})
 }
 
+func TestChecksThatEachMetAShortOutageMoveNobody(t *testing.T) {
+	withSessions(t, "health_uri /health", func(t *testing.T, w *world, _, all []*user) {
+		time.Sleep(20 * time.Second)
+		done := make(chan tally)
+		go func() { done <- w.browse(all, get, 130*time.Second) }()
+		time.Sleep(8 * time.Second)
+		for range 3 {
+			w.apps[0].suffer(refusing, 4*time.Second)
+			time.Sleep(30 * time.Second)
+		}
+		(<-done).want(t, 0, 0)
+	})
+}
+
+func TestABackendIsWaitedForOnceAnotherIsBackBeforeItsNextCheck(t *testing.T) {
+	withSessions(t, "health_uri /health", func(t *testing.T, w *world, its, _ []*user) {
+		time.Sleep(28 * time.Second)
+		w.apps[0].suffer(refusing, 17*time.Second)
+		w.apps[1].suffer(refusing, 14*time.Second)
+		w.apps[2].suffer(refusing, 14*time.Second)
+		w.browse(its, get, 0)
+		time.Sleep(3500 * time.Millisecond)
+		w.browse(its, get, 40*time.Second).want(t, 0, 0)
+	})
+}
+
 func TestReloadsDoNotProlongAFailedCheck(t *testing.T) {
 	withSessions(t, "health_uri /health\nhealth_interval 1s", func(t *testing.T, w *world, _, all []*user) {
 		done := make(chan tally)

@@ -37,6 +37,7 @@ func checksOf(parent *reverseproxy.Handler) (c backend.Checks) {
 		c.Window = time.Duration(lastProbe+cmp.Or(checks.Timeout, defaultProbeTimeout)) + verdictMargin
 		interval := time.Duration(cmp.Or(checks.Interval, defaultProbeInterval))
 		c.Relapse = time.Duration(max(checks.Fails, 1)-1)*interval + relapseMargin
+		c.Recheck = time.Duration(max(checks.Passes, 1)+1)*interval + time.Duration(cmp.Or(checks.Timeout, defaultProbeTimeout))
 		if checks.Fails <= 1 || checks.Passes > 1 {
 			c.OneCheck = time.Duration(max(checks.Passes, 1))*interval + time.Duration(cmp.Or(checks.Timeout, defaultProbeTimeout)) + verdictMargin
 		}

@@ -81,8 +81,9 @@ func (b *Backend) UpSince(port, canBeProbed bool, now time.Time) time.Time {
 	defer b.mu.Unlock()
 	o := &b.outage
 	refusing := !o.since.IsZero()
+	isSick := !b.verdict.failingSince.IsZero() && (!port || !b.verdict.fromOutage)
 	switch {
-	case refusing && o.openAt.IsZero(), !b.verdict.failingSince.IsZero(), !port && b.Has(Erring):
+	case refusing && o.openAt.IsZero(), isSick, !port && b.Has(Erring):
 		return now
 	case refusing:
 		return o.openSince

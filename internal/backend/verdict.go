@@ -10,6 +10,8 @@ type Checks struct {
 	Relapse time.Duration
 	// OneCheck is the longest that a single failed check keeps a backend unhealthy.
 	OneCheck time.Duration
+	// Recheck is how long they may need to fail twice, once a backend is back from an outage.
+	Recheck time.Duration
 	// FailDuration is how long passive checks remember a failure, and MaxFails how many make a verdict. Both are 0 without them.
 	FailDuration time.Duration
 	MaxFails     int
@@ -55,6 +57,8 @@ type verdict struct {
 	// failingSince is zero unless it fails active checks. confirmed is set once more than one of them has failed.
 	failingSince, recoveredAt time.Time
 	confirmed                 bool
+	// fromOutage is set while an outage may be all that those checks have met. That has its own clock, and may be over long before the next check.
+	fromOutage bool
 }
 
 func (v *verdict) isAgainst() bool { return v.finding != Healthy }
@@ -79,12 +83,13 @@ func (b *Backend) Observe(f Finding, checks *Checks, now time.Time) {
 	// A new config takes every backend for healthy. If its first checks do not say otherwise, the backend has recovered.
 	mayRelapse := f == Healthy && b.Has(Suspect) && now.Sub(v.seen) <= checks.Relapse
 	v.confirmed = false
+	v.fromOutage = !b.outage.since.IsZero() || v.failingSince.Before(b.outage.endedAt) && now.Sub(b.outage.endedAt) < checks.Recheck && !v.failingSince.IsZero()
 	switch {
 	case f == FailsActiveChecks:
 		if v.failingSince.IsZero() {
 			v.failingSince = now
 		}
-		v.confirmed = now.Sub(v.failingSince) >= checks.OneCheck
+		v.confirmed = now.Sub(v.failingSince) >= checks.OneCheck && !v.fromOutage
 	case !mayRelapse && !v.failingSince.IsZero():
 		v.failingSince, v.recoveredAt = time.Time{}, now
 		b.wakeWaiters()
