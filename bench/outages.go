@@ -13,8 +13,8 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-// checks says how a proxy finds out about a backend, besides retrying.
-type checks struct{ active, passive bool }
+// checks says how a proxy finds out about a backend, besides retrying. Active checks come at its default interval, unless eachSecond is set.
+type checks struct{ active, eachSecond, passive bool }
 
 // stickyProxy keeps the users of a session app. start returns no process if it has no such checks, and else perhaps a way to reload it.
 type stickyProxy struct {
@@ -26,7 +26,7 @@ type stickyProxy struct {
 func caddyWith(name, policy string) stickyProxy {
 	return stickyProxy{name: name, start: func(s settings, backends []string, c checks) (*rig.Process, func() error, error) {
 		caddy, err := startCaddy(s, fmt.Sprintf("reverse_proxy %s {\nlb_policy %s\n%s%s}", strings.Join(backends, " "), policy,
-			when(c.active, "health_uri /health\nhealth_interval 1s\n"), when(c.passive, "fail_duration 10s\n")))
+			when(c.active, "health_uri /health\n")+when(c.eachSecond, "health_interval 1s\n"), when(c.passive, "fail_duration 10s\n")))
 		reload := func() error { return caddy.Command("reload", "--force", "--config", "first.caddyfile").Run() }
 		return caddy.Process, reload, err
 	}}
@@ -49,7 +49,7 @@ var stickyProxies = []stickyProxy{
 			return nil, nil, nil
 		}
 		config := "backend app\nretries 3\noption redispatch\nstick-table type string len 64 size 10k expire 1h\n" +
-			"stick on req.cook(connect.sid)\nstick store-response res.cook(connect.sid)\n" + when(c.active, "option httpchk GET /health\ndefault-server check inter 1s\n")
+			"stick on req.cook(connect.sid)\nstick store-response res.cook(connect.sid)\n" + when(c.active, "option httpchk GET /health\ndefault-server check"+when(c.eachSecond, " inter 1s")+"\n")
 		process, err := rig.HAProxy.Start(s.dir, config+linesOf("server %s %[1]s", backends))
 		return process, nil, err
 	}},
@@ -213,8 +213,8 @@ func weather(settings settings, proxy stickyProxy, c checks) (cell string, err e
 
 // outages runs all proxies at once, each before backends of its own. They mostly wait.
 func outages(s settings) error {
-	kinds := []checks{{}, {active: true}, {passive: true}}
-	rows := [][]string{{"", "no checks", "active checks each second", "passive checks"}}
+	kinds := []checks{{}, {active: true}, {active: true, eachSecond: true}, {passive: true}}
+	rows := [][]string{{"", "no checks", "default active checks", "active checks each second", "passive checks"}}
 	failures := make([]error, len(stickyProxies)*len(kinds))
 	var running sync.WaitGroup
 	for i, proxy := range stickyProxies {

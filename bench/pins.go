@@ -29,8 +29,12 @@ var pinMembers = []pin.Member{pin.Named("10.0.0.1:8080"), pin.Named("10.0.0.2:80
 // visit is what one request does to a table. It reports whether the key had a pin.
 func visit(table *pin.Table, key int) bool {
 	digest := pin.DigestOf("", strconv.Itoa(key))
-	use, found := table.Open(digest)
-	if !found {
+	var use pin.Use
+	home, _ := table.Find(digest)
+	found := home != pin.Member{}
+	if found {
+		use, _ = table.Open(digest)
+	} else {
 		use, _ = table.Swap(pin.Record{Digest: digest, Member: pinMembers[key%len(pinMembers)]})
 	}
 	use.Release()
