@@ -44,10 +44,11 @@ func (e *exchange) newErrand(ctx context.Context, upstream backend.Upstream) *er
 	target, _ := upstream.(*reverseproxy.Upstream)
 	t := &errand{upstream: target, proxy: e.policy.proxy, outcomes: make(chan outcome, 1)}
 	ctx, t.end = context.WithCancel(ctx)
-	t.request = e.request.Clone(ctx)
-	t.request.Header, t.request.Host = e.header.Clone(), e.host
+	// The trailers must not even be copied, since whoever reads the body to its end writes them.
+	bare := *e.request
+	bare.Header, bare.Host, bare.Body, bare.ContentLength, bare.TransferEncoding, bare.Trailer = e.header, e.host, nil, 0, nil, nil
+	t.request = bare.Clone(ctx)
 	t.request.URL.Scheme, t.request.URL.Host = "", ""
-	t.request.Body, t.request.ContentLength, t.request.TransferEncoding, t.request.Trailer = nil, 0, nil, nil
 
 	repl := caddy.NewReplacer()
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)

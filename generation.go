@@ -9,6 +9,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -28,6 +29,8 @@ type generation struct {
 	responseMatcher *caddyhttp.MatchExpression
 	// keepers has the proxies whose sockets the rings keep through a reload.
 	keepers []*proxy
+	// closers has copies of those that close their sockets at once, if the process is stopping.
+	closers []reverseproxy.Handler
 	// events and queue are nil for a policy that is provisioned outside a config.
 	events *caddyevents.App
 	queue  chan func()
@@ -95,7 +98,10 @@ func (g *generation) returnSockets() {
 		return
 	}
 	for _, p := range g.keepers {
-		p.StreamCloseDelay = 0
+		// Requests still read the proxy itself. A copy shares its sockets, and without upstreams cleans up nothing else.
+		closer := *p.Handler
+		closer.StreamCloseDelay, closer.Upstreams = 0, nil
+		g.closers = append(g.closers, closer)
 	}
 }
 
@@ -126,7 +132,10 @@ func (g *generation) leave() error {
 }
 
 // Destruct runs when the config's last policy is cleaned up.
-func (g *generation) Destruct() error {
+func (g *generation) Destruct() (err error) {
+	for i := range g.closers {
+		err = errors.Join(err, g.closers[i].Cleanup())
+	}
 	g.Close()
-	return nil
+	return err
 }
