@@ -49,6 +49,19 @@ func (p *proxy) raw(format string, args ...any) net.Conn {
 	return conn
 }
 
+func TestASocketThatARingKeepsGetsItsCloseFrameAtExit(t *testing.T) {
+	t.Parallel()
+	p := startProxy(t, oneLine("browser", startPool(t, 2).addresses, ""))
+	socket := p.socket("")
+	// Caddy notes a socket only after it has sent the 101.
+	p.served("X-Key", "any")
+	p.Stop()
+	const closeFrame = 0x88
+	if rest := socket.AwaitClose(); len(rest) == 0 || rest[0] != closeFrame {
+		t.Errorf("the socket got %q", rest)
+	}
+}
+
 func TestOneLineKeepsSessionsAndSocketsThroughARestartAndAReload(t *testing.T) {
 	t.Parallel()
 	for _, policy := range []string{"browser", "cookie sid {\npin\n}"} {

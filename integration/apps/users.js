@@ -10,7 +10,8 @@ const [app, url] = process.argv.slice(2);
 const apps = {
   async express(user) {
     const jar = new Map();
-    const headers = () => ({ cookie: [...jar.values()].join('; ') });
+    // Caddy takes first requests with one address and one User-Agent for those of one browser.
+    const headers = () => ({ cookie: [...jar.values()].join('; '), 'user-agent': `browser ${user}` });
     const visit = async (method, path) => {
       const response = await fetch(url + path, { method, headers: headers() });
       for (const line of response.headers.getSetCookie()) jar.set(line.split('=')[0], line.split(';')[0]);

@@ -123,8 +123,11 @@ func OpenStream(address string, headerLines ...string) (*Stream, error) {
 	}
 }
 
-// AwaitClose returns when either side has closed the stream.
-func (s *Stream) AwaitClose() { _, _ = io.Copy(io.Discard, s.conn) }
+// AwaitClose returns what has come, once either side has closed the stream.
+func (s *Stream) AwaitClose() []byte {
+	rest, _ := io.ReadAll(s.conn)
+	return rest
+}
 
 // Close hangs up.
 func (s *Stream) Close() { _ = s.conn.Close() }
