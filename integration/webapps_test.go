@@ -51,7 +51,7 @@ func TestRealPHP(t *testing.T) {
 				if source == "browser" {
 					return text
 				}
-				return "ring_learn\n" + withOptions(strings.Replace(text, "browser", source, 1), "pin {\nhold 10s\n}")
+				return withOptions(strings.Replace(text, "browser", source, 1), "pin")
 			}
 			p := newProxy(t)
 			p.Program, p.Env = *builtCaddy, append(p.Env, "SITE_ROOT="+root)
@@ -65,8 +65,9 @@ func TestRealPHP(t *testing.T) {
 			for user := range slices.Chunk(its[:5], 1) {
 				s.want(http.StatusBadGateway, user, "/crash")
 			}
-			if s.wantNobodyMoved(); p.status().Warnings != nil {
-				t.Errorf("warnings %q", p.status().Warnings)
+			s.wantNobodyMoved()
+			for _, warning := range p.status().Warnings {
+				wantIn(t, warning, "end in errors on "+a[0])
 			}
 		})
 	}
