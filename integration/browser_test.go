@@ -205,13 +205,14 @@ func TestAnyNumberOfSitesNeedNoName(t *testing.T) {
 				t.Fatalf("a user of %s went from %s to %s", user[0], home, served)
 			}
 		}
-		var rings []string
-		for _, status := range p.statuses() {
-			rings = append(rings, fmt.Sprint(status.Name, ":", len(status.Drains)))
-		}
-		if got := strings.Join(rings, " "); got != names {
-			t.Errorf("the rings and their drains are %s, want %s", got, names)
-		}
+		// The new "sessions" may read the file of the ring that had its name. The watcher then ends the drain of a backend that it lacks.
+		eventually(t, "the rings and their drains are "+names, func() bool {
+			var rings []string
+			for _, status := range p.statuses() {
+				rings = append(rings, fmt.Sprint(status.Name, ":", len(status.Drains)))
+			}
+			return strings.Join(rings, " ") == names
+		})
 	}
 	wantKept("sessions:1 c.test:1")
 	grown := config("another.test", "b.test", "c.test")
