@@ -86,10 +86,6 @@ func (a answer) success() []byte {
 	return a.text
 }
 
-func isAway(b *backend.Backend, u backend.Upstream) bool {
-	return !u.Healthy() || b.Has(backend.Refusing)
-}
-
 // learnModels has the servers asked for their models and slots if that is due, and waits a moment for them.
 func (e *exchange) learnModels(upstreams []backend.Upstream) {
 	if e.Pool.Servers == nil || e.Call.Model == "" && e.Call.Prompt == nil || e.tries > 1 {
@@ -125,7 +121,7 @@ func (e *exchange) AskServers(upstreams []backend.Upstream) (running []<-chan st
 	base, now := prompt.BaseOf(e.request.URL.Path), time.Now()
 	asker := prompt.Asker{Path: maphash.String(markSeed, base), Credentials: e.credentials()}
 	for member, server := range e.Pool.Servers {
-		if isAway(e.Pool.Backends[member], upstreams[member]) {
+		if e.Pool.Backends[member].IsAway(upstreams[member]) {
 			continue
 		}
 		own, done := server.Inquire(asker, now)
@@ -172,7 +168,7 @@ func (e *exchange) planList(upstreams []backend.Upstream) {
 	}
 	var targets []backend.Upstream
 	for member, u := range upstreams {
-		if !isAway(e.Pool.Backends[member], u) {
+		if !e.Pool.Backends[member].IsAway(u) {
 			targets = append(targets, u)
 		}
 	}

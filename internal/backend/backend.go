@@ -203,3 +203,6 @@ func (b *Backend) wakeWaiters() {
 		b.changed = nil
 	}
 }
+
+// IsAway reports whether the backend, which Caddy knows as u, is not worth a request of the ring's own.
+func (b *Backend) IsAway(u Upstream) bool { return !u.Healthy() || b.Has(Refusing) }

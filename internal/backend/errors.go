@@ -126,7 +126,7 @@ func (b *Backend) Failed(key uint64) {
 	defer b.unlock()
 	now := time.Now()
 	b.errors.add(key, true)
-	b.errors.lastError, b.nextTrial = now, latest(b.nextTrial, now)
+	b.errors.lastError, b.nextTrial = now, Later(b.nextTrial, now)
 }
 
 // RunClock counts a failed request against the user who has a session on the backend.

@@ -88,20 +88,21 @@ func (b *Backend) UpSince(port, canBeProbed bool, now time.Time) time.Time {
 	case refusing:
 		return o.openSince
 	}
-	since := latest(o.endedAt, b.verdict.recoveredAt)
+	since := Later(o.endedAt, b.verdict.recoveredAt)
 	switch {
 	case !port:
-		return latest(since, b.errors.doubtedAt)
+		return Later(since, b.errors.doubtedAt)
 	case !canBeProbed:
 		return since
 	case now.Sub(o.openAt) > proofLife:
 		// With no traffic and no probe, an outage that it shares with the others would pass unseen.
-		return latest(since, now.Add(-proofReach))
+		return Later(since, now.Add(-proofReach))
 	}
-	return latest(since, o.openSince.Add(-proofReach))
+	return Later(since, o.openSince.Add(-proofReach))
 }
 
-func latest(a, b time.Time) time.Time {
+// Later returns the later of two times.
+func Later(a, b time.Time) time.Time {
 	if a.After(b) {
 		return a
 	}

@@ -65,7 +65,7 @@ func (a *Attempt) judgeOutage(b *backend.Backend, u backend.Upstream, t backend.
 	due := start.Add(p.Pin.Hold)
 	if !witnessed && len(p.Backends) > 1 {
 		// If another backend has just come back, this one may be about to.
-		due = later(due, a.Arrival().Add(min(returnTime, p.Pin.Hold)))
+		due = backend.Later(due, a.Arrival().Add(min(returnTime, p.Pin.Hold)))
 	}
 	overdue := !now.Before(due)
 	failed := a.failedOn == b
@@ -143,7 +143,7 @@ func (p *Pool) clockStart(b *backend.Backend, since time.Time, port bool, now ti
 	if !start.Before(now) {
 		return since, false
 	}
-	return later(since, start), true
+	return backend.Later(since, start), true
 }
 
 // probeWitnesses finds out, during an outage of one backend, whether others are up.
@@ -191,13 +191,6 @@ func (p *Pool) WaitedFor(member int) bool {
 
 func earlier(a, b time.Time) time.Time {
 	if a.Before(b) {
-		return a
-	}
-	return b
-}
-
-func later(a, b time.Time) time.Time {
-	if a.After(b) {
 		return a
 	}
 	return b

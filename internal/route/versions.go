@@ -118,7 +118,7 @@ func (a *Attempt) OtherVersions() (others []backend.Upstream) {
 	}
 	for _, member := range table.Ring.Preferred(nil, a.Key, len(p.Backends), nil) {
 		version := table.VersionOf[member]
-		if hadUsers[version] && upstreams[member].Healthy() && !p.Backends[member].Has(backend.Refusing) {
+		if hadUsers[version] && !p.Backends[member].IsAway(upstreams[member]) {
 			others, hadUsers[version] = append(others, upstreams[member]), false
 		}
 	}
