@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -174,6 +175,27 @@ func TestADeadlineHoldsAcrossAFleetAndItsRestarts(t *testing.T) {
 		if served := v.Get(f[i%3].client, f[i%3].Site, "/").Body; !slices.Contains(a[2:], served) {
 			t.Errorf("a user is still on %s", served)
 		}
+	}
+}
+
+func TestADrainIsNotOverWhileAnotherCaddyKeepsItsUsers(t *testing.T) {
+	t.Parallel()
+	for name, order := range map[string]string{"now": `"now": true`, "deadline": `"within": "1ms"`} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			a, s := startSessionApps(t, 4).addresses, newStore(t).start()
+			p, slow := s.caddy(blueGreen(t, a)), s.caddy(blueGreen(t, a))
+			state := func() report.Drain { return decode[report.Drain](t, p.steer("drain", "blue").Body) }
+			eventually(t, "the two know of each other", func() bool { return p.status().Pins.Store.Peers != nil })
+			eventually(t, "both have heard of the drain", func() bool { return state().Done() })
+			slow.Signal(syscall.SIGSTOP)
+			p.ask(http.MethodPost, "/consistent_ring/drain", "application/json", `{"upstream": "blue", `+order+`}`)
+			time.Sleep(2 * time.Millisecond)
+			meanwhile := state()
+			slow.Signal(syscall.SIGCONT)
+			wantIn(t, meanwhile.Unconfirmed, "no word yet from", fmt.Sprint("/", slow.PID()))
+			eventually(t, "the drain has ended", func() bool { return state().Done() })
+		})
 	}
 }
 

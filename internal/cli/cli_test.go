@@ -70,7 +70,9 @@ func TestRingsAreFoundInTheOrderThatNamesThem(t *testing.T) {
 
 func TestWaitEndsOnlyWhenNothingIsLeft(t *testing.T) {
 	for want, answers := range map[string][]report.Drain{
-		"":                    {{Drained: true, InFlight: 1}, {Drained: true, Pins: 2}, {Drained: true, Unconfirmed: "no word"}, {Drained: true}},
+		"": {
+			{Drained: true, InFlight: 1}, {Drained: true, Pins: 2}, {Drained: true}, {Drained: true, Unconfirmed: "no word"}, {Drained: true}, {Drained: true},
+		},
 		"undrained meanwhile": {{}},
 	} {
 		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {

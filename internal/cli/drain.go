@@ -76,7 +76,7 @@ func undrainCommand(c *common) *cobra.Command {
 	})
 }
 
-// awaitIdle asks again even after a count of 0, since a request that was routed just before the drain is counted a moment later.
+// awaitIdle wants a count of 0 twice running, since a request that was routed just before its user had to move is counted a moment later.
 func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Duration) (report.Drain, error) {
 	limit, answered := time.Now().Add(timeout), time.Now()
 	var told string
@@ -96,15 +96,16 @@ func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Durati
 		if errors.Is(err, errUnreachable) && time.Since(answered) < restartLimit && time.Now().Before(limit) {
 			continue
 		}
+		wasDone := drain.Done()
 		drain, answered = latest, time.Now()
 		switch {
 		case err != nil:
 			return drain, err
 		case !drain.Drained:
 			return drain, fmt.Errorf("%s was undrained meanwhile", drain.Upstream)
-		case drain.Done():
+		case drain.Done() && wasDone:
 			return drain, nil
-		case time.Now().After(limit):
+		case !drain.Done() && time.Now().After(limit):
 			return drain, fmt.Errorf("%s still has %s after %s, and stays drained; wait again, raise --timeout, or set a deadline with --within", drain.Upstream, report.Remaining(drain), timeout)
 		}
 	}

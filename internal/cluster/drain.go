@@ -45,7 +45,12 @@ func (c *Cluster) progress(s subject) report.Drain {
 	r := c.current.Load()
 	c.mu.Lock()
 	drain, active := c.drains.Of(s.address)
-	inFlight, unaware := c.peers.Draining(s.address)
+	// Each Caddy meets a deadline by its own clock, and the first to do so takes everyone's pins out of the store.
+	overdue := !drain.Pending().IsZero() && time.Now().After(drain.Pending())
+	inFlight, unaware := c.peers.Draining(s.address, overdue || drain.Cleared != 0)
+	if overdue && c.peers.Names() != nil {
+		unaware = append(unaware, fleet.ProcessName)
+	}
 	// A pin to a member that nobody lists moves with its next request.
 	countPins := r.Pins != nil && (s.listed || c.peers.List(s.pinNames))
 	state := report.Drain{Ring: r.Name, Upstream: s.dial, Drained: active || !s.listed && c.drains.Knows(s.address), InFlight: inFlight, Deadline: drain.Pending()}

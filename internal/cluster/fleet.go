@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"slices"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -118,6 +119,11 @@ func (c *Cluster) presence(now time.Time) fleet.Peer {
 		if d.Load != nil {
 			own.Draining[address] = d.Load.NumRequests()
 		}
+		if drain, active := c.drains.Of(address); active && drain.Cleared == 0 {
+			own.Keeping = append(own.Keeping, address)
+		}
 	}
+	// The fleet takes any other order for a change.
+	slices.Sort(own.Keeping)
 	return own
 }

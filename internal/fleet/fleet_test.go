@@ -10,7 +10,8 @@ func TestAMemberCountsOnceEveryCaddyWithThePoolCanUseIt(t *testing.T) {
 	var p Peers
 	now := time.Now()
 	p.Hear([]Peer{
-		{Name: "behind", Pools: map[string]Listing{"": {Usable: []string{"a"}, Unhealthy: []string{"b"}}}, Draining: map[string]int{"a:1": 2}}, {Name: "idle"},
+		{Name: "behind", Pools: map[string]Listing{"": {Usable: []string{"a"}, Unhealthy: []string{"b"}}}, Draining: map[string]int{"a:1": 2}, Keeping: []string{"a:1"}},
+		{Name: "idle"},
 	}, true, now)
 	if !p.AllCanUse("", "a", false) || p.AllCanUse("", "a", true) || p.AllCanUse("", "b", false) || !p.AllCanUse("other", "b", false) {
 		t.Error("the wrong members count")
@@ -18,8 +19,11 @@ func TestAMemberCountsOnceEveryCaddyWithThePoolCanUseIt(t *testing.T) {
 	if !slices.Equal(p.Lacking("", "b", false), []string{"behind"}) || !slices.Equal(p.Lacking("", "a", true), []string{"idle"}) || !p.List([]string{"b"}) || p.List([]string{"c"}) {
 		t.Error("the wrong Caddys are named")
 	}
-	if inFlight, unaware := p.Draining("a:1"); inFlight != 2 || !slices.Equal(unaware, []string{"idle"}) {
+	if inFlight, unaware := p.Draining("a:1", false); inFlight != 2 || !slices.Equal(unaware, []string{"idle"}) {
 		t.Errorf("%d in flight, and %q have not heard", inFlight, unaware)
+	}
+	if _, unaware := p.Draining("a:1", true); !slices.Equal(unaware, []string{"behind", "idle"}) {
+		t.Errorf("%q have not heard that the users are to move", unaware)
 	}
 	for _, silence := range []time.Duration{HoldBackLimit, HoldBackLimit + 1} {
 		if p.Hear(nil, false, now.Add(silence)); p.AllCanUse("", "b", false) != (silence > HoldBackLimit) {

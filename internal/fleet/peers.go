@@ -29,6 +29,8 @@ type Peer struct {
 	Pools map[string]Listing `json:"pools,omitempty"`
 	// Draining has the requests in flight on each address that it knows to be drained.
 	Draining map[string]int `json:"draining,omitempty"`
+	// Keeping lists those of them that it still sends their users to.
+	Keeping []string `json:"keeping,omitempty"`
 	// PinLife is the longest that it needs a pin kept, in milliseconds.
 	PinLife int64 `json:"pin_life,omitempty"`
 	// Recovered names the store's last recovery for which it has written its pins.
@@ -117,11 +119,12 @@ func (p *Peers) List(names []string) bool {
 }
 
 // Draining counts the peers' requests on a drained address, and names the peers that have not heard of the drain.
-func (p *Peers) Draining(address string) (inFlight int, unaware []string) {
+// If its users are to have moved, so are the peers that have not heard of that.
+func (p *Peers) Draining(address string, usersMoved bool) (inFlight int, unaware []string) {
 	for _, peer := range p.all {
 		requests, knows := peer.Draining[address]
 		inFlight += requests
-		if !knows {
+		if !knows || usersMoved && slices.Contains(peer.Keeping, address) {
 			unaware = append(unaware, peer.Name)
 		}
 	}
