@@ -59,7 +59,7 @@ type heartbeat struct {
 	// Returned is set by a Caddy that is back from an outage.
 	Returned  bool `json:"returned"`
 	Inherited bool `json:"inherited"`
-	// Drains is applied to a store of another epoch, and Edits always. An edit of "" undrains.
+	// Drains is applied to a store of another epoch unless that has newer edits, and Edits always. An edit of "" undrains.
 	Drains map[string]string `json:"drains"`
 	Edits  map[string]string `json:"edits"`
 }
@@ -168,11 +168,6 @@ func (s *Store) beat(own pin.Local, life time.Duration) (news pin.News, err erro
 	}
 	news.Lost = s.epoch != "" && reply.Epoch != s.epoch
 	news.Full = reply.Full || s.table.Now()-s.refusedAt.Load() < fullFor.Milliseconds()
-	for address, drain := range own.Drains {
-		if drain.Cleared != 0 && (news.Lost || slices.Contains(own.Edited, address)) {
-			s.clearing = append(s.clearing, drain.Names...)
-		}
-	}
 	s.noteRecovery(reply)
 	s.applyMoves(reply)
 	if reply.Epoch != s.epoch {
@@ -186,6 +181,12 @@ func (s *Store) beat(own pin.Local, life time.Duration) (news pin.News, err erro
 		s.peers = decodeAll[fleet.Peer](reply.Peers)
 		s.sortedPeers = slices.SortedFunc(maps.Values(s.peers), func(a, b fleet.Peer) int { return strings.Compare(a.Name, b.Name) })
 		news.Drains = decodeAll[fleet.Drain](reply.Drains)
+	}
+	// This goes by the store's drains, since another Caddy may have undone one of these meanwhile.
+	for address, drain := range news.Drains {
+		if drain.Cleared != 0 && (news.Lost || slices.Contains(own.Edited, address)) {
+			s.clearing = append(s.clearing, drain.Names...)
+		}
 	}
 	news.Peers = s.sortedPeers
 	return news, nil

@@ -8,7 +8,7 @@ local news = {full = begin_writing()}
 if not epoch or went_back then
   epoch = beat.fresh
   call('HSET', ring, 'epoch', epoch, 'born', now)
-  call('DEL', moves, ring .. ':moved')
+  call('DEL', moves, moved)
 end
 if went_back then
   call('DEL', drains)
@@ -26,24 +26,29 @@ for _, id in ipairs(call('ZRANGEBYSCORE', alive, 0, now)) do
   changed = true
 end
 
-local function edit(edits)
-  for address, drain in pairs(edits) do
-    if drain == '' then
-      call('HDEL', drains, address)
-    else
-      call('HSET', drains, address, drain)
-    end
-    changed = true
+local function edit(address, drain)
+  if drain == '' then
+    call('HDEL', drains, address)
+  else
+    call('HSET', drains, address, drain)
   end
+  changed = true
 end
 -- With no other Caddy to vouch for them, stored drains are older than those that this one brings along.
 if known_epoch == '' and beat.inherited and call('ZCOUNT', alive, now, '+inf') == 1 then
   call('DEL', drains)
 end
 if epoch ~= known_epoch then
-  edit(beat.drains)
+  for address, drain in pairs(beat.drains) do
+    if known_epoch == '' or not call('ZSCORE', moved, 'drain ' .. address) then
+      edit(address, drain)
+    end
+  end
 end
-edit(beat.edits)
+for address, drain in pairs(beat.edits) do
+  edit(address, drain)
+  guard_from_refills('drain ' .. address)
+end
 
 news.epoch, news.calls = epoch, call('INCR', calls)
 news.version = call('HINCRBY', ring, 'version', changed and 1 or 0)

@@ -185,6 +185,32 @@ func TestARefillDoesNotUndoAMoveFromTheOutage(t *testing.T) {
 	}
 }
 
+func TestARefillDoesNotUndoARollbackFromTheOutage(t *testing.T) {
+	for _, operatorFirst := range []bool{true, false} {
+		s := startServer(t, `save ""`)
+		operator, other := s.caddy(), s.caddy()
+		operator.Drains.Add("a:1", []string{"a:1"}, nil)
+		operator.Drains.Clear("a:1", time.Now())
+		operator.Drains.Add("b:1", []string{"b:1"}, nil)
+		settle(operator, other)
+		s.Kill()
+		operator.Drains.Remove("a:1")
+		operator.Drains.Clear("b:1", time.Now())
+		operator.Put(0, none, a, pin.Learned)
+		s.start(`save ""`)
+		if operatorFirst {
+			settle(operator)
+		}
+		settle(other)
+		settle(operator, other)
+		for _, c := range []caddy{operator, other} {
+			if drains := c.Drains.Active(); len(drains) != 1 || drains["b:1"].Cleared == 0 || c.count(a) != 1 {
+				t.Errorf("with the operator's Caddy first (%v), the drains are %v, beside %d pins", operatorFirst, drains, c.count(a))
+			}
+		}
+	}
+}
+
 func TestNoCountIsTrustedUntilAnEmptyStoreIsRefilled(t *testing.T) {
 	s := startServer(t, `save ""`)
 	first, second := s.caddy(), s.caddy()
