@@ -53,6 +53,19 @@ func TestADeadlineEndsADrainBesidePollingTabsAndAfterARestart(t *testing.T) {
 	}
 }
 
+func TestADeadlineIsMetOnTheDot(t *testing.T) {
+	inWorld(t, blueGreen("cookie sid", ""), func(t *testing.T, w *world) {
+		w.usersOnBlue(3)
+		deadline := w.drain(cluster.Order{Names: []string{"blue"}, Within: 5037 * time.Millisecond}).Deadline
+		for after, pins := range []int{3, 0} {
+			time.Sleep(time.Until(deadline.Add(time.Duration(2*after-1) * time.Millisecond)))
+			if state := w.drainState("blue"); state.Pins != pins {
+				t.Errorf("%v before the deadline there are %d pins", time.Until(deadline), state.Pins)
+			}
+		}
+	})
+}
+
 func TestADeadlineWaitsWhileNoOtherBackendAnswers(t *testing.T) {
 	for _, f := range []fault{refusing, buggy} {
 		inWorld(t, blueGreen("browser", ""), func(t *testing.T, w *world) {

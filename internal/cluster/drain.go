@@ -110,8 +110,13 @@ func (c *Cluster) nextDeadlines() (deadlines map[string]time.Time) {
 	return deadlines
 }
 
-// deadlineRetry is how often the other backends are tried while none answers.
-const deadlineRetry = time.Second
+const (
+	// The other backends are tried deadlineLead ahead, so that all Caddys of a fleet move their users at one moment.
+	// A user who had logged in again through one would otherwise be sent back by another.
+	deadlineLead = 500 * time.Millisecond
+	// deadlineRetry is how often they are tried while none answers.
+	deadlineRetry = time.Second
+)
 
 // checkDeadlines moves the users of the backends whose time is up, as soon as another backend answers.
 func (c *Cluster) checkDeadlines(r *Revision, now time.Time) {
@@ -119,12 +124,13 @@ func (c *Cluster) checkDeadlines(r *Revision, now time.Time) {
 		return
 	}
 	var due []subject
+	moment := now
 	c.mu.Lock()
 	deadlines := c.nextDeadlines()
 	c.hasDeadline.Store(deadlines != nil)
 	for address, deadline := range deadlines {
-		if !now.Before(deadline) {
-			due = append(due, c.find(address)...)
+		if deadline.Sub(now) <= deadlineLead {
+			due, moment = append(due, c.find(address)...), backend.Later(moment, deadline)
 		}
 	}
 	c.mu.Unlock()
@@ -135,16 +141,16 @@ func (c *Cluster) checkDeadlines(r *Revision, now time.Time) {
 	// A connection may take seconds, for which the watcher has no time.
 	go func() {
 		defer c.meetingDeadline.Store(false)
-		c.registry.orders.Lock()
-		defer c.registry.orders.Unlock()
-		if c.checkRemaining(due, true) != nil {
+		err := c.checkRemaining(due, true)
+		time.Sleep(time.Until(moment))
+		if err != nil {
 			r.Note(lateDeadline)
 			return
 		}
 		c.steer(due, func(s subject) (dropPins bool) {
 			// It may have been undrained meanwhile, or given more time.
 			drain, _ := c.drains.Of(s.address)
-			if drain.Pending().IsZero() || drain.Pending().After(now) {
+			if drain.Pending().IsZero() || drain.Pending().After(moment) {
 				return false
 			}
 			c.drains.Clear(s.address, time.Now())
