@@ -222,5 +222,5 @@ func (e *exchange) askReplicas(response *http.Response) *http.Response {
 	if e.policy.copies.replicate == nil || !reads || !missed || e.Basis == route.ByChance {
 		return nil
 	}
-	return e.askOthers(e.OtherHolders(), func(other *http.Response) bool { return other.StatusCode < http.StatusBadRequest })
+	return e.askOthers(e.OtherHolders(), errandPatience, func(other *http.Response) bool { return other.StatusCode < http.StatusBadRequest })
 }

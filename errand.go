@@ -157,10 +157,10 @@ func (o outcome) status() int {
 const errandPatience = 30 * time.Second
 
 // askOthers sends the request to one backend after another, and returns the first response that will do, or nil.
-func (e *exchange) askOthers(upstreams []backend.Upstream, willDo func(*http.Response) bool) *http.Response {
+func (e *exchange) askOthers(upstreams []backend.Upstream, patience time.Duration, willDo func(*http.Response) bool) *http.Response {
 	for _, upstream := range upstreams {
 		t, began := e.newErrand(e.Context, upstream), time.Now()
-		watchdog := time.AfterFunc(errandPatience, t.end)
+		watchdog := time.AfterFunc(patience, t.end)
 		o := t.run()
 		inTime := watchdog.Stop()
 		e.Pool.ReportErrand(upstream, o.result, began)

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 
@@ -104,6 +105,9 @@ func isHTML(response *http.Response) bool {
 	return strings.HasPrefix(strings.ToLower(response.Header.Get("Content-Type")), "text/html")
 }
 
+// assetPatience is short, since a version that hangs delays every 404 of the others.
+const assetPatience = 3 * time.Second
+
 // askOtherVersions finds the file that an open page of another version needs. Many apps answer an unknown path with their index page.
 func (e *exchange) askOtherVersions(response *http.Response) *http.Response {
 	if e.Pool.Table.Versions == nil || !e.IsGet || e.body != nil {
@@ -113,7 +117,12 @@ func (e *exchange) askOtherVersions(response *http.Response) *http.Response {
 	if !missing || !e.IsForAsset() {
 		return nil
 	}
-	asset := e.askOthers(e.OtherVersions(), func(other *http.Response) bool {
+	others := e.OtherVersions()
+	for i, other := range others {
+		// These stay out of Caddy's counts, or old tabs could keep a drain from ending.
+		others[i] = unlisted(other.String())
+	}
+	asset := e.askOthers(others, assetPatience, func(other *http.Response) bool {
 		return (other.StatusCode/100 == 2 || other.StatusCode == http.StatusNotModified) && !isHTML(other)
 	})
 	if asset != nil {

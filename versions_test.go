@@ -8,6 +8,9 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
 func canaryOf(source string, percent int, more string) string {
@@ -138,6 +141,25 @@ func TestAFileThatOneVersionLacksComesFromAnother(t *testing.T) {
 			if got := w.send(u, get, c.path); (got.app != w.apps[2]) != c.borrowed || !maps.Equal(cookies, u.cookies) {
 				t.Errorf("%+v: %+v", c, got)
 			}
+		}
+	})
+}
+
+func TestAnOldVersionThatHangsHoldsUpNeitherA404NorItsDrain(t *testing.T) {
+	inWorld(t, blueGreen("browser", ""), func(t *testing.T, w *world) {
+		w.drain(cluster.Order{Names: []string{"blue"}, Now: true})
+		w.apps[2].handle(func(out http.ResponseWriter, _ *http.Request) { out.WriteHeader(http.StatusNotFound) })
+		asked := make(chan report.Drain, 1)
+		for _, old := range w.apps[:2] {
+			old.handle(func(_ http.ResponseWriter, r *http.Request) {
+				asked <- w.drainState("blue")
+				<-r.Context().Done()
+			})
+		}
+		began := time.Now()
+		got := w.send(newUser(), get, "/old.js")
+		if state := <-asked; got.status != http.StatusNotFound || time.Since(began) > 4*time.Second || !state.Done() {
+			t.Errorf("%+v after %v, and the drain had %+v", got, time.Since(began), state)
 		}
 	})
 }
