@@ -199,6 +199,29 @@ func TestADrainIsNotOverWhileAnotherCaddyKeepsItsUsers(t *testing.T) {
 	}
 }
 
+func TestADrainGoesWithASiteThatGetsARingOfItsOwn(t *testing.T) {
+	t.Parallel()
+	a := startSessionApps(t, 4).addresses
+	site := blueGreen(t, a)
+	p, done := startProxy(t, route("/blog", site)+route("/shop", site)), make(chan string, 1)
+	p.get("/blog")
+	p.ring("drain", "blue", "--within", "1h")
+	go func() {
+		output, err := p.script("caddy ring drain blue --wait")
+		done <- fmt.Sprint(output, err)
+	}()
+	eventually(t, "the command waits", func() bool { return strings.Contains(p.Output(), "/consistent_ring/drain?") })
+	p.reload(route("/blog", site) + route("/shop", withOptions(site, "headroom 9")) + route("/test", anyWebApp(t, a[:2])))
+	rings := p.statuses()
+	if served := p.get("/shop").Body; len(rings) != 3 || rings[1].Members[0].Deadline.IsZero() || rings[2].Drains != nil || !slices.Contains(a[2:], served) {
+		t.Fatalf("a newcomer went to %s, in %+v", served, rings)
+	}
+	for _, ring := range rings[:2] {
+		p.ring("drain", "blue", "--now", "--ring", ring.Name)
+	}
+	wantIn(t, <-done, "<nil>", rings[0].Name, rings[1].Name)
+}
+
 func TestADrainActsOnEveryRingThatHasTheBackend(t *testing.T) {
 	t.Parallel()
 	a := startPool(t, 3).addresses

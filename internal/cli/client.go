@@ -50,9 +50,7 @@ type answer interface {
 }
 
 func get[A answer](c *common, route string, query url.Values) (A, error) {
-	if !query.Has("ring") {
-		query.Set("ring", c.ring)
-	}
+	query.Set("ring", c.ring)
 	return call[A](c, http.MethodGet, admin.Prefix+route+"?"+query.Encode(), nil)
 }
 

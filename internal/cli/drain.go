@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"net/url"
 	"slices"
 	"strconv"
@@ -106,24 +105,32 @@ func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Durati
 		case drain.Done() && wasDone:
 			return drain, nil
 		case !drain.Done() && time.Now().After(limit):
-			return drain, fmt.Errorf("%s still has %s after %s, and stays drained; wait again, raise --timeout, or set a deadline with --within", drain.Upstream, report.Remaining(drain), timeout)
+			advice := "wait again, raise --timeout, or set a deadline with --within"
+			if !drain.Deadline.IsZero() {
+				advice = "its deadline waits for another upstream to answer, so repair one, or undrain it"
+			}
+			return drain, fmt.Errorf("%s still has %s after %s, and stays drained; %s", drain.Upstream, report.Remaining(drain), timeout, advice)
 		}
 	}
 }
 
-// askAgain goes by rings and addresses, since a reload may give a version other backends.
+// askAgain goes by addresses, since a reload may give a version other backends, and may add or rename rings.
 func askAgain(c *common, drain report.Drain) (report.Drain, error) {
-	byRing := map[string][]string{}
+	query, awaited := url.Values{}, map[[2]string]bool{}
 	for _, part := range drain.Each() {
-		byRing[part.Ring] = append(byRing[part.Ring], part.Upstream)
-	}
-	var parts []report.Drain
-	for _, ring := range slices.Sorted(maps.Keys(byRing)) {
-		latest, err := get[report.Drain](c, "drain", url.Values{"ring": {ring}, "upstream": byRing[ring]})
-		if err != nil {
-			return drain, err
+		awaited[[2]string{part.Ring, part.Upstream}] = true
+		if !slices.Contains(query["upstream"], part.Upstream) {
+			query.Add("upstream", part.Upstream)
 		}
-		parts = append(parts, latest.Each()...)
+	}
+	latest, err := get[report.Drain](c, "drain", query)
+	if err != nil {
+		return drain, err
+	}
+	// Another ring may have the backend in another version, and so was never drained.
+	parts := slices.DeleteFunc(slices.Clone(latest.Each()), func(p report.Drain) bool { return !p.Drained && !awaited[[2]string{p.Ring, p.Upstream}] })
+	if len(parts) == 0 {
+		return latest, nil
 	}
 	return report.SumOf(parts), nil
 }

@@ -193,9 +193,19 @@ func (s *Stage) bind() {
 			olds = live.revisions
 		}
 		news := s.Named()
-		for n, o := range Match(traitsOf(olds), traitsOf(news)) {
+		pairs := Match(traitsOf(olds), traitsOf(news))
+		var kept []*Cluster
+		for _, o := range pairs {
+			if o >= 0 {
+				kept = append(kept, olds[o].cluster)
+			}
+		}
+		drains := sharedDrains(kept)
+		for n, o := range pairs {
 			if o < 0 {
-				newCluster(s.registry).stage(news[n], !s.closed.Load())
+				c := newCluster(s.registry)
+				c.inherit(news[n], drains)
+				c.stage(news[n], !s.closed.Load())
 			} else {
 				olds[o].cluster.stage(news[n], true)
 			}

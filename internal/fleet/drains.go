@@ -98,7 +98,12 @@ func (d *Drains) edit(address string) {
 
 // Add drains an address.
 func (d *Drains) Add(address string, names []string, load Load) {
-	d.byAddress[address] = &Drained{Drain: Drain{Names: names}, Load: load}
+	d.Adopt(address, Drain{Names: names}, load)
+}
+
+// Adopt takes on another ring's drain.
+func (d *Drains) Adopt(address string, drain Drain, load Load) {
+	d.byAddress[address] = &Drained{Drain: drain, Load: load}
 	d.edit(address)
 }
 
