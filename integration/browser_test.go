@@ -3,6 +3,7 @@ package integration
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -205,7 +206,6 @@ func TestAnyNumberOfSitesNeedNoName(t *testing.T) {
 				t.Fatalf("a user of %s went from %s to %s", user[0], home, served)
 			}
 		}
-		// The new "sessions" may read the file of the ring that had its name. The watcher then ends the drain of a backend that it lacks.
 		eventually(t, "the rings and their drains are "+names, func() bool {
 			var rings []string
 			for _, status := range p.statuses() {
@@ -219,9 +219,25 @@ func TestAnyNumberOfSitesNeedNoName(t *testing.T) {
 	wantIn(t, p.ring("plan", "--config", p.file("grown.caddyfile", grown)), "b.test", "0 of 10 would break")
 	p.load("text/caddyfile", grown)
 	wantKept("sessions:0 b.test:1 c.test:1")
-	p.Stop()
-	must(t, p.Start(grown))
+	restart := func(hosts ...string) {
+		p.Stop()
+		must(t, p.Start(config(hosts...)))
+	}
+	restart("another.test", "b.test", "c.test")
 	wantKept("sessions:0 b.test:1 c.test:1")
+
+	// In a container, a config is changed by a restart.
+	restart("b.test", "c.test")
+	wantKept("sessions:1 c.test:1")
+	restart("a.test", "b.test", "c.test")
+	wantKept("sessions:0 b.test:1 c.test:1")
+	maps.DeleteFunc(homes, func(user [2]string, _ string) bool { return user[0] == "b.test" })
+	restart("c.test")
+	wantKept("sessions:1")
+	clear(homes)
+	pools["renamed.test"] = pools["b.test"]
+	restart("renamed.test")
+	wantKept("sessions:1")
 }
 
 func TestSitesBeforeTheSameBackendsShareACookie(t *testing.T) {

@@ -172,7 +172,7 @@ func (c *Cluster) close() {
 }
 
 func (r *Revision) pinConfig(running bool) keeper.Config {
-	return keeper.Config{Ring: r.Name, Options: *r.Pin, Log: r.log, Running: running}
+	return keeper.Config{Ring: r.Name, Site: r.fileSite, Options: *r.Pin, Log: r.log, Running: running}
 }
 
 // keepFor gives the pins a running revision, or stops them if that has none. The caller has the registry's turn.

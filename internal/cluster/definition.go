@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -62,7 +63,8 @@ type Revision struct {
 	// Name is the configured name or a generated one.
 	Name string
 
-	stage *Stage
+	stage    *Stage
+	fileSite filestore.Site
 	// These are set when the stage is bound, and never change.
 	cluster *Cluster
 	// bySource counts the requests that each key source has decided.

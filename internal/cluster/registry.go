@@ -13,6 +13,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 )
 
 // Registry knows which config is running, and watches its clusters.
@@ -161,14 +162,22 @@ func (s *Stage) Named() []*Revision {
 // But those before the same backends share a cookie, since one login may serve all their hosts.
 func (s *Stage) nameBrowserRings() {
 	byBackends := map[string]string{}
+	site := filestore.Site{All: map[string]bool{}}
+	if s.byID[PinnedName] == nil {
+		site.Common = PinnedName
+	}
 	for _, r := range s.revisions {
 		if r.Pin == nil || r.Pin.Cookie == "" {
 			continue
 		}
 		if r.Name == "" {
-			r.Name = PinnedName
-			for number := 1; s.byID[r.Name] != nil; number++ {
-				r.Name = strings.TrimSuffix(r.Site+"-"+strconv.Itoa(number), "-1")
+			site.Name = r.Site
+			for number := 2; s.byID[site.Name] != nil || site.All[site.Name]; number++ {
+				site.Name = r.Site + "-" + strconv.Itoa(number)
+			}
+			r.Name, r.fileSite, site.All[site.Name] = site.Name, site, true
+			if s.byID[PinnedName] == nil {
+				r.Name = PinnedName
 			}
 			s.byID[r.Name] = r
 		}

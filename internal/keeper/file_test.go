@@ -145,7 +145,7 @@ func TestAVolumeThatHangsHoldsLoginsUpOnlyAtFirst(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		store := new(sharedStore)
 		k := New(loneRing{}, fileConfig(""))
-		k.open = func(StoreOptions, *pin.Table, string) pin.Store { return hangingFile{store} }
+		k.open = func(*Config, *pin.Table) pin.Store { return hangingFile{store} }
 		k.Run()
 		synctest.Wait()
 		store.hung.Store(true)

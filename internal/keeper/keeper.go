@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
@@ -24,6 +25,8 @@ type Ring interface {
 // Config is what one config says about a ring's pins.
 type Config struct {
 	Ring string
+	// Site is set for a ring with the browser source and no name of its own.
+	Site filestore.Site
 	Options
 	Log *zap.Logger
 	// Running is false while the config may still be refused.
@@ -31,7 +34,7 @@ type Config struct {
 }
 
 func (c *Config) sameStore(other *Config) bool {
-	return c.Ring == other.Ring && c.StoreOptions == other.StoreOptions
+	return c.Ring == other.Ring && c.StoreOptions == other.StoreOptions && (c.Store != "file" || c.Site.Name == other.Site.Name)
 }
 
 // Keeper is a ring's pin table with its store. A goroutine of its own talks to the store, so that I/O holds up nothing else.
@@ -45,7 +48,7 @@ type Keeper struct {
 	config atomic.Pointer[Config]
 	state  atomic.Pointer[report.Store]
 	// open is replaced in tests.
-	open func(StoreOptions, *pin.Table, string) pin.Store
+	open func(*Config, *pin.Table) pin.Store
 
 	// opened is used only by the goroutine, and handed from one to the next through asleep.
 	opened
@@ -67,7 +70,7 @@ type Counts struct {
 // New returns pins that stay in memory until Run is called.
 func New(ring Ring, c Config) *Keeper {
 	k := &Keeper{
-		Table: pin.NewTable(c.limits()), ring: ring, open: StoreOptions.open,
+		Table: pin.NewTable(c.limits()), ring: ring, open: (*Config).open,
 		loaded: make(chan struct{}), woken: make(chan struct{}, 1), stop: make(chan struct{}), end: make(chan struct{}),
 	}
 	k.markLoaded = sync.OnceFunc(func() {

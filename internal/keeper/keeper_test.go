@@ -50,7 +50,7 @@ func (loneRing) CountPins(*Keeper)                             {}
 
 func run(t *testing.T, store *sharedStore, log *zap.Logger) *Keeper {
 	k := New(loneRing{}, Config{Options: Options{Idle: time.Hour, Max: 100}, Log: log})
-	k.open = func(StoreOptions, *pin.Table, string) pin.Store { return store }
+	k.open = func(*Config, *pin.Table) pin.Store { return store }
 	k.Run()
 	t.Cleanup(func() { k.Stop()() })
 	k.AwaitLoad()

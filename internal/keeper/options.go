@@ -36,13 +36,15 @@ func (o *Options) limits() pin.Limits {
 	return pin.Limits{Idle: o.Idle, IdleOnly: o.IdleOnly, Max: o.Max, Saved: o.Store != "memory"}
 }
 
-// open returns nil for "memory". It does no I/O.
-func (o StoreOptions) open(t *pin.Table, ring string) pin.Store {
-	switch o.Store {
-	case "file":
-		return filestore.Open(t, ring, o.Folder)
-	case "redis":
-		return redisstore.Open(t, ring, o.Server)
+// open returns nil for "memory".
+func (c *Config) open(t *pin.Table) pin.Store {
+	switch {
+	case c.Store == "file" && c.Site.Name != "":
+		return filestore.OpenForSite(t, c.Ring, c.Folder, c.Site)
+	case c.Store == "file":
+		return filestore.Open(t, c.Ring, c.Folder)
+	case c.Store == "redis":
+		return redisstore.Open(t, c.Ring, c.Server)
 	}
 	return nil
 }

@@ -135,7 +135,7 @@ func (k *Keeper) round() (idle bool) {
 }
 
 func (k *Keeper) openStore(c *Config) {
-	k.current = k.open(c.StoreOptions, k.Table, c.Ring)
+	k.current = k.open(c, k.Table)
 	k.under = c
 	shared, _ := k.current.(pin.Shared)
 	k.share(shared)

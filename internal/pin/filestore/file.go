@@ -40,6 +40,9 @@ type Store struct {
 	origin pin.Origin
 	path   string
 	lock   *flock.Flock
+	// site is set if the file is to be marked as a site's, and marked once it is.
+	site   string
+	marked bool
 	// watch is set while the store sleeps.
 	watch *watch
 
@@ -126,7 +129,7 @@ func (f *Store) unneeded(empty, running bool) bool {
 // release makes the store as it was when it was opened. The lock's file stays, since another process may have it open.
 func (f *Store) release() error {
 	f.stopFollowing()
-	*f = Store{table: f.table, origin: f.origin, edited: map[string]bool{}, path: f.path, lock: f.lock}
+	*f = Store{table: f.table, origin: f.origin, edited: map[string]bool{}, path: f.path, lock: f.lock, site: f.site}
 	return f.lock.Close()
 }
 
@@ -252,6 +255,9 @@ func (f *Store) save(own pin.Local, flush bool) (err error) {
 		err = f.append(own)
 	} else {
 		err = f.rewrite(own)
+	}
+	if err == nil {
+		err = f.markSite()
 	}
 	if err == nil && flush && f.unflushed {
 		err = f.flush()
