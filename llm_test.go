@@ -461,3 +461,54 @@ func TestAStoredResponseOutlastsAnOutageOfItsServer(t *testing.T) {
 		}
 	})
 }
+
+func TestAModelIsFoundBesideEmptyServersAndUnderANameWithAColon(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		w.serveLLMs(4, func(i int, l *rig.LLM) { l.Models = []string{[]string{"gemma3", "gemma3:4b", ""}[i]} })
+		w.apps[2].handle(func(out http.ResponseWriter, _ *http.Request) {
+			_, _ = io.WriteString(out, `{"object": "list", "data": null}`)
+		})
+		for i := range 20 {
+			gemini := fmt.Sprintf(`{"contents": [{"role": "user", "parts": [{"text": "%d"}]}]}`, i)
+			if got := w.sendBody(newUser(), post, "/v1beta/models/gemma3:4b:generateContent", strings.NewReader(gemini)); got.app != w.apps[1] {
+				t.Fatalf("%+v", got)
+			}
+		}
+	})
+}
+
+func TestAModelIsNotSaidToBeMissingWhileItsServerMayBeStarting(t *testing.T) {
+	for _, loading := range []bool{true, false} {
+		inWorld(t, byPrompt, func(t *testing.T, w *world) {
+			servers := w.serveLLMs(4, func(i int, l *rig.LLM) { l.Models = []string{fmt.Sprint("m", i)} })
+			for i, a := range w.apps[1:] {
+				a.handle(func(out http.ResponseWriter, r *http.Request) {
+					if r.Method == post {
+						out.WriteHeader(http.StatusNotFound)
+						return
+					}
+					servers[1+i].ServeHTTP(out, r)
+				})
+			}
+			if loading {
+				servers[0].Fault.Store(http.StatusServiceUnavailable)
+			} else {
+				w.apps[0].set(refusing)
+			}
+			want := func(model string, status int) {
+				t.Helper()
+				for i := range 10 {
+					if got := w.ask(chat(model, "", fmt.Sprint(i))); got.status != status {
+						t.Fatalf("loading is %v, and %s gets %+v", loading, model, got)
+					}
+				}
+			}
+			want("m0", http.StatusServiceUnavailable)
+			want("m1", http.StatusNotFound)
+			servers[0].Fault.Store(0)
+			w.apps[0].set(none)
+			time.Sleep(10 * time.Second)
+			want("m0", http.StatusOK)
+		})
+	}
+}

@@ -216,6 +216,14 @@ func (e *exchange) mergeLists(targets []backend.Upstream) *http.Response {
 	return response
 }
 
+// excuseMissingModel keeps a client from being told that a model does not exist while its server may be starting. Clients retry a 503.
+func (e *exchange) excuseMissingModel(response *http.Response) *http.Response {
+	if response.StatusCode != http.StatusNotFound || !e.AwaitsModel() {
+		return nil
+	}
+	return ownResponse(http.StatusServiceUnavailable, plainText, "No server that is up has the model, and another has yet to list its own.\n")
+}
+
 // awaitFirstByte holds a response back until its body begins, so that the call can still be sent again if it never does.
 func awaitFirstByte(response *http.Response) (*http.Response, error) {
 	if response.StatusCode != http.StatusOK || response.ContentLength == 0 {

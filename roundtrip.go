@@ -154,6 +154,9 @@ func accept(first *exchange, response *http.Response) *http.Response {
 	if borrowed == nil {
 		borrowed = last.askReplicas(response)
 	}
+	if borrowed == nil {
+		borrowed = last.excuseMissingModel(response)
+	}
 	if borrowed != nil {
 		_ = response.Body.Close()
 		response = borrowed

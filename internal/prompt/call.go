@@ -51,8 +51,12 @@ func ModelName(name string) string {
 func Read(s *jsonscan.Scanner, path string, isLimit func(error) bool) (c Call) {
 	// Gemini has the model in its URL, as in /models/NAME:generateContent.
 	_, urlModel, _ := strings.Cut(path, "/models/")
-	urlModel, _, _ = strings.Cut(urlModel, ":")
+	if action := strings.LastIndexByte(urlModel, ':'); action >= 0 {
+		urlModel = urlModel[:action]
+	}
 	c.Model = ModelName(urlModel)
+	// The key ends at the first colon, also in a name like gemma3:4b. Anything else would move conversations.
+	urlModel, _, _ = strings.Cut(urlModel, ":")
 	c.Repeatable = slices.ContainsFunc(repeatablePaths, func(end string) bool { return strings.HasSuffix(path, end) })
 	var places [parts]*jsonscan.Mark
 	for name := range s.Fields() {

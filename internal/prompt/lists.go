@@ -30,8 +30,12 @@ type listed struct {
 
 // ParseModels returns nil for a text that is no list.
 func ParseModels(text []byte) []string {
-	var list struct{ Data, Models []listed }
-	if json.Unmarshal(text, &list) != nil || list.Data == nil && list.Models == nil {
+	var list struct {
+		Object       string
+		Data, Models []listed
+	}
+	// An Ollama with no models yet has null for its data.
+	if json.Unmarshal(text, &list) != nil || list.Data == nil && list.Models == nil && list.Object != "list" {
 		return nil
 	}
 	names := []string{}

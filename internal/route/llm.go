@@ -41,6 +41,22 @@ func (a *Attempt) close(member int, reason balance.Outcome) {
 // NeedsOwnServers reports whether some servers lack the request's model.
 func (a *Attempt) NeedsOwnServers() bool { return a.Closed != nil }
 
+// AwaitsModel reports whether no server lists the request's model, while one that is away has never given its list.
+func (a *Attempt) AwaitsModel() bool {
+	p, model := a.Pool, a.Call.Model
+	if model == "" || p.Servers == nil || a.Member == ring.None || a.Call.FollowsUp || p.Servers[a.Member].Models() == nil {
+		return false
+	}
+	awaits := false
+	for member, s := range p.Servers {
+		if s.Lists(model) {
+			return false
+		}
+		awaits = awaits || s.Models() == nil && (!s.MayHave(model) || p.Backends[member].IsAway(p.Upstreams()[member]))
+	}
+	return awaits
+}
+
 // slotsOf returns 0 if a server's slots are not known.
 func (p *Pool) slotsOf(member int, upstreams []backend.Upstream) int {
 	return cmp.Or(p.RequestLimit(upstreams[member]), p.Servers[member].Slots())
