@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"regexp"
 	"slices"
 	"strconv"
@@ -72,7 +73,23 @@ func (e *exchange) planCopies(upstreams []backend.Upstream) {
 	if len(targets) == 0 {
 		return
 	}
-	e.respond, e.standsFor = func() *http.Response { return e.sendCopies(targets, broadcast) }, targets[0].String()
+	e.standsFor = targets[0].String()
+	e.respond = func() *http.Response {
+		response, succeeded := e.sendCopies(targets, broadcast)
+		if !succeeded || !broadcast || e.body != nil || !e.Pool.FillsFromPrevious() {
+			return response
+		}
+		// A cache that was purged first may have filled itself again from one that was not yet.
+		ctx, end := context.WithTimeout(e.Context, sparePatience)
+		defer end()
+		e.Pool.AwaitFills(ctx)
+		again, succeeded := e.sendCopies(targets, broadcast)
+		if !succeeded {
+			response, again = again, response
+		}
+		_ = again.Body.Close()
+		return response
+	}
 }
 
 // copyOf is a request on its way to one of several backends.
@@ -90,7 +107,7 @@ var errHung = fmt.Errorf("no progress for %s", errandPatience)
 
 // sendCopies returns the response of the first target if all have succeeded.
 // missIsFine is for a purge or a delete, where a backend that has no copy is as good as one that has dropped it.
-func (e *exchange) sendCopies(targets []backend.Upstream, missIsFine bool) *http.Response {
+func (e *exchange) sendCopies(targets []backend.Upstream, missIsFine bool) (_ *http.Response, succeeded bool) {
 	copies, began := make([]*copyOf, len(targets)), time.Now()
 	var running sync.WaitGroup
 	for i, target := range targets {
@@ -132,7 +149,7 @@ func (e *exchange) sendCopies(targets []backend.Upstream, missIsFine bool) *http
 			c.discard()
 		}
 	}
-	return e.concludeCopies(chosen.response, len(copies), failures)
+	return e.concludeCopies(chosen.response, len(copies), failures), failures == nil
 }
 
 func (e *exchange) concludeCopies(response *http.Response, copies int, failures []string) *http.Response {
@@ -215,12 +232,34 @@ func (c *copyOf) startWatchdog() {
 	}
 }
 
+// readsCopy holds for a request that another backend could answer as well.
+func (e *exchange) readsCopy() bool {
+	return e.policy.copies.replicate != nil && (e.IsGet || e.request.Method == http.MethodHead) && e.Basis != route.ByChance
+}
+
+// readCopy gives up on a backend that hangs, and does so soon while there is another replica to try.
+func (p *proxy) readCopy(e *exchange, r *http.Request) (*http.Response, error) {
+	patience := errandPatience
+	if e.Tried == nil && e.Pool.Rule.Replicas > 1 && len(e.Pool.Backends) > 1 && p.canRetry(e) {
+		patience = sparePatience
+	}
+	// The context has to outlast this call for the body's sake, and ends with the request.
+	ctx, end := context.WithCancel(r.Context())
+	watchdog := time.AfterFunc(patience, end)
+	var o outcome
+	o.response, o.err = p.inner.RoundTrip(r.WithContext(ctx)) //nolint:bodyclose // It is handed on or discarded.
+	if !watchdog.Stop() {
+		o.discard()
+		return nil, fmt.Errorf("no response in %s: %w", patience, os.ErrDeadlineExceeded)
+	}
+	return o.response, o.err
+}
+
 // askReplicas is for a read that the key's backend has answered with 404, or with an error of its own.
 func (e *exchange) askReplicas(response *http.Response) *http.Response {
-	reads := e.IsGet || e.request.Method == http.MethodHead
 	missed := response.StatusCode == http.StatusNotFound || response.StatusCode >= http.StatusInternalServerError
-	if e.policy.copies.replicate == nil || !reads || !missed || e.Basis == route.ByChance {
+	if !missed || !e.readsCopy() {
 		return nil
 	}
-	return e.askOthers(e.OtherHolders(), errandPatience, func(other *http.Response) bool { return other.StatusCode < http.StatusBadRequest })
+	return e.askOthers(e.OtherHolders(), func(other *http.Response) bool { return other.StatusCode < http.StatusBadRequest })
 }

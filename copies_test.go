@@ -125,6 +125,84 @@ func TestADeleteAndAReadFindAnEntryWhereverItIs(t *testing.T) {
 	})
 }
 
+func TestAReadGoesRoundAReplicaThatHangs(t *testing.T) {
+	for _, extra := range []string{"", "lb_retries 1"} {
+		inWorld(t, replicated+"\n"+extra, func(t *testing.T, w *world) {
+			w.stores()
+			u := newUser()
+			for i := range 20 {
+				w.send(u, http.MethodPut, fmt.Sprint("/entry/", i))
+			}
+			w.apps[0].handle(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
+			for i := range 40 {
+				start, want := time.Now(), []int{http.StatusOK, http.StatusNotFound}[i/20]
+				if got := w.send(u, get, fmt.Sprint("/entry/", i)); got.status != want || time.Since(start) > 11*time.Second {
+					t.Fatalf("%q: entry %d gave %+v after %v", extra, i, got, time.Since(start))
+				}
+			}
+		})
+	}
+}
+
+func TestNoTwoReplicasFillFromEachOther(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring path {\nreplicas 3\n}\nheader_down Previous {http.reverse_proxy.ring.previous}", func(t *testing.T, w *world) {
+		whole, u, named := w.config, newUser(), 0
+		for _, config := range []string{strings.Replace(whole, "APP0 ", "", 1), whole} {
+			w.config = config
+			w.reload()
+		}
+		for i := range 30 {
+			fillsFrom := map[string]string{}
+			for range 40 {
+				got := w.send(u, get, fmt.Sprint("/", i))
+				fillsFrom[got.app.address] = got.header.Get("Previous")
+			}
+			for _, previous := range fillsFrom {
+				if fillsFrom[previous] != "" {
+					t.Fatalf("a cache fills from one that fills itself: %v", fillsFrom)
+				}
+				named += len(previous)
+			}
+		}
+		if named == 0 {
+			t.Error("no previous backend was named")
+		}
+	})
+}
+
+func TestAPurgeIsRepeatedOnceTheFillsThatItMetAreOver(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring path {\nbroadcast PURGE\n}\nheader_up Previous {http.reverse_proxy.ring.previous}", func(t *testing.T, w *world) {
+		whole, stores := w.config, []*sync.Map{{}, {}, {}}
+		for i, a := range w.apps {
+			a.handle(func(_ http.ResponseWriter, r *http.Request) {
+				if r.Method == "PURGE" {
+					stores[i].Delete(r.URL.Path)
+				} else if r.Header.Get("Previous") != "" {
+					time.Sleep(time.Second)
+					stores[i].Store("/page", "stale")
+				}
+			})
+		}
+		if w.sendBody(newUser(), "PURGE", "/page", nil); w.apps[0].requests.Load() != 1 {
+			t.Errorf("a ring that has not changed has sent %d purges", w.apps[0].requests.Load())
+		}
+		w.config = strings.Replace(whole, "APP2 ", "", 1)
+		w.reload()
+		w.config = whole
+		w.reload()
+		for i := range 30 {
+			go w.send(newUser(), get, fmt.Sprint("/", i))
+		}
+		synctest.Wait()
+		start := time.Now()
+		got := w.sendBody(newUser(), "PURGE", "/page", nil)
+		took := time.Since(start)
+		if time.Sleep(time.Minute); got.status != http.StatusOK || took != time.Second || holders(stores, "/page") > 0 {
+			t.Errorf("%+v after %v, with %d stale copies", got, took, holders(stores, "/page"))
+		}
+	})
+}
+
 func TestEachCopyGetsItsOwnHeadersAndOneRewrite(t *testing.T) {
 	inWorld(t, "lb_policy consistent_ring {\nbroadcast BAN\n}\nrewrite /inner{http.request.uri}\nheader_up X-For {http.reverse_proxy.upstream.hostport}", func(t *testing.T, w *world) {
 		for _, a := range w.apps {

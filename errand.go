@@ -156,11 +156,14 @@ func (o outcome) status() int {
 // errandPatience is how long a backend may keep an errand waiting, for its response or for taking more of its body.
 const errandPatience = 30 * time.Second
 
+// sparePatience is how long it may take over a response that the client can do without, or get from another.
+const sparePatience = 5 * time.Second
+
 // askOthers sends the request to one backend after another, and returns the first response that will do, or nil.
-func (e *exchange) askOthers(upstreams []backend.Upstream, patience time.Duration, willDo func(*http.Response) bool) *http.Response {
+func (e *exchange) askOthers(upstreams []backend.Upstream, willDo func(*http.Response) bool) *http.Response {
 	for _, upstream := range upstreams {
 		t, began := e.newErrand(e.Context, upstream), time.Now()
-		watchdog := time.AfterFunc(patience, t.end)
+		watchdog := time.AfterFunc(sparePatience, t.end)
 		o := t.run()
 		inTime := watchdog.Stop()
 		e.Pool.ReportErrand(upstream, o.result, began)

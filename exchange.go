@@ -66,6 +66,8 @@ type exchange struct {
 
 	// sent is set once the transport has taken the try, and responded once it has a response.
 	sent, responded bool
+	// fills is set if the backend may have been told of the key's previous one.
+	fills bool
 	// record has the attributes of the browser's cookie.
 	record   string
 	response responseBody
@@ -176,7 +178,9 @@ func (e *exchange) placeholder(name string) (value string, known bool) {
 	case name == "replicas" && placed:
 		return strings.Join(e.Pool.Table.Preferred(e.Key, e.Pool.Rule.Replicas), ","), true
 	case name == "previous" && placed:
-		return e.Previous(), true
+		value = e.Previous()
+		e.fills = value != ""
+		return value, true
 	case name == "version" && e.Pool != nil:
 		return e.Pool.Table.VersionName(e.Member), true
 	}

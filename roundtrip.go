@@ -66,7 +66,14 @@ type outcome struct {
 // send names the result once, for all rings that have had a part in the try.
 func (p *proxy) send(first, last *exchange, r *http.Request) (o outcome) {
 	began := time.Now()
-	o.response, o.err = p.inner.RoundTrip(last.withBody(r)) //nolint:bodyclose // conclude hands it on or closes it.
+	if first.fills {
+		defer first.Pool.BeginFill()()
+	}
+	if last.readsCopy() {
+		o.response, o.err = p.readCopy(last, last.withBody(r)) //nolint:bodyclose // conclude hands it on or closes it.
+	} else {
+		o.response, o.err = p.inner.RoundTrip(last.withBody(r)) //nolint:bodyclose // The same.
+	}
 	if o.err == nil && last.Call.Repeatable {
 		o.response, o.err = awaitFirstByte(o.response) //nolint:bodyclose // It is the same response.
 	}
@@ -97,8 +104,9 @@ func resultOf(r *http.Request, o outcome, brokenBody bool) backend.Result {
 func (p *proxy) optionsAfter(e *exchange, o outcome) route.Options {
 	timeout, isNetwork := errors.AsType[net.Error](o.err)
 	return route.Options{
-		Repeatable:   (e.IsGet || e.Call.Repeatable || o.result == backend.Refused) && e.body.Whole(),
+		Repeatable:   (e.IsGet || e.readsCopy() || e.Call.Repeatable || o.result == backend.Refused) && e.body.Whole(),
 		Retry:        p.canRetry(e),
+		HasReplica:   e.readsCopy() && o.result == backend.Cut,
 		CaddyRetries: !p.own,
 		HandBack:     p.LoadBalancing.TryDuration > 0,
 		TimedOut:     isNetwork && timeout.Timeout(),

@@ -8,7 +8,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 
@@ -105,9 +104,6 @@ func isHTML(response *http.Response) bool {
 	return strings.HasPrefix(strings.ToLower(response.Header.Get("Content-Type")), "text/html")
 }
 
-// assetPatience is short, since a version that hangs delays every 404 of the others.
-const assetPatience = 3 * time.Second
-
 // askOtherVersions finds the file that an open page of another version needs. Many apps answer an unknown path with their index page.
 func (e *exchange) askOtherVersions(response *http.Response) *http.Response {
 	if e.Pool.Table.Versions == nil || !e.IsGet || e.body != nil {
@@ -122,7 +118,7 @@ func (e *exchange) askOtherVersions(response *http.Response) *http.Response {
 		// These stay out of Caddy's counts, or old tabs could keep a drain from ending.
 		others[i] = unlisted(other.String())
 	}
-	asset := e.askOthers(others, assetPatience, func(other *http.Response) bool {
+	asset := e.askOthers(others, func(other *http.Response) bool {
 		return (other.StatusCode/100 == 2 || other.StatusCode == http.StatusNotModified) && !isHTML(other)
 	})
 	if asset != nil {

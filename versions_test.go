@@ -158,7 +158,7 @@ func TestAnOldVersionThatHangsHoldsUpNeitherA404NorItsDrain(t *testing.T) {
 		}
 		began := time.Now()
 		got := w.send(newUser(), get, "/old.js")
-		if state := <-asked; got.status != http.StatusNotFound || time.Since(began) > 4*time.Second || !state.Done() {
+		if state := <-asked; got.status != http.StatusNotFound || time.Since(began) > 5*time.Second || !state.Done() {
 			t.Errorf("%+v after %v, and the drain had %+v", got, time.Since(began), state)
 		}
 	})

@@ -129,6 +129,38 @@ func TestCacheRecipeSparesTheOrigin(t *testing.T) {
 	}
 }
 
+func TestCacheRecipeRefillsNoPurgedPageAndOutlivesThePreviousCache(t *testing.T) {
+	t.Parallel()
+	c := startCacheTier(t, "")
+	c.reload(replaced(t, recipe(t, recipes, "A cache tier", "caddyfile", c.addresses), "header_up", "header_down Previous {rp.ring.previous}\nheader_up"))
+	var moved []string
+	for page := 0; len(moved) < 10; page++ {
+		if path := fmt.Sprint("/page/", page); c.get(path).Header.Get("Previous") == c.addresses[0] {
+			moved = append(moved, path)
+		}
+	}
+	for round := range 60 {
+		path := moved[round%len(moved)]
+		edition := fmt.Sprint(c.edition.Add(1))
+		atOnce(4, func(i int) {
+			if i == 0 {
+				c.do([]string{"PURGE", "BAN"}[round%2], path, nil, "X-Pattern", "^"+path+"$")
+			}
+			for range 5 * min(i, 1) {
+				c.get(path)
+			}
+		})
+		if served := c.where(path); served != edition {
+			t.Fatalf("after a purge %s is of edition %s, not %s", path, served, edition)
+		}
+	}
+	c.do("BAN", "/", nil, "X-Pattern", ".")
+	c.caches[0].Stop()
+	for _, path := range moved {
+		c.where(path)
+	}
+}
+
 func TestAVarnishBehindBrowserCachesForAnonymousVisitors(t *testing.T) {
 	t.Parallel()
 	c := startCacheTier(t, "")

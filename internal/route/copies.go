@@ -1,13 +1,10 @@
 package route
 
 import (
-	"slices"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
-	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
 // CopyTargets returns the upstreams that get a copy of the request, its owner first: all of the pool, or else the key's usable replicas.
@@ -59,68 +56,4 @@ func (p *Pool) ReportErrand(u backend.Upstream, result backend.Result, began tim
 	if result == backend.Refused && p.FailsOver() && !p.VariesByRequest(u.String()) {
 		b.Refused(began, p.dialerOf(member))
 	}
-}
-
-// previousLife is how long a backend is taken to have what it had before a change. mostFormer bounds how many changes count.
-const previousLife, mostFormer = time.Hour, 8
-
-// formerRing is a pool as it stood before a change.
-type formerRing struct {
-	table *placement.Table
-	away  []bool
-	until time.Time
-}
-
-// formerRings has the latest first.
-func (p *Pool) formerRings() []formerRing {
-	if rings := p.former.Load(); rings != nil {
-		return *rings
-	}
-	return nil
-}
-
-// NoteChange records how the pool stood before a change: with a table, and the marked members away.
-func (p *Pool) NoteChange(table *placement.Table, away []bool) {
-	earlier := p.formerRings()
-	p.former.Store(new(append([]formerRing{{table, away, time.Now().Add(previousLife)}}, earlier[:min(len(earlier), mostFormer-1)]...)))
-}
-
-// followChange is for a pool that takes over from another.
-func (p *Pool) followChange(last *Pool) {
-	p.former.Store(last.former.Load())
-	if last.Table.Fingerprint == p.Table.Fingerprint || last.Table.Ring == nil {
-		return
-	}
-	away := make([]bool, len(last.Backends))
-	for member, b := range last.Backends {
-		away[member] = b.Standing != backend.OnRing
-	}
-	p.NoteChange(last.Table, away)
-}
-
-// forgetFormer lets go of the points of earlier rings once they are of no more use.
-func (p *Pool) forgetFormer(now time.Time) {
-	rings := p.formerRings()
-	if lapsed := slices.IndexFunc(rings, func(r formerRing) bool { return now.After(r.until) }); lapsed >= 0 {
-		p.former.Store(new(slices.Clone(rings[:lapsed])))
-	}
-}
-
-// Previous returns the last other address that has had the key lately and is still usable.
-func (a *Attempt) Previous() string {
-	p := a.Pool
-	for _, former := range p.formerRings() {
-		if time.Now().After(former.until) {
-			break
-		}
-		holder := former.table.Holder(a.Key, former.away)
-		if holder == ring.None {
-			continue
-		}
-		member, listed := p.Table.MemberAt(former.table.Addresses[holder])
-		if listed && member != a.Member && p.Balancer.Standing(member, p.Upstreams()) == balance.NoObstacle {
-			return p.Table.Addresses[member]
-		}
-	}
-	return ""
 }

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
@@ -28,6 +29,10 @@ type Counters struct {
 	otherCaddy atomic.Int64
 	// nameTaken is when a backend last set a cookie of the ring's own name.
 	nameTaken atomic.Int64
+	// namedPrevious is when a request was last told of its key's previous backend, in Unix seconds.
+	namedPrevious atomic.Int64
+	// fills has a channel for each such request that has no response yet.
+	fills sync.Map
 }
 
 // Stripes is the number of parts that selections are counted in.

@@ -78,6 +78,8 @@ type Options struct {
 	Repeatable bool
 	// Retry is set if Caddy would route the request again.
 	Retry bool
+	// HasReplica is set for a read that has got no response, and that another backend may have a copy for.
+	HasReplica bool
 	// CaddyRetries is set if the operator has asked for retries, which then decide about a request that was cut.
 	CaddyRetries bool
 	// HandBack is set if a wait would use up lb_try_duration, after which Caddy would try no other backend. It then belongs in Route.
@@ -108,7 +110,7 @@ func (a *Attempt) Next(o Options) Step {
 	if away && a.cuts < mostCuts || a.result == backend.Refused {
 		return Elsewhere
 	}
-	if (a.Free || a.flags.Has(pin.Unanswered)) && !a.triedAnother {
+	if (a.Free || o.HasReplica || a.flags.Has(pin.Unanswered)) && !a.triedAnother {
 		a.triedAnother = true
 		return Elsewhere
 	}
