@@ -247,7 +247,7 @@ func (p *proxy) readCopy(e *exchange, r *http.Request) (*http.Response, error) {
 	ctx, end := context.WithCancel(r.Context())
 	watchdog := time.AfterFunc(patience, end)
 	var o outcome
-	o.response, o.err = p.inner.RoundTrip(r.WithContext(ctx)) //nolint:bodyclose // It is handed on or discarded.
+	o.response, o.err = p.inner.RoundTrip(r.WithContext(ctx))
 	if !watchdog.Stop() {
 		o.discard()
 		return nil, fmt.Errorf("no response in %s: %w", patience, os.ErrDeadlineExceeded)

@@ -298,3 +298,22 @@ func TestPreviousNamesWhoHadAKeyForAnHour(t *testing.T) {
 		check(func(*app) bool { return false })
 	})
 }
+
+func TestPreviousStopsNamingABackendThatHasGoneUnnoticed(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring\nheader_down Previous {http.reverse_proxy.ring.previous}", func(t *testing.T, w *world) {
+		whole, u, path := w.config, newUser(), "/"
+		for _, w.config = range []string{strings.Replace(whole, "APP2 ", "", 1), whole} {
+			w.reload()
+		}
+		for w.send(u, get, path).header.Get("Previous") != w.apps[0].address {
+			path += "a"
+		}
+		time.Sleep(time.Minute)
+		w.apps[0].set(refusing)
+		w.send(u, get, path)
+		time.Sleep(time.Second)
+		if got := w.send(u, get, path); got.header.Get("Previous") == w.apps[0].address {
+			t.Errorf("%+v", got)
+		}
+	})
+}

@@ -72,15 +72,19 @@ func (a *Attempt) Previous() string {
 			continue
 		}
 		switch member, listed := p.Table.MemberAt(former.table.Addresses[holder]); {
-		case !listed, member == a.Member && member == owner:
-		case member == a.Member:
+		case !listed:
+		case member == a.Member && member != owner:
 			return ""
-		case (named == ring.None || named == owner) && p.Balancer.Standing(member, p.Upstreams()) == balance.NoObstacle:
+		case member != a.Member && (named == ring.None || named == owner) && p.Balancer.Standing(member, p.Upstreams()) == balance.NoObstacle:
 			named = member
 		}
 	}
 	if named == ring.None {
 		return ""
+	}
+	// It may have no requests of its own that would show it to be gone.
+	if b := p.Backends[named]; p.FailsOver() && b.ProbeIsDue(now) {
+		b.Probe(p.dialerOf(named))
 	}
 	if p.Counters.namedPrevious.Load() != now.Unix() {
 		p.Counters.namedPrevious.Store(now.Unix())
