@@ -222,6 +222,28 @@ func TestADrainGoesWithASiteThatGetsARingOfItsOwn(t *testing.T) {
 	wantIn(t, <-done, "<nil>", rings[0].Name, rings[1].Name)
 }
 
+func TestMergedSitesForgetNoUserAndReviveNoDrain(t *testing.T) {
+	t.Parallel()
+	a := startSessionApps(t, 2).addresses
+	site := anyWebApp(t, a)
+	merged, split := route("/a", site)+site, route("/a", site)+withOptions(site, "headroom 9")
+	p := startProxy(t, split)
+	p.logIn(30)
+	p.ring("drain", a[0])
+	p.reload(merged)
+	if state := decode[report.Drain](t, p.steer("drain", a[0]).Body); state.Done() {
+		t.Errorf("the users of the ring that has gone are forgotten: %+v", state)
+	}
+	p.Stop()
+	p.start(merged).ring("undrain", a[0])
+	p.Stop()
+	for _, ring := range p.start(split).statuses() {
+		if ring.Drains != nil {
+			t.Errorf("%s has %v drained again", ring.Name, ring.Drains)
+		}
+	}
+}
+
 func TestADrainActsOnEveryRingThatHasTheBackend(t *testing.T) {
 	t.Parallel()
 	a := startPool(t, 3).addresses

@@ -172,7 +172,11 @@ func (c *Cluster) close() {
 }
 
 func (r *Revision) pinConfig(running bool) keeper.Config {
-	return keeper.Config{Ring: r.Name, Site: r.fileSite, Options: *r.Pin, Log: r.log, Running: running}
+	c := keeper.Config{Ring: r.Name, Options: *r.Pin, Log: r.log, Running: running}
+	if r.fileSite != "" && r.Pin.Store == "file" {
+		c.Site, c.Sites = r.fileSite, &r.stage.sites
+	}
+	return c
 }
 
 // keepFor gives the pins a running revision, or stops them if that has none. The caller has the registry's turn.

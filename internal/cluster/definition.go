@@ -8,7 +8,6 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -63,8 +62,9 @@ type Revision struct {
 	// Name is the configured name or a generated one.
 	Name string
 
-	stage    *Stage
-	fileSite filestore.Site
+	stage *Stage
+	// fileSite is what the file of an unnamed ring with the browser source goes by.
+	fileSite string
 	// These are set when the stage is bound, and never change.
 	cluster *Cluster
 	// bySource counts the requests that each key source has decided.

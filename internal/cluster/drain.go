@@ -84,7 +84,7 @@ func (c *Cluster) progress(s subject) report.Drain {
 		}
 	}
 	if uncounted && state.Unconfirmed == "" {
-		state.Unconfirmed = "it has users who are not counted, as they have sent only one request or the ring is at its max"
+		state.Unconfirmed = "it has users who are not counted, as they have sent only one request, came from another ring, or the ring is at its max"
 	}
 	return state
 }

@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 )
 
 // sharedDrain is a drain that all rings with the backend have.
@@ -56,4 +58,55 @@ func (c *Cluster) inherit(r *Revision, shared map[string]sharedDrain) {
 		c.drains.Adopt(address, d.Drain, d.Load)
 	}
 	c.applyDrains()
+}
+
+// pruneFiles is called before an operator's order, which the files of sites that have left the config would not hear of.
+func (g *Registry) pruneFiles() {
+	folders := map[string]*filestore.Sites{}
+	for _, c := range g.Live() {
+		r := c.current.Load()
+		// A ring that takes over such a file then has its lock.
+		r.readyForOperator()
+		if r.fileSite != "" && r.Pin.Store == "file" {
+			folders[r.Pin.Folder] = &r.stage.sites
+		}
+	}
+	for folder, sites := range folders {
+		sites.Prune(folder)
+	}
+}
+
+// handOnUsers is for the users of a backend that their ring has lost, or who have lost their ring. Any other
+// ring with the backend may serve them next, and counts them only once they come back. Its drain has to wait for that.
+func handOnUsers(olds, news []*Revision) {
+	orphans := map[pin.Member]bool{}
+	for _, old := range olds {
+		if old.Browser == nil {
+			continue
+		}
+		next := old.cluster.current.Load()
+		for name, pins := range old.Pins.ByMember() {
+			member := pin.Named(pin.StoodFor(name))
+			if pins > 0 && (next == old || old.cluster.poolWith(member) == nil) {
+				orphans[member] = true
+			}
+		}
+	}
+	for _, r := range news {
+		for member := range orphans {
+			if p := r.cluster.poolWith(member); p != nil && p.Browser != nil {
+				p.ExpectUsers(member)
+			}
+		}
+	}
+}
+
+// poolWith returns nil if no pool has the member.
+func (c *Cluster) poolWith(member pin.Member) *Picker {
+	for _, p := range c.lockedPickers() {
+		if _, listed := p.ByName[member]; listed {
+			return p
+		}
+	}
+	return nil
 }

@@ -181,6 +181,7 @@ func (g *Registry) Drain(o Order) (report.Drain, error) {
 	if err != nil {
 		return report.Drain{}, err
 	}
+	g.pruneFiles()
 	now := time.Now()
 	for _, p := range parts {
 		p.steer(p.subjects, func(s subject) (dropPins bool) {
@@ -205,6 +206,9 @@ func (g *Registry) Undrain(o Order) (report.Drain, error) {
 	g.orders.Lock()
 	defer g.orders.Unlock()
 	parts, err := g.resolve(o)
+	if err == nil {
+		g.pruneFiles()
+	}
 	for _, p := range parts {
 		p.steer(p.subjects, func(s subject) (dropPins bool) {
 			p.drains.Remove(s.address)

@@ -62,6 +62,7 @@ type Stage struct {
 	registry  *Registry
 	revisions []*Revision
 	byID      map[string]*Revision
+	sites     filestore.Sites
 	// alone is set for a policy outside any config, which nothing but its first request can start.
 	alone  bool
 	bound  sync.Once
@@ -162,22 +163,19 @@ func (s *Stage) Named() []*Revision {
 // But those before the same backends share a cookie, since one login may serve all their hosts.
 func (s *Stage) nameBrowserRings() {
 	byBackends := map[string]string{}
-	site := filestore.Site{All: map[string]bool{}}
-	if s.byID[PinnedName] == nil {
-		site.Common = PinnedName
-	}
+	s.sites.Names = map[string]bool{}
 	for _, r := range s.revisions {
 		if r.Pin == nil || r.Pin.Cookie == "" {
 			continue
 		}
 		if r.Name == "" {
-			site.Name = r.Site
-			for number := 2; s.byID[site.Name] != nil || site.All[site.Name]; number++ {
-				site.Name = r.Site + "-" + strconv.Itoa(number)
+			site := r.Site
+			for number := 2; s.byID[site] != nil || s.sites.Names[site]; number++ {
+				site = r.Site + "-" + strconv.Itoa(number)
 			}
-			r.Name, r.fileSite, site.All[site.Name] = site.Name, site, true
+			r.Name, r.fileSite, s.sites.Names[site] = site, site, true
 			if s.byID[PinnedName] == nil {
-				r.Name = PinnedName
+				r.Name, s.sites.Common = PinnedName, PinnedName
 			}
 			s.byID[r.Name] = r
 		}
@@ -269,6 +267,9 @@ func (s *Stage) Close() {
 func (s *Stage) commit() {
 	for _, r := range s.revisions {
 		r.cluster.commit(r)
+	}
+	if before := s.registry.live.Load(); before != nil {
+		handOnUsers(before.revisions, s.revisions)
 	}
 	s.registry.live.Store(s)
 	go s.watch()

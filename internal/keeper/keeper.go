@@ -25,8 +25,9 @@ type Ring interface {
 // Config is what one config says about a ring's pins.
 type Config struct {
 	Ring string
-	// Site is set for a ring with the browser source and no name of its own.
-	Site filestore.Site
+	// Site and Sites are set for a ring with the browser source and no name of its own, whose store is a file.
+	Site  string
+	Sites *filestore.Sites
 	Options
 	Log *zap.Logger
 	// Running is false while the config may still be refused.
@@ -34,7 +35,7 @@ type Config struct {
 }
 
 func (c *Config) sameStore(other *Config) bool {
-	return c.Ring == other.Ring && c.StoreOptions == other.StoreOptions && (c.Store != "file" || c.Site.Name == other.Site.Name)
+	return c.Ring == other.Ring && c.StoreOptions == other.StoreOptions && c.Site == other.Site && (c.Sites == nil || !other.Sites.MayMove(c.Ring, c.Sites))
 }
 
 // Keeper is a ring's pin table with its store. A goroutine of its own talks to the store, so that I/O holds up nothing else.

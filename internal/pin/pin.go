@@ -62,6 +62,9 @@ const standInSuffix = " (uncounted)"
 // StandIn returns the name of pins that stand for a member's uncounted users. They hold up its drain and end with it.
 func StandIn(name string) string { return name + standInSuffix }
 
+// StoodFor undoes StandIn, and leaves any other name as it is.
+func StoodFor(name string) string { return strings.TrimSuffix(name, standInSuffix) }
+
 // IsStandIn reports whether a name comes from StandIn.
 func IsStandIn(name string) bool { return strings.HasSuffix(name, standInSuffix) }
 

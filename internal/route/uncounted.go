@@ -3,6 +3,7 @@ package route
 import (
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -22,6 +23,18 @@ func (a *Attempt) noteUncounted() {
 		use, _ := p.Pins.Swap(p.standIn(a.to))
 		use.Release()
 	})
+}
+
+// ExpectUsers holds up a backend's drain for users whom another ring has counted so far.
+func (p *Pool) ExpectUsers(home pin.Member) {
+	if p.Backends[p.ByName[home]].Has(backend.Cleared) {
+		return
+	}
+	record := p.standIn(home)
+	// No browser's return retires this one.
+	record.Digest = pin.DigestOf(p.ID, record.Member.String())
+	use, _ := p.Pins.Swap(record)
+	use.Release()
 }
 
 // noteReturn is called when the table counts a browser that it did not know.

@@ -70,14 +70,20 @@ type Store struct {
 
 var unsafeInFileName = regexp.MustCompile(`[^a-z0-9_-]`)
 
-// Open does no I/O.
-func Open(t *pin.Table, ring, folder string) *Store {
+const fileSuffix, lockSuffix = ".pins", ".lock"
+
+func pathOf(ring, folder string) string {
 	name := unsafeInFileName.ReplaceAllString(ring, "_")
 	if sum := sha256.Sum256([]byte(ring)); name != ring || len(name) > 64 {
 		name = fmt.Sprintf("%.64s.%x", name, sum[:8])
 	}
-	path := filepath.Join(folder, name+".pins")
-	return &Store{table: t, origin: t.NewOrigin(), edited: map[string]bool{}, path: path, lock: flock.New(path + ".lock")}
+	return filepath.Join(folder, name+fileSuffix)
+}
+
+// Open does no I/O.
+func Open(t *pin.Table, ring, folder string) *Store {
+	path := pathOf(ring, folder)
+	return &Store{table: t, origin: t.NewOrigin(), edited: map[string]bool{}, path: path, lock: flock.New(path + lockSuffix)}
 }
 
 // Sync implements pin.Store.

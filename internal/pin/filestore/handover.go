@@ -30,11 +30,15 @@ func (f *Store) handOver() error {
 			return err
 		}
 	}
-	// The holder of the lock must not see half of it.
-	fresh := f.path + handoverSuffix + ".new"
-	err := os.WriteFile(fresh, content.Bytes(), 0o600)
+	return replaceFile(f.path+handoverSuffix, content.Bytes())
+}
+
+// replaceFile lets no reader see half of the content.
+func replaceFile(path string, content []byte) error {
+	fresh := path + ".new"
+	err := os.WriteFile(fresh, content, 0o600)
 	if err == nil {
-		err = os.Rename(fresh, f.path+handoverSuffix)
+		err = os.Rename(fresh, path)
 	}
 	_ = os.Remove(fresh)
 	return err
