@@ -19,7 +19,7 @@ func (c storeSide) Local(withPeer bool) (own pin.Local, lastEdit int) {
 	own.Drains = c.drains.Active()
 	own.Edited, lastEdit = c.drains.Edits()
 	if withPeer {
-		own.Peer = c.presence(time.Now())
+		own.Peer, own.Undrained = c.presence(time.Now()), c.drains.Undrained()
 	}
 	return own, lastEdit
 }

@@ -18,6 +18,8 @@ type Drain struct {
 	Cleared int64 `json:"cleared,omitempty"`
 	// Deadline is when they are to be dropped, or 0.
 	Deadline int64 `json:"deadline,omitempty"`
+	// Changed is when it was last ordered or cleared.
+	Changed int64 `json:"changed,omitempty"`
 	// Seen and Site are set only for a Sighting.
 	Seen int64  `json:"seen,omitempty"`
 	Site string `json:"site,omitempty"`
@@ -42,10 +44,39 @@ type Drains struct {
 	// edits has the number of the last edit of each address.
 	edits    map[string]int
 	lastEdit int
+	// undrained has when drains were lately ended, so that a Caddy that has missed that cannot refill a store with them.
+	undrained map[string]int64
 }
 
+// undrainMemory is how long that is remembered.
+const undrainMemory = 24 * time.Hour
+
 // NewDrains returns none.
-func NewDrains() *Drains { return &Drains{byAddress: map[string]*Drained{}, edits: map[string]int{}} }
+func NewDrains() *Drains {
+	return &Drains{byAddress: map[string]*Drained{}, edits: map[string]int{}, undrained: map[string]int64{}}
+}
+
+// Undrained returns when the addresses that have lately been drained were undrained, in Unix milliseconds.
+func (d *Drains) Undrained() map[string]int64 {
+	d.forgetUndrains()
+	return maps.Clone(d.undrained)
+}
+
+func (d *Drains) forgetUndrains() {
+	maps.DeleteFunc(d.undrained, func(address string, when int64) bool {
+		_, drained := d.Of(address)
+		return drained || time.Since(time.UnixMilli(when)) > undrainMemory
+	})
+}
+
+// forget drops what is known of an address.
+func (d *Drains) forget(address string) {
+	if found := d.byAddress[address]; found != nil && found.Seen == 0 {
+		d.forgetUndrains()
+		d.undrained[address] = max(time.Now().UnixMilli(), found.Changed+1)
+	}
+	delete(d.byAddress, address)
+}
 
 // Of returns an address's drain, if that is in force.
 func (d *Drains) Of(address string) (drain Drain, drained bool) {
@@ -98,7 +129,7 @@ func (d *Drains) edit(address string) {
 
 // Add drains an address.
 func (d *Drains) Add(address string, names []string, load Load) {
-	d.Adopt(address, Drain{Names: names}, load)
+	d.Adopt(address, Drain{Names: names, Changed: time.Now().UnixMilli()}, load)
 }
 
 // Adopt takes on another ring's drain.
@@ -109,13 +140,15 @@ func (d *Drains) Adopt(address string, drain Drain, load Load) {
 
 // Clear notes that a drained member's pins are to be dropped.
 func (d *Drains) Clear(address string, now time.Time) {
-	d.byAddress[address].Cleared = now.UnixMilli()
+	drain := d.byAddress[address]
+	drain.Cleared, drain.Changed = now.UnixMilli(), max(now.UnixMilli(), drain.Changed+1)
 	d.edit(address)
 }
 
 // SetDeadline notes when a drained member's pins are to be dropped.
 func (d *Drains) SetDeadline(address string, deadline time.Time) {
-	d.byAddress[address].Deadline = deadline.UnixMilli()
+	drain := d.byAddress[address]
+	drain.Deadline, drain.Changed = deadline.UnixMilli(), max(time.Now().UnixMilli(), drain.Changed+1)
 	d.edit(address)
 }
 
@@ -129,7 +162,7 @@ func (d Drain) Pending() time.Time {
 
 // Remove undrains an address.
 func (d *Drains) Remove(address string) {
-	delete(d.byAddress, address)
+	d.forget(address)
 	d.edit(address)
 }
 
@@ -142,12 +175,12 @@ func (d *Drains) Edits() (addresses []string, last int) {
 // It returns the names of the members whose pins are newly to be dropped.
 func (d *Drains) Mirror(stored map[string]Drain, heard int) (cleared []string, changed bool) {
 	maps.DeleteFunc(d.edits, func(_ string, edit int) bool { return edit <= heard })
-	before := len(d.byAddress)
-	maps.DeleteFunc(d.byAddress, func(address string, own *Drained) bool {
-		_, kept := stored[address]
-		return !kept && !own.ended && d.edits[address] == 0
-	})
-	changed = len(d.byAddress) != before
+	for address, own := range d.byAddress {
+		if _, kept := stored[address]; !kept && !own.ended && d.edits[address] == 0 {
+			d.forget(address)
+			changed = true
+		}
+	}
 	for address, theirs := range stored {
 		if d.edits[address] != 0 {
 			continue

@@ -45,6 +45,8 @@ type Local struct {
 	// Drains go by address. Edited lists the addresses that were drained or undrained here since the last News of drains.
 	Drains map[string]fleet.Drain
 	Edited []string
+	// Undrained has when other addresses were lately undrained, in Unix milliseconds.
+	Undrained map[string]int64
 	fleet.Peer
 }
 

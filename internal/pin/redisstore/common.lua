@@ -42,16 +42,3 @@ local function keep(key, life)
   call('PEXPIRE', key, math.max(life, call('PTTL', key)))
 end
 
--- list adds to a set whose scores say when its entries lapse.
-local function list(key, entry, score, life)
-  call('ZADD', key, score, entry)
-  call('ZREMRANGEBYSCORE', key, -now, now)
-  keep(key, life)
-end
-
--- A Caddy that refills the store may not have heard of a change yet, and must not undo it.
-local moved, MOVE_MEMORY = ring .. ':moved', 600000
-local function guard_from_refills(entry)
-  list(moved, entry, now + MOVE_MEMORY, MOVE_MEMORY)
-end
-

@@ -59,9 +59,11 @@ type heartbeat struct {
 	// Returned is set by a Caddy that is back from an outage.
 	Returned  bool `json:"returned"`
 	Inherited bool `json:"inherited"`
-	// Drains is applied to a store of another epoch unless that has newer edits, and Edits always. An edit of "" undrains.
+	// Drains is applied to a store of another epoch unless that has later ones, and Edits always. In both, "" undrains.
 	Drains map[string]string `json:"drains"`
 	Edits  map[string]string `json:"edits"`
+	// Times has when each was last changed, as far as that is known.
+	Times map[string]int64 `json:"times"`
 }
 
 type heartbeatReply struct {
@@ -152,9 +154,16 @@ func (s *Store) beat(own pin.Local, life time.Duration) (news pin.News, err erro
 		Inherited: own.Inherited,
 		Drains:    map[string]string{},
 		Edits:     map[string]string{},
+		Times:     map[string]int64{},
+	}
+	for address, when := range own.Undrained {
+		beat.Drains[address], beat.Times[address] = "", when
 	}
 	for address, drain := range own.Drains {
 		beat.Drains[address] = encode(drain)
+		if drain.Changed != 0 {
+			beat.Times[address] = drain.Changed
+		}
 	}
 	for _, address := range own.Edited {
 		beat.Edits[address] = beat.Drains[address]

@@ -211,6 +211,29 @@ func TestARefillDoesNotUndoARollbackFromTheOutage(t *testing.T) {
 	}
 }
 
+func TestARefillRevivesNoDrainThatACaddyKnowsToBeOver(t *testing.T) {
+	for _, fromSnapshot := range []bool{true, false} {
+		s := startServer(t, `save ""`)
+		operator, behind := s.caddy(), s.caddy()
+		operator.Drains.Add("a:1", []string{"a:1"}, nil)
+		settle(operator, behind)
+		if fromSnapshot {
+			s.do("SAVE")
+		}
+		operator.Drains.Remove("a:1")
+		settle(operator)
+		s.Kill()
+		s.start(`save ""`)
+		if fromSnapshot {
+			behind = s.caddy()
+		}
+		settle(operator)
+		if settle(behind, operator); operator.Drained("a:1") || behind.Drained("a:1") {
+			t.Errorf("the drain is back, from a snapshot: %v", fromSnapshot)
+		}
+	}
+}
+
 func TestNoCountIsTrustedUntilAnEmptyStoreIsRefilled(t *testing.T) {
 	s := startServer(t, `save ""`)
 	first, second := s.caddy(), s.caddy()

@@ -7,10 +7,18 @@
 local GUESSED, JUST_LEARNED, LEARNED, RETIRED = '?', '+', '!', '-'
 local ANY, ANY_UNLESS_MOVED, ANY_AS_MOVE = '\0', '\1', '\2'
 local KEPT, CHANGED, REFUSED = '0', '1', '2'
+local MOVE_MEMORY = 600000
 
 demand_intact()
 local full = begin_writing()
-local spare, unused = ring .. ':spare', ring .. ':unused'
+local spare, unused, moved = ring .. ':spare', ring .. ':unused', ring .. ':moved'
+
+-- A retired pin has a negative score, so that counts pass it over and make_room takes it first.
+local function list(key, digest, score, life)
+  call('ZADD', key, score, digest)
+  call('ZREMRANGEBYSCORE', key, -now, now)
+  keep(key, life)
+end
 
 -- make_room drops pins that were not learned, or else learned ones that never came back.
 -- It drops two, as each takes less room than a pin and the news of a login.
@@ -77,7 +85,6 @@ local function swap(digest, from, to, mark, life, own_life)
     if own_life > 0 and mark ~= RETIRED then
       list(ring .. ':lasting:' .. member, digest, now + own_life, own_life)
     end
-    -- A retired pin has a negative score, so that counts pass it over and make_room takes it first.
     local score = mark == RETIRED and -(now + life) or now + life
     list(ring .. ':member:' .. member, digest, score, life)
     if mark ~= LEARNED then
@@ -101,8 +108,9 @@ local function swap(digest, from, to, mark, life, own_life)
   if held ~= '' and (held ~= member or (held_mark == RETIRED) ~= (mark == RETIRED)) then
     announce(digest, member, mark)
   end
+  -- A Caddy that refills the store may not have heard of this move yet, and must not undo it.
   if member == to and to ~= held and from ~= ANY_UNLESS_MOVED and (held ~= '' or from ~= '' and from ~= to and from ~= ANY) then
-    guard_from_refills(digest)
+    list(moved, digest, now + MOVE_MEMORY, MOVE_MEMORY)
   end
   return (held ~= member and CHANGED or KEPT) .. mark .. member, own_life
 end

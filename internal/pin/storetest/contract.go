@@ -39,7 +39,7 @@ func Start(t *testing.T, open Opener, idle time.Duration) *Process {
 
 func (p *Process) local() (own pin.Local, lastEdit int) {
 	own = p.Own
-	own.Drains = p.Drains.Active()
+	own.Drains, own.Undrained = p.Drains.Active(), p.Drains.Undrained()
 	own.Edited, lastEdit = p.Drains.Edits()
 	return own, lastEdit
 }
