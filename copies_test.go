@@ -136,7 +136,7 @@ func TestAReadGoesRoundAReplicaThatHangs(t *testing.T) {
 			w.apps[0].handle(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
 			for i := range 40 {
 				start, want := time.Now(), []int{http.StatusOK, http.StatusNotFound}[i/20]
-				if got := w.send(u, get, fmt.Sprint("/entry/", i)); got.status != want || time.Since(start) > 11*time.Second {
+				if got := w.send(u, get, fmt.Sprint("/entry/", i)); got.status != want || time.Since(start) > 6*time.Second {
 					t.Fatalf("%q: entry %d gave %+v after %v", extra, i, got, time.Since(start))
 				}
 			}

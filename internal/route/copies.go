@@ -38,7 +38,7 @@ func (a *Attempt) OtherHolders() (others []backend.Upstream) {
 	r := a.Request.Request
 	r.Upstreams, r.Tried = a.Pool.Upstreams(), nil
 	for _, member := range a.Pool.Balancer.Holders(&r, a.Pool.Rule.Replicas+1) {
-		if member != a.Member {
+		if member != a.Member && r.Upstreams[member].String() != a.cutBy {
 			others = append(others, r.Upstreams[member])
 		}
 	}
