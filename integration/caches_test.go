@@ -33,7 +33,9 @@ func startCacheTier(t *testing.T, options string) *cacheTier {
 	})}
 	must(t, origin.Start())
 	t.Cleanup(origin.Kill)
-	vcl := fmt.Sprintf("vcl 4.1;\nbackend origin { .host = %q; }\n", origin.Address) + recipe(t, recipes, "A cache tier", "vcl", tier.addresses[:3])
+	// The site's own VCL chooses another backend than the default one.
+	const own = "vcl 4.1;\nbackend default none;\nbackend origin { .host = %q; }\nsub vcl_recv { set req.backend_hint = origin; }\n"
+	vcl := fmt.Sprintf(own, origin.Address) + recipe(t, recipes, "A cache tier", "vcl", tier.addresses[:3])
 	for _, address := range tier.addresses {
 		cache, err := rig.Varnish.StartAt(address, t.TempDir(), vcl)
 		must(t, err)
@@ -104,6 +106,9 @@ func TestCacheRecipePurgesEveryCopy(t *testing.T) {
 	c.edition.Add(1)
 	c.do("BAN", "/", nil, "X-Pattern", "^/page/")
 	wantFresh("a ban")
+	if status := c.do("BAN", "/", nil, "X-Pattern", "*.jpg"); status != http.StatusBadRequest {
+		t.Errorf("a ban with no valid pattern got %d", status)
+	}
 
 	c.caches[1].Stop()
 	purge(http.StatusBadGateway)
