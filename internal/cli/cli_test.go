@@ -7,9 +7,11 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
@@ -87,6 +89,24 @@ func TestWaitEndsOnlyWhenNothingIsLeft(t *testing.T) {
 			t.Errorf("%d answers are left after %v, with %q", len(answers), err, progress)
 		}
 	}
+}
+
+func TestWaitOutlastsACaddyThatHasNotStartedItsConfigYet(t *testing.T) {
+	var asked atomic.Int32
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		if asked.Add(1) == 1 {
+			w.WriteHeader(http.StatusNotFound)
+			_ = json.NewEncoder(w).Encode(caddy.APIError{Message: cluster.ErrNoRing.Error()})
+			return
+		}
+		_ = json.NewEncoder(w).Encode(report.Drain{Drained: true})
+	}))
+	defer server.Close()
+	printed(t, func(out *terminal) {
+		if _, err := awaitIdle(&common{address: server.Listener.Addr().String()}, out, report.Drain{Drained: true}, time.Minute); err != nil {
+			t.Error(err)
+		}
+	})
 }
 
 func TestDrainSendsItsFlags(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
@@ -92,8 +93,11 @@ func (c *common) explain(err error) error {
 	_, status, responded := strings.Cut(err.Error(), "caddy responded with error: HTTP ")
 	code, body, _ := strings.Cut(status, ": ")
 	var refusal caddy.APIError
+	refused := json.Unmarshal([]byte(body), &refusal) == nil && refusal.Message != ""
 	switch {
-	case json.Unmarshal([]byte(body), &refusal) == nil && refusal.Message != "":
+	case refused && refusal.Message == cluster.ErrNoRing.Error():
+		return cluster.ErrNoRing
+	case refused:
 		return errors.New(refusal.Message)
 	case code == "404":
 		return fmt.Errorf("%w, or %s is not its admin API", errNoModule, c.address)

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
@@ -92,7 +93,8 @@ func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Durati
 		}
 		time.Sleep(min(drainPoll, timeout))
 		latest, err := askAgain(c, drain)
-		if errors.Is(err, errUnreachable) && time.Since(answered) < restartLimit && time.Now().Before(limit) {
+		restarting := errors.Is(err, errUnreachable) || errors.Is(err, cluster.ErrNoRing)
+		if restarting && time.Since(answered) < restartLimit && time.Now().Before(limit) {
 			continue
 		}
 		wasDone := drain.Done()

@@ -28,6 +28,8 @@ type Order struct {
 var (
 	// ErrNoneRemains refuses a drain that would leave requests nowhere to go.
 	ErrNoneRemains = errors.New("no other usable member would remain")
+	// ErrNoRing is also the answer of a Caddy that is starting or stopping.
+	ErrNoRing = errors.New("the running config has no lb_policy consistent_ring")
 	// ErrSeveralRings refuses a request that has to name its ring.
 	ErrSeveralRings = errors.New("there are several rings")
 )
@@ -45,7 +47,7 @@ func (g *Registry) Find(name string) (*Cluster, error) {
 	}
 	switch {
 	case len(rings) == 0:
-		return nil, errors.New("the running config has no lb_policy consistent_ring")
+		return nil, ErrNoRing
 	case name == "":
 		return nil, fmt.Errorf("%w; choose one of %s with --ring", ErrSeveralRings, placement.Summary(names))
 	}
