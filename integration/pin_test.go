@@ -245,7 +245,10 @@ func TestAnUpgradeStartsOnTheSameFolderBeforeTheOldCaddyStops(t *testing.T) {
 	visitors := old.logIn(50)
 	next := startProxy(t, site)
 	visitors = append(visitors, old.logIn(20)...)
-	fleet{next}.await("the new Caddy has followed the file", func(status report.Status) bool { return status.Pins.Live == len(visitors) })
+	// A count of pins would not tell, since a login replaces the user's first id with another.
+	for _, v := range visitors {
+		eventually(t, "the new Caddy has followed the file", func() bool { return next.pinOf(v.Cookies["connect.sid"]) == v.Backend })
+	}
 	next.wantLoggedIn(visitors)
 	visitors = slices.Concat(visitors, old.logIn(20), next.logIn(20))
 	old.Stop()
