@@ -73,23 +73,25 @@ func (e *exchange) planCopies(upstreams []backend.Upstream) {
 	if len(targets) == 0 {
 		return
 	}
-	e.standsFor = targets[0].String()
-	e.respond = func() *http.Response {
-		response, succeeded := e.sendCopies(targets, broadcast)
-		if !succeeded || !broadcast || e.body != nil || !e.Pool.FillsFromPrevious() {
-			return response
-		}
-		// A cache that was purged first may have filled itself again from one that was not yet.
-		ctx, end := context.WithTimeout(e.Context, sparePatience)
-		defer end()
-		e.Pool.AwaitFills(ctx)
-		again, succeeded := e.sendCopies(targets, broadcast)
-		if !succeeded {
-			response, again = again, response
-		}
-		_ = again.Body.Close()
+	e.respond, e.standsFor = func() *http.Response { return e.answerByCopies(targets, broadcast) }, targets[0].String()
+}
+
+// answerByCopies repeats a broadcast while caches fill from each other, since one that was purged first may have filled itself again from one that was not yet.
+func (e *exchange) answerByCopies(targets []backend.Upstream, broadcast bool) *http.Response {
+	response, succeeded := e.sendCopies(targets, broadcast)
+	if !succeeded || !broadcast || e.body != nil || !e.Pool.FillsFromPrevious() {
 		return response
 	}
+	ctx, end := context.WithTimeout(e.Context, sparePatience)
+	defer end()
+	e.Pool.AwaitFills(ctx)
+	again, succeeded := e.sendCopies(targets, broadcast)
+	if !succeeded {
+		_ = response.Body.Close()
+		return again
+	}
+	_ = again.Body.Close()
+	return response
 }
 
 // copyOf is a request on its way to one of several backends.

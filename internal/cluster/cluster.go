@@ -173,8 +173,8 @@ func (c *Cluster) close() {
 
 func (r *Revision) pinConfig(running bool) keeper.Config {
 	c := keeper.Config{Ring: r.Name, Options: *r.Pin, Log: r.log, Running: running}
-	if r.fileSite != "" && r.Pin.Store == "file" {
-		c.Site, c.Sites = r.fileSite, &r.stage.sites
+	if sites := r.sites(); sites != nil {
+		c.Site, c.Sites = r.fileSite, sites
 	}
 	return c
 }

@@ -6,7 +6,6 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 )
 
 // sharedDrain is a drain that all rings with the backend have.
@@ -58,22 +57,6 @@ func (c *Cluster) inherit(r *Revision, shared map[string]sharedDrain) {
 		c.drains.Adopt(address, d.Drain, d.Load)
 	}
 	c.applyDrains()
-}
-
-// pruneFiles is called before an operator's order, which the files of sites that have left the config would not hear of.
-func (g *Registry) pruneFiles() {
-	folders := map[string]*filestore.Sites{}
-	for _, c := range g.Live() {
-		r := c.current.Load()
-		// A ring that takes over such a file then has its lock.
-		r.readyForOperator()
-		if r.fileSite != "" && r.Pin.Store == "file" {
-			folders[r.Pin.Folder] = &r.stage.sites
-		}
-	}
-	for folder, sites := range folders {
-		sites.Prune(folder)
-	}
 }
 
 // handOnUsers is for the users of a backend that their ring has lost, or who have lost their ring. Any other

@@ -73,7 +73,7 @@ func (d *Drains) forgetUndrains() {
 func (d *Drains) forget(address string) {
 	if found := d.byAddress[address]; found != nil && found.Seen == 0 {
 		d.forgetUndrains()
-		d.undrained[address] = max(time.Now().UnixMilli(), found.Changed+1)
+		d.undrained[address] = found.nextChange(time.Now())
 	}
 	delete(d.byAddress, address)
 }
@@ -141,16 +141,19 @@ func (d *Drains) Adopt(address string, drain Drain, load Load) {
 // Clear notes that a drained member's pins are to be dropped.
 func (d *Drains) Clear(address string, now time.Time) {
 	drain := d.byAddress[address]
-	drain.Cleared, drain.Changed = now.UnixMilli(), max(now.UnixMilli(), drain.Changed+1)
+	drain.Cleared, drain.Changed = now.UnixMilli(), drain.nextChange(now)
 	d.edit(address)
 }
 
 // SetDeadline notes when a drained member's pins are to be dropped.
 func (d *Drains) SetDeadline(address string, deadline time.Time) {
 	drain := d.byAddress[address]
-	drain.Deadline, drain.Changed = deadline.UnixMilli(), max(time.Now().UnixMilli(), drain.Changed+1)
+	drain.Deadline, drain.Changed = deadline.UnixMilli(), drain.nextChange(time.Now())
 	d.edit(address)
 }
+
+// nextChange dates a change after the last one, even if that was made by a Caddy whose clock is ahead.
+func (d Drain) nextChange(now time.Time) int64 { return max(now.UnixMilli(), d.Changed+1) }
 
 // Pending returns the deadline of a drain that has not been cleared, or the zero time.
 func (d Drain) Pending() time.Time {

@@ -39,7 +39,7 @@ func (o *Options) limits() pin.Limits {
 // open returns nil for "memory".
 func (c *Config) open(t *pin.Table) pin.Store {
 	switch {
-	case c.Store == "file" && c.Sites != nil:
+	case c.Sites != nil:
 		return c.Sites.Open(t, c.Ring, c.Site, c.Folder)
 	case c.Store == "file":
 		return filestore.Open(t, c.Ring, c.Folder)

@@ -21,7 +21,7 @@ const mostServers = 3
 func (a *Attempt) closeByModel() {
 	servers, model := a.Pool.Servers, a.Call.Model
 	a.Closed = nil
-	if model == "" || !slices.ContainsFunc(servers, func(s *prompt.Server) bool { return s.Lists(model) }) {
+	if model == "" || !a.Pool.lists(model) {
 		return
 	}
 	for member, s := range servers {
@@ -29,6 +29,11 @@ func (a *Attempt) closeByModel() {
 			a.close(member, balance.Unavailable)
 		}
 	}
+}
+
+// lists reports whether any server has a model in its list.
+func (p *Pool) lists(model string) bool {
+	return slices.ContainsFunc(p.Servers, func(s *prompt.Server) bool { return s.Lists(model) })
 }
 
 func (a *Attempt) close(member int, reason balance.Outcome) {
@@ -44,17 +49,15 @@ func (a *Attempt) NeedsOwnServers() bool { return a.Closed != nil }
 // AwaitsModel reports whether no server lists the request's model, while one that is away has never given its list.
 func (a *Attempt) AwaitsModel() bool {
 	p, model := a.Pool, a.Call.Model
-	if model == "" || p.Servers == nil || a.Member == ring.None || a.Call.FollowsUp || p.Servers[a.Member].Models() == nil {
+	if model == "" || p.Servers == nil || a.Member == ring.None || a.Call.FollowsUp || p.Servers[a.Member].Models() == nil || p.lists(model) {
 		return false
 	}
-	awaits := false
 	for member, s := range p.Servers {
-		if s.Lists(model) {
-			return false
+		if s.Models() == nil && (!s.MayHave(model) || p.Backends[member].IsAway(p.Upstreams()[member])) {
+			return true
 		}
-		awaits = awaits || s.Models() == nil && (!s.MayHave(model) || p.Backends[member].IsAway(p.Upstreams()[member]))
 	}
-	return awaits
+	return false
 }
 
 // slotsOf returns 0 if a server's slots are not known.
