@@ -69,10 +69,12 @@ type Pool struct {
 	// dialers is made when it is first needed.
 	dialers   func() []backend.Dialer
 	upstreams atomic.Pointer[[]backend.Upstream]
-	// replaced is closed once requests that wait should go on with next, which may be nil.
+	// replaced is closed once requests that wait should go on with the newest snapshot.
 	replaced chan struct{}
-	next     atomic.Pointer[Pool]
-	isOver   atomic.Bool
+	// newest is shared by all snapshots of a pool. So an old one, which a socket may
+	// hold for days, keeps only the newest alive, and none of those in between.
+	newest *atomic.Pointer[Pool]
+	isOver atomic.Bool
 }
 
 // streams has the count of each backend, which Caddy keeps apart for static and dynamic upstreams.
@@ -114,8 +116,10 @@ func NewPool(r *Ring, id string, table *placement.Table, upstreams []backend.Ups
 		p.VersionCounts = append(p.VersionCounts, last.countsOf(v.Name))
 	}
 	if last == nil {
+		p.newest = new(atomic.Pointer[Pool])
 		b.Hot = balance.NewHotKeys(size, r.LogKeys)
 	} else {
+		p.newest = last.newest
 		p.followChange(last)
 		b.Hot = last.Balancer.Hot.Resized(size, r.LogKeys)
 	}
@@ -219,21 +223,25 @@ func (p *Pool) SetUpstreams(upstreams []backend.Upstream) { p.upstreams.Store(&u
 
 // ReplaceWith wakes the requests that wait, and has them go on with a later snapshot, which may be nil.
 func (p *Pool) ReplaceWith(next *Pool) {
-	p.next.Store(next)
+	if next != nil {
+		p.newest.Store(next)
+	}
 	if !p.isOver.Swap(true) {
 		close(p.replaced)
 	}
 }
 
-// latest returns the last snapshot that a waiting request of this one can go on with.
+// latest returns the newest snapshot if a waiting request of this one can go on with it, and else this one.
 func (p *Pool) latest() *Pool {
-	found := p
-	for next := p.next.Load(); next != nil; next = next.next.Load() {
-		if next.Table.Ring != nil && (next.Pin == nil) == (p.Pin == nil) && (next.Browser == nil) == (p.Browser == nil) && (next.Prompts || !p.Prompts) {
-			found = next
-		}
+	next := p.newest.Load()
+	if !p.isOver.Load() || next == nil || next.Table.Ring == nil {
+		return p
 	}
-	return found
+	sameKind := (next.Pin == nil) == (p.Pin == nil) && (next.Browser == nil) == (p.Browser == nil) && (next.Prompts || !p.Prompts)
+	if !sameKind {
+		return p
+	}
+	return next
 }
 
 // PinsOf turns counts of pins by name into counts by member.
