@@ -84,6 +84,24 @@ func (b *Body) Whole() bool {
 	return !b.spent
 }
 
+// IsEmpty reports whether the body is known to have no content. A nil Body has none.
+func (b *Body) IsEmpty() bool {
+	if b == nil {
+		return true
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.isEmpty()
+}
+
+func (b *Body) isEmpty() bool { return b.size == 0 && errors.Is(b.end, io.EOF) }
+
+// IsCheapToKeep reports whether keeping what has been read leaves other requests the memory to find their keys.
+func (b *Body) IsCheapToKeep() bool {
+	size, _ := b.Progress()
+	return MemoryUsed() < waitingCeiling(size)
+}
+
 // Progress says how much has been read from the client, and whether that is all.
 func (b *Body) Progress() (size int, complete bool) {
 	b.mu.Lock()

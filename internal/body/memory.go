@@ -20,9 +20,13 @@ func ceiling(held int) int64 {
 }
 
 // waitingCeiling is for bytes that are only nice to have in memory. They leave room for the keys of other requests.
+// The ceilings of small bodies lie above all that large ones can take, so a few stalled uploads cost them nothing.
 func waitingCeiling(held int) int64 {
-	if held <= 160<<10 {
-		return Memory - 16<<20
+	switch {
+	case held <= 160<<10:
+		return Memory - 8<<20
+	case held <= 2<<20:
+		return Memory - 20<<20
 	}
 	return Memory / 2
 }

@@ -18,6 +18,8 @@ type reader struct {
 	// These are guarded by the body's mutex.
 	offset int
 	closed bool
+	// stopped is closed when the reader is closed or replaced. It is nil unless a Read has waited for it.
+	stopped chan struct{}
 }
 
 // Open returns the body from its start, for one try. The reader of an earlier try fails from now on. timer may be nil.
@@ -28,6 +30,9 @@ func (b *Body) Open(timer Timer) io.ReadCloser {
 }
 
 func (b *Body) open(timer Timer) *reader {
+	if b.reader != nil {
+		b.reader.stop()
+	}
 	b.reader, b.overflow = &reader{body: b, timer: timer, closed: b.spent}, nil
 	return b.reader
 }
@@ -65,7 +70,7 @@ func (r *reader) readHeld(p []byte) (n int, keep bool, err error) {
 	b := r.body
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if r.closed || b.reader != r {
+	if r.closed {
 		return 0, false, ErrSpent
 	}
 	if r.offset == b.size {
@@ -81,21 +86,54 @@ func (r *reader) readHeld(p []byte) (n int, keep bool, err error) {
 	return n, false, nil
 }
 
-// readClient gives nothing if it has left the bytes in the chunks.
+// readClient gives nothing if it has left the bytes in the chunks, or if the reader was stopped meanwhile.
 func (r *reader) readClient(p []byte, keep bool) (int, error) {
 	b := r.body
 	if r.timer != nil {
 		r.timer.Pause()
 		defer r.timer.Resume()
 	}
-	if keep && b.fill(r.offset, waitingCeiling(r.offset)) {
-		return 0, nil
+	if keep || !b.reading.TryLock() {
+		if r.awaitFill() {
+			return 0, nil
+		}
+		b.reading.Lock()
 	}
-	b.reading.Lock()
 	defer b.reading.Unlock()
+	return r.readUnkept(p)
+}
+
+// awaitFill has the client read into the chunks, and reports false if there is no room for that.
+//
+// Another goroutine does the reading, so that Close can end this wait and still leave the client's body open for
+// the next try. Go's HTTP/2 client hands over neither an error nor trailers until a Read of the body has returned.
+func (r *reader) awaitFill() bool {
+	b := r.body
+	b.mu.Lock()
+	if r.stopped == nil {
+		r.stopped = make(chan struct{})
+	}
+	offset, stopped, closed := r.offset, r.stopped, r.closed
+	b.mu.Unlock()
+	if closed {
+		return true
+	}
+	room := make(chan bool, 1)
+	go func() { room <- b.fill(offset, waitingCeiling(offset)) }()
+	select {
+	case filled := <-room:
+		return filled
+	case <-stopped:
+		return true
+	}
+}
+
+// readUnkept reads from the client straight into p, after which the body cannot be sent again. The caller holds reading.
+func (r *reader) readUnkept(p []byte) (int, error) {
+	b := r.body
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if r.offset < b.size || b.end != nil || b.reader != r {
+	if r.offset < b.size || b.end != nil || r.closed {
 		return 0, nil
 	}
 	for _, c := range b.chunks {
@@ -105,15 +143,29 @@ func (r *reader) readClient(p []byte, keep bool) (int, error) {
 	b.mu.Unlock()
 	n, err := b.source.Read(p)
 	b.mu.Lock()
-	b.size, r.offset, b.end = b.size+n, r.offset+n, cmp.Or(b.end, err)
+	b.size += n
+	r.offset += n
+	b.end = cmp.Or(b.end, err)
+	if b.isEmpty() {
+		// Over HTTP/3 even a GET has a body, which only a Read shows to be empty.
+		b.spent = false
+	}
 	return n, err
 }
 
-// Close leaves a body that can be sent again open. Otherwise it ends a Read that waits for the client, which Go's HTTP/2 client relies on.
+// stop makes this and every later Read fail. The caller holds the body's mutex.
+func (r *reader) stop() {
+	if !r.closed && r.stopped != nil {
+		close(r.stopped)
+	}
+	r.closed = true
+}
+
+// Close ends a Read that waits for the client. It leaves the client's body open if that can be sent again.
 func (r *reader) Close() error {
 	b := r.body
 	b.mu.Lock()
-	r.closed = true
+	r.stop()
 	over := b.spent && b.reader == r
 	b.mu.Unlock()
 	if over {
