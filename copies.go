@@ -79,7 +79,7 @@ func (e *exchange) planCopies(upstreams []backend.Upstream) {
 // answerByCopies repeats a broadcast while caches fill from each other, since one that was purged first may have filled itself again from one that was not yet.
 func (e *exchange) answerByCopies(targets []backend.Upstream, broadcast bool) *http.Response {
 	response, succeeded := e.sendCopies(targets, broadcast)
-	if !succeeded || !broadcast || e.body != nil || !e.Pool.FillsFromPrevious() {
+	if !succeeded || !broadcast || !e.body.IsEmpty() || !e.Pool.FillsFromPrevious() {
 		return response
 	}
 	ctx, end := context.WithTimeout(e.Context, sparePatience)
@@ -240,21 +240,20 @@ func (e *exchange) readsCopy() bool {
 }
 
 // readCopy gives up on a backend that hangs, and does so soon while there is another replica to try.
-func (p *proxy) readCopy(e *exchange, r *http.Request) (*http.Response, error) {
+func (p *proxy) readCopy(e *exchange, r *http.Request) outcome {
 	patience := errandPatience
-	if e.Tried == nil && e.Pool.Rule.Replicas > 1 && len(e.Pool.Backends) > 1 && p.canRetry(e) {
+	if e.Tried == nil && e.Pool.Rule.Replicas > 1 && len(e.Pool.Backends) > 1 && e.Budget.HasRetry() {
 		patience = sparePatience
 	}
 	// The context has to outlast this call for the body's sake, and ends with the request.
 	ctx, end := context.WithCancel(r.Context())
 	watchdog := time.AfterFunc(patience, end)
-	var o outcome
-	o.response, o.err = p.inner.RoundTrip(r.WithContext(ctx))
+	o := p.send(r.WithContext(ctx))
 	if !watchdog.Stop() {
 		o.discard()
-		return nil, fmt.Errorf("no response in %s: %w", patience, os.ErrDeadlineExceeded)
+		return outcome{err: fmt.Errorf("no response in %s: %w", patience, os.ErrDeadlineExceeded)}
 	}
-	return o.response, o.err
+	return o
 }
 
 // askReplicas is for a read that the key's backend has answered with 404, or with an error of its own.

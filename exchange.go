@@ -54,15 +54,28 @@ type exchange struct {
 	respond   func() *http.Response
 	standsFor string
 
-	// tries counts the calls of Select.
-	tries int
+	// passes counts the calls of Select.
+	passes int
 	// keep is not nil between Select and the transport, for a try that holds a slot.
 	keep func() bool
-	// goesElsewhere is set if the ring wants the try that has just failed routed again.
-	goesElsewhere bool
-	// setAside is an error response that the client gets after all if no other backend responds. setAsideNow is set if it is this try's.
-	setAside    *http.Response
-	setAsideNow bool
+
+	// The rest of this block is used only in the outermost ring's exchange.
+	// goesOn tells Caddy to go round its loop again, for step.
+	goesOn bool
+	step   route.Step
+	// lastError is what the client gets if the request finds no further backend, unless there is an error response in setAside.
+	lastError error
+	setAside  *http.Response
+	// isOver is set if this pass only gives the client one of those.
+	isOver bool
+	// overdrawn is how many more passive failures the request would have caused than under a policy of Caddy's, if its next try failed.
+	overdrawn int
+	// usesStandIn is set if this try is kept out of the passive checks, and gaveBlank if the last one ended with a blank response.
+	usesStandIn, gaveBlank bool
+	// isStale is set once another policy has routed a later try.
+	isStale bool
+	// sentAt is when the transport has taken the try.
+	sentAt time.Time
 
 	// sent is set once the transport has taken the try, and responded once it has a response.
 	sent, responded bool
@@ -128,8 +141,11 @@ func (e *exchange) read(offered reverseproxy.UpstreamPool, vars map[string]any) 
 	e.Context, e.Call, e.Dice = r.Context(), e.key.Call, rand.Uint64()
 	e.Stream = isMarkedAsStream(vars) || source.IsStream(r)
 	e.Caller, e.HasFallback, e.IsGet = e, s.fallback != nil, r.Method == http.MethodGet
-	if s.proxy != nil && s.proxy.LoadBalancing.TryDuration > 0 {
-		e.TryUntil = time.Now().Add(time.Duration(s.proxy.LoadBalancing.TryDuration))
+	if s.proxy != nil {
+		e.Budget = route.NewBudget(s.proxy.limits)
+	}
+	if s.proxy != nil && !s.proxy.ownsLoop {
+		e.Arrival()
 	}
 	text := e.key.Text
 	switch e.key.Source {

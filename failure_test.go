@@ -107,7 +107,9 @@ func TestUsersLeaveADeadBackendAfterHold(t *testing.T) {
 					t.Errorf("%s: a user has moved after %v", f, early.longest)
 				}
 				got := w.browse(all, method, hold+6*time.Second)
-				lossless := f == refusing || method == get && f != gateway
+				// A backend in a crash loop cuts the GET twice, which uses up a single retry.
+				outOfRetries := f == crashing && strings.Contains(w.config, "lb_retries 1")
+				lossless := f == refusing || method == get && f != gateway && !outOfRetries
 				if got.moved+early.moved != len(its) || lossless && got.failed > 0 || got.longest > hold+time.Second {
 					t.Errorf("%s, %s: %+v", f, method, got)
 				}

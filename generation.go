@@ -39,7 +39,7 @@ type generation struct {
 // join adds the policy's ring to its config.
 func (s *Selection) join(ctx caddy.Context, d cluster.Definition) (err error) {
 	d.Exiting, d.RequestLimit = caddy.Exiting, requestLimit
-	d.NewUpstream = func(dial string) backend.Upstream { return unlisted(dial) }
+	d.NewUpstream = func(dial string) backend.Upstream { return standIn(dial) }
 	d.Retired = func() bool { return ctx.Err() != nil }
 	d.Logger = ctx.Logger()
 	d.Emit = func(ring string, t report.Transition) { s.generation.emit(ctx, d.Logger, ring, t) }

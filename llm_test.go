@@ -75,7 +75,7 @@ func TestNoPromptFailsBesideAServerThatCannotServe(t *testing.T) {
 			return func() { a.set(none) }
 		},
 		"dying after its headers": func(a *app, l *rig.LLM) func() {
-			a.handle(func(out http.ResponseWriter, _ *http.Request) { out.Header().Set("Content-Type", "text/event-stream") })
+			a.handle(func(out http.ResponseWriter, _ *http.Request) { out.Header().Set(breakOff, "yes") })
 			return func() { a.handle(l.ServeHTTP) }
 		},
 	} {
@@ -100,7 +100,7 @@ func TestAServerThatHasClosedAKeptConnectionStandsInForADeadOne(t *testing.T) {
 		var cut atomic.Bool
 		w.apps[0].handle(func(out http.ResponseWriter, r *http.Request) {
 			if r.Method == post && !cut.Swap(true) {
-				out.Header().Set("Content-Type", "text/event-stream")
+				out.Header().Set(breakOff, "yes")
 			} else {
 				_, _ = io.WriteString(out, "a token")
 			}

@@ -40,15 +40,23 @@ func (e *exchange) ClientMark() uint64 {
 	return cmp.Or(e.credentials(), maphash.String(markSeed, source.ClientIP(e.request)))
 }
 
-// question returns a GET with the request's credentials. It is no load on the server, and so stays out of Caddy's counts.
+// question returns a GET of a path, with the request's credentials.
 func (e *exchange) question(ctx context.Context, upstream backend.Upstream, path string) *errand {
-	t := e.newErrand(ctx, unlisted(upstream.String()))
+	t := e.askForJSON(ctx, upstream)
+	t.hasOwnURI = true
 	r := t.request
 	r.Method, r.URL = http.MethodGet, &url.URL{Path: path}
 	if key := source.Query(e.request, "key"); key != "" {
 		r.URL.RawQuery = url.Values{"key": {key}}.Encode()
 	}
 	r.RequestURI = r.URL.RequestURI()
+	return t
+}
+
+// askForJSON returns a copy of the request that asks for a whole, plain answer. It is no load on the server, and so stays out of Caddy's counts.
+func (e *exchange) askForJSON(ctx context.Context, upstream backend.Upstream) *errand {
+	t := e.newErrand(ctx, standIn(upstream.String()))
+	r := t.request
 	maps.DeleteFunc(r.Header, func(field string, _ []string) bool {
 		return strings.HasPrefix(field, "Content-") || strings.HasPrefix(field, "If-") || slices.Contains([]string{"Expect", "Range", "Upgrade", "Connection"}, field)
 	})
@@ -88,7 +96,7 @@ func (a answer) success() []byte {
 
 // learnModels has the servers asked for their models and slots if that is due, and waits a moment for them.
 func (e *exchange) learnModels(upstreams []backend.Upstream) {
-	if e.Pool.Servers == nil || e.Call.Model == "" && e.Call.Prompt == nil || e.tries > 1 {
+	if e.Pool.Servers == nil || e.Call.Model == "" && e.Call.Prompt == nil || e.passes > 1 {
 		return
 	}
 	var impatient <-chan time.Time
@@ -187,7 +195,7 @@ func (e *exchange) mergeLists(targets []backend.Upstream) *http.Response {
 	answers := make([]answer, len(targets))
 	var asking sync.WaitGroup
 	for i, target := range targets {
-		question := e.question(ctx, target, e.request.URL.Path)
+		question := e.askForJSON(ctx, target)
 		asking.Go(func() {
 			answers[i] = question.answer()
 			if answers[i].success() != nil {
@@ -224,15 +232,14 @@ func (e *exchange) excuseMissingModel(response *http.Response) *http.Response {
 	return ownResponse(http.StatusServiceUnavailable, plainText, "No server that is up has the model, and another has yet to list its own.\n")
 }
 
-// awaitFirstByte holds a response back until its body begins, so that the call can still be sent again if it never does.
+// awaitFirstByte holds a response back until its body begins, so that the call can still be sent again if it breaks off before that.
 func awaitFirstByte(response *http.Response) (*http.Response, error) {
 	if response.StatusCode != http.StatusOK || response.ContentLength == 0 {
 		return response, nil
 	}
 	buffered := bufio.NewReader(response.Body)
 	_, err := buffered.Peek(1)
-	isStream := strings.HasPrefix(response.Header.Get("Content-Type"), "text/event-stream")
-	if err != nil && (isStream || !errors.Is(err, io.EOF)) {
+	if err != nil && !errors.Is(err, io.EOF) {
 		_ = response.Body.Close()
 		return nil, fmt.Errorf("the response ended before its first byte: %w", err)
 	}

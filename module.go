@@ -208,8 +208,9 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 	if s.generation, err = generationOf(ctx); err != nil {
 		return err
 	}
+	wrapsProxy := false
 	if parent != nil {
-		if err := s.attach(ctx, parent, &definition); err != nil {
+		if wrapsProxy, err = s.attach(ctx, parent, &definition); err != nil {
 			return err
 		}
 	}
@@ -228,14 +229,20 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 		}
 		s.fallback = module.(reverseproxy.Selector)
 	}
+	if wrapsProxy {
+		// This comes last, since a ring that is this one's fallback reads the source's config too.
+		if err := s.proxy.wrapSource(ctx); err != nil {
+			return err
+		}
+	}
 	return s.join(ctx, definition)
 }
 
 // attach wraps the proxy's transport, and gives the proxy the defaults that the ring needs. What the operator has written wins.
-func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *cluster.Definition) (err error) {
-	s.proxy, err = wrapTransport(ctx, parent)
+func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *cluster.Definition) (isFirst bool, err error) {
+	s.proxy, isFirst, err = wrapTransport(ctx, parent)
 	if err != nil {
-		return err
+		return false, err
 	}
 	d.Dialer, d.VariesByRequest = s.proxy.dialer, variesByRequest
 	if d.Pin != nil {
@@ -244,14 +251,15 @@ func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *c
 	if s.proxy.keepsSockets {
 		s.generation.keepers = append(s.generation.keepers, s.proxy)
 	}
-	if !d.FailsOver() {
-		return nil
+	if !isFirst {
+		return false, nil
 	}
 	anyResponse, err := s.generation.anyResponse(ctx)
-	if err == nil {
-		s.proxy.steerRetries(anyResponse)
+	if err != nil {
+		return false, err
 	}
-	return err
+	ancestors := ctx.Modules()
+	return true, s.proxy.borrowLoop(ctx, anyResponse, ancestors[len(ancestors)-2] == caddy.Module(parent))
 }
 
 // define checks the options against the parent's pool. The parent may be nil.

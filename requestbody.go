@@ -18,9 +18,8 @@ func (e *exchange) holdBody() {
 		return
 	}
 	readAhead, _ := body.ReadAhead(e.request)
-	// Bodies that are only kept in case must leave room for reading others.
-	mayResend := e.Call.Repeatable && body.MemoryUsed() < body.Memory/2
-	if p.matched || p.hasSpare && readAhead != nil || mayResend {
+	mayResend := e.Call.Repeatable && e.body.IsCheapToKeep()
+	if p.match != nil || p.hasSpare && readAhead != nil || mayResend {
 		e.body.Keep(e.policy.maxBody())
 	}
 }

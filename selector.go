@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -16,24 +17,15 @@ import (
 // Select returns the upstream for a request, or nil if none is available.
 func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w http.ResponseWriter) *reverseproxy.Upstream {
 	vars, _ := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
-	if t, is := vars[errandVar].(*errand); is {
-		return t.choose(r)
-	}
 	s.revision.Ready()
 	e, isRetry := s.exchangeOf(pool, r, w, vars)
-	if isRetry && !e.isKept() {
-		return nil
+	e.passes++
+	e.sent, e.isStale = false, false
+	if isRetry && !e.beginRetry() {
+		return e.giveUp()
 	}
 	e.holdBody()
-	e.tries++
-	if isRetry && !e.mayRetry() {
-		return nil
-	}
-	if isRetry {
-		s.revision.Counters.CountRetry(&e.Attempt)
-		e.Retry()
-	}
-	e.sent, e.delegated, e.setAsideNow, e.offered = false, false, false, pool
+	e.delegated, e.offered = false, pool
 	if e.outer != nil {
 		// The outer ring has narrowed the pool, which must not be taken for a change of membership.
 		e.outer.delegated, e.offered, e.Excluded = true, e.outer.offered, e.outer.excluded
@@ -42,44 +34,86 @@ func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w ht
 	s.revision.Counters.Count(&e.Attempt)
 	if e.respond != nil {
 		// Only the transport can give the client a response. This upstream takes the counts that no backend should.
-		return unlisted(cmp.Or(e.standsFor, "none.invalid:0"))
-	}
-	if e.Basis == route.ByPrompt && e.Upstream != nil && s.proxy != nil {
-		// A prompt holds its slot already, and Caddy may give up before it sends the request.
-		e.keep = context.AfterFunc(e.Context, e.End)
+		return standIn(cmp.Or(e.standsFor, noAddress))
 	}
 	if !isRetry {
 		e.noteKeys()
 	}
 	selected, _ := e.Upstream.(*reverseproxy.Upstream)
-	if e.outer == nil {
-		e.goesElsewhere = false
-	}
 	if selected == nil {
-		e.giveUpBody()
+		e.End()
+		return e.findNone()
+	}
+	if e.HoldsPlace() && s.proxy != nil {
+		// Caddy may give up before it sends the request.
+		e.keep = context.AfterFunc(e.Context, e.End)
+	}
+	e.usesStandIn = e.overdrawn > 0 && s.proxy.hasPassiveChecks()
+	if e.usesStandIn {
+		return standIn(selected.Dial)
 	}
 	return selected
 }
 
-// isKept takes back the end that Select has arranged for a prompt. It is false if that has come, since the client has gone.
+// noAddress is the dial address of a stand-in for no backend at all.
+const noAddress = "none.invalid:0"
+
+// beginRetry ends the last try and waits for lb_try_interval. It reports false if the request cannot go on.
+func (e *exchange) beginRetry() bool {
+	if e.gaveBlank {
+		e.gaveBlank = false
+		forgetBlankResponse(replacerOf(e.Context))
+	}
+	if e.isOver || !e.isKept() || e.respond != nil || !e.body.Whole() {
+		return false
+	}
+	if p := e.policy.proxy; p != nil && p.interval > 0 && e.outer == nil && !e.step.IsOwn {
+		select {
+		case <-time.After(p.interval):
+		case <-e.Context.Done():
+			return false
+		}
+	}
+	e.policy.revision.Counters.CountRetry(&e.Attempt)
+	e.Retry()
+	return true
+}
+
+// findNone is for a pass in which no backend is available. Caddy asks again if the operator's limits allow that.
+func (e *exchange) findNone() *reverseproxy.Upstream {
+	p := e.policy.proxy
+	if p == nil || e.outer != nil {
+		return nil
+	}
+	// Caddy too stops waiting for a backend when its config ends.
+	isCutShort := e.Context.Err() != nil || p.interval > 0 && p.retired()
+	if !p.limits.AreWritten() || !e.Budget.HasRetry() || isCutShort || !p.loopHasRoom(e) {
+		return e.giveUp()
+	}
+	e.Budget.Spend()
+	e.goesOn, e.step = true, route.Step{}
+	return nil
+}
+
+// giveUp ends Caddy's loop. That takes one more pass through the transport, since Caddy would ask again after nil.
+func (e *exchange) giveUp() *reverseproxy.Upstream {
+	if e.policy.proxy == nil || e.outer != nil {
+		return nil
+	}
+	e.isOver = true
+	if e.sentAt.IsZero() {
+		return standIn(noAddress)
+	}
+	last, _ := replacerOf(e.Context).GetString(proxyPrefix + "upstream.address")
+	return standIn(last)
+}
+
+// isKept takes back the end that Select has arranged for a try that holds a place. It is false if that has come, since the client has gone.
 func (e *exchange) isKept() bool {
 	if e.keep != nil && e.keep() {
 		e.keep = nil
 	}
 	return e.keep == nil
-}
-
-func unlisted(dial string) *reverseproxy.Upstream {
-	return &reverseproxy.Upstream{Dial: dial, Host: new(reverseproxy.Host)}
-}
-
-// mayRetry has the last word on a retry that Caddy has begun. A fallback ring is asked only if the outer one has agreed.
-func (e *exchange) mayRetry() bool {
-	p := e.policy.proxy
-	if e.respond != nil {
-		return false
-	}
-	return e.outer != nil || e.body.Whole() && (p == nil || !p.own || e.goesElsewhere)
 }
 
 // choose routes the try, or has the ring respond in a backend's place.

@@ -1,18 +1,23 @@
 package consistentring
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"fmt"
 	"math"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/url"
 	"slices"
+	"sync/atomic"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 )
@@ -23,6 +28,11 @@ type proxy struct {
 	// inner is the transport that the config asks for.
 	inner http.RoundTripper
 	retries
+	log *zap.Logger
+	// retired reports whether the proxy's config has ended.
+	retired func() bool
+	// mayHandshake is set for an HTTP transport with TLS, and namesByRequest if its tls_server_name has a request's placeholder.
+	mayHandshake, namesByRequest bool
 	// hasSpare is set if a proxy in handle_errors may get the requests that fail here, and sealsBodies if their bodies cannot be restored for it.
 	hasSpare, sealsBodies bool
 	// placeholders has those that the proxy may need for a request.
@@ -33,29 +43,32 @@ type proxy struct {
 
 // wrapTransport lets the policy see how each attempt ends, of which Caddy tells it nothing. A client trace
 // would not do: FastCGI has none, and its hooks run on another goroutine, where no cookie can be set safely.
-func wrapTransport(ctx caddy.Context, parent *reverseproxy.Handler) (*proxy, error) {
+func wrapTransport(ctx caddy.Context, parent *reverseproxy.Handler) (p *proxy, isNew bool, err error) {
 	switch wrapped := parent.Transport.(type) {
 	case watchedHTTP:
-		return wrapped.proxy, nil
+		return wrapped.proxy, false, nil
 	case watchedOther:
-		return wrapped.proxy, nil
+		return wrapped.proxy, false, nil
 	case nil:
 		// Caddy would make this once the policy is provisioned.
 		standard := new(reverseproxy.HTTPTransport)
 		if err := standard.Provision(ctx); err != nil {
-			return nil, fmt.Errorf("provisioning default transport: %w", err)
+			return nil, false, fmt.Errorf("provisioning default transport: %w", err)
 		}
 		parent.Transport = standard
 	}
-	p := &proxy{Handler: parent, inner: parent.Transport}
-	p.matched = len(parent.LoadBalancing.RetryMatchRaw) > 0
+	p = &proxy{Handler: parent, inner: parent.Transport, log: ctx.Logger(), retired: func() bool { return ctx.Err() != nil }}
 	p.placeholders = requestPlaceholders(slices.Concat(caddyconfig.JSON(parent.Headers, nil), caddyconfig.JSON(parent.Upstreams, nil), caddyconfig.JSON(p.inner, nil), parent.DynamicUpstreamsRaw))
 	if transport, isHTTP := p.inner.(*reverseproxy.HTTPTransport); isHTTP {
+		p.mayHandshake = transport.TLS != nil
+		p.namesByRequest = p.mayHandshake && variesByRequest(transport.TLS.ServerName)
 		parent.Transport = watchedHTTP{transport, p}
 	} else {
-		parent.Transport = watchedOther{p.inner, p}
+		// FastCGI reads these without naming them in its config.
+		p.placeholders = append(p.placeholders, "http.matchers.file.remainder", "http.auth.user.id")
+		parent.Transport = watchedOther{passedOn{p.inner}, p}
 	}
-	return p, nil
+	return p, true, nil
 }
 
 // keepSockets keeps Caddy from closing the proxy's sockets at a reload, unless the operator has said when.
@@ -86,8 +99,34 @@ func (p *proxy) dialer(upstream string) backend.Dialer {
 		// Only the transport's own dialer knows the resolvers, and with proxy_protocol that needs a client to speak of.
 		return nil
 	}
-	return func(ctx context.Context) (net.Conn, error) {
+	plain := func(ctx context.Context) (net.Conn, error) {
 		return dial(ctx, address.Network, address.JoinHostPort(0))
+	}
+	// With proxy_protocol, a backend expects that header before any handshake.
+	if !p.mayHandshake || p.namesByRequest || transport.ProxyProtocol != "" || sampleFor(transport, address).URL.Scheme != "https" {
+		return plain
+	}
+	config := transport.Transport.TLSClientConfig.Clone()
+	if config == nil {
+		config = new(tls.Config)
+	}
+	config.ServerName = cmp.Or(caddy.NewReplacer().ReplaceAll(config.ServerName, ""), address.Host)
+	return withHandshake(plain, config)
+}
+
+// withHandshake keeps a backend with a bad certificate from passing for one that is back.
+func withHandshake(dial backend.Dialer, config *tls.Config) backend.Dialer {
+	return func(ctx context.Context) (net.Conn, error) {
+		conn, err := dial(ctx)
+		if err != nil {
+			return nil, err
+		}
+		secure := tls.Client(conn, config)
+		if err := secure.HandshakeContext(ctx); err != nil {
+			_ = conn.Close()
+			return nil, err
+		}
+		return secure, nil
 	}
 }
 
@@ -101,12 +140,33 @@ func isForwarded(transport *reverseproxy.HTTPTransport, address caddy.NetworkAdd
 	if transport.Transport.Proxy == nil || address.IsUnixNetwork() {
 		return false
 	}
-	sample := &http.Request{URL: &url.URL{Host: address.JoinHostPort(0)}, Header: http.Header{}}
-	ctx := context.WithValue(context.Background(), caddy.ReplacerCtxKey, caddy.NewReplacer())
-	sample = sample.WithContext(ctx)
-	transport.SetScheme(sample)
-	via, err := transport.Transport.Proxy(sample)
+	via, err := transport.Transport.Proxy(sampleFor(transport, address))
 	return via != nil || err != nil
+}
+
+// sampleFor returns a request to an address, with the scheme that the transport would use.
+func sampleFor(transport *reverseproxy.HTTPTransport, address caddy.NetworkAddress) *http.Request {
+	sample := &http.Request{URL: &url.URL{Host: address.JoinHostPort(0)}, Header: http.Header{}}
+	sample = sample.WithContext(context.WithValue(context.Background(), caddy.ReplacerCtxKey, caddy.NewReplacer()))
+	transport.SetScheme(sample)
+	return sample
+}
+
+// send is the transport's RoundTrip, and also reports whether a handshake has failed, so that nothing was written.
+// Only a trace can tell that, since a connection may end with the same error before and after.
+func (p *proxy) send(r *http.Request) (o outcome) {
+	if !p.mayHandshake {
+		o.response, o.err = p.inner.RoundTrip(r) //nolint:bodyclose // The caller hands it on or closes it.
+		return o
+	}
+	var connecting atomic.Bool
+	trace := &httptrace.ClientTrace{
+		GetConn: func(string) { connecting.Store(true) },
+		GotConn: func(httptrace.GotConnInfo) { connecting.Store(false) },
+	}
+	o.response, o.err = p.inner.RoundTrip(r.WithContext(httptrace.WithClientTrace(r.Context(), trace))) //nolint:bodyclose // The same.
+	o.failedHandshake = o.err != nil && connecting.Load() && !isDialError(o.err)
+	return o
 }
 
 // watchedHTTP has every method of Caddy's transport, also those that a later Caddy may ask for.
@@ -119,9 +179,8 @@ func (t watchedHTTP) RoundTrip(r *http.Request) (*http.Response, error) {
 	return t.proxy.roundTrip(r)
 }
 
-// watchedOther passes on the questions that Caddy asks a transport once the policy is provisioned.
 type watchedOther struct {
-	inner http.RoundTripper
+	passedOn
 	proxy *proxy
 }
 
@@ -129,24 +188,27 @@ func (t watchedOther) RoundTrip(r *http.Request) (*http.Response, error) {
 	return t.proxy.roundTrip(r)
 }
 
-func (t watchedOther) RequiresContentLength() bool {
+// passedOn passes on the questions that Caddy asks a transport once the policy is provisioned.
+type passedOn struct{ inner http.RoundTripper }
+
+func (t passedOn) RequiresContentLength() bool {
 	inner, asks := t.inner.(reverseproxy.ContentLengthRequiredTransport)
 	return asks && inner.RequiresContentLength()
 }
 
-func (t watchedOther) ProxyProtocolEnabled() bool {
+func (t passedOn) ProxyProtocolEnabled() bool {
 	inner, asks := t.inner.(reverseproxy.ProxyProtocolTransport)
 	return asks && inner.ProxyProtocolEnabled()
 }
 
-func (t watchedOther) RequestHeaderOps() *headers.HeaderOps {
+func (t passedOn) RequestHeaderOps() *headers.HeaderOps {
 	if inner, asks := t.inner.(reverseproxy.RequestHeaderOpsTransport); asks {
 		return inner.RequestHeaderOps()
 	}
 	return nil
 }
 
-func (t watchedOther) OverrideHealthCheckScheme(base *url.URL, port string) {
+func (t passedOn) OverrideHealthCheckScheme(base *url.URL, port string) {
 	if inner, asks := t.inner.(reverseproxy.HealthCheckSchemeOverriderTransport); asks {
 		inner.OverrideHealthCheckScheme(base, port)
 	}

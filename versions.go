@@ -106,7 +106,7 @@ func isHTML(response *http.Response) bool {
 
 // askOtherVersions finds the file that an open page of another version needs. Many apps answer an unknown path with their index page.
 func (e *exchange) askOtherVersions(response *http.Response) *http.Response {
-	if e.Pool.Table.Versions == nil || !e.IsGet || e.body != nil {
+	if e.Pool.Table.Versions == nil || !e.IsGet || e.request.ContentLength > 0 {
 		return nil
 	}
 	missing := response.StatusCode == http.StatusNotFound || response.StatusCode == http.StatusOK && isHTML(response)
@@ -116,7 +116,7 @@ func (e *exchange) askOtherVersions(response *http.Response) *http.Response {
 	others := e.OtherVersions()
 	for i, other := range others {
 		// These stay out of Caddy's counts, or old tabs could keep a drain from ending.
-		others[i] = unlisted(other.String())
+		others[i] = standIn(other.String())
 	}
 	asset := e.askOthers(others, func(other *http.Response) bool {
 		return (other.StatusCode/100 == 2 || other.StatusCode == http.StatusNotModified) && !isHTML(other)

@@ -17,7 +17,9 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
+	"testing/iotest"
 	"testing/synctest"
 	"time"
 
@@ -52,7 +54,24 @@ const (
 	buggy   fault = "buggy"
 	// sick fails its health checks and serves.
 	sick fault = "sick"
+	// dropping lets every connection attempt run into dialTimeout, and outOfPorts is Caddy's own lack of ports towards the app.
+	dropping   fault = "dropping"
+	outOfPorts fault = "out of ports"
 )
+
+const dialTimeout = 3 * time.Second
+
+// dialFault returns the error of a connection attempt that fails before it reaches the app.
+func (a *app) dialFault() error {
+	switch a.faultAt(time.Now()) {
+	case dropping:
+		time.Sleep(dialTimeout)
+		return &net.OpError{Op: "dial", Net: "tcp", Err: os.ErrDeadlineExceeded}
+	case outOfPorts:
+		return &net.OpError{Op: "dial", Net: "tcp", Err: os.NewSyscallError("connect", syscall.EADDRNOTAVAIL)}
+	}
+	return nil
+}
 
 func (f fault) closesPort() bool { return f == refusing || f == closing || f == crashing }
 
@@ -129,6 +148,9 @@ var errRefused = errors.New("connection refused")
 func (network) DialContext(_ context.Context, _, address string) (net.Conn, error) {
 	a := appAt(address)
 	a.connections.Add(1)
+	if err := a.dialFault(); err != nil {
+		return nil, err
+	}
 	lifetime, accepted := a.lifetime()
 	if !accepted {
 		return nil, errRefused
@@ -143,6 +165,9 @@ func (network) RoundTrip(r *http.Request) (*http.Response, error) {
 	a := appAt(r.URL.Host)
 	if r.Body != nil {
 		defer func() { _ = r.Body.Close() }()
+	}
+	if err := a.dialFault(); err != nil {
+		return nil, reverseproxy.NewDialError(err)
 	}
 	lifetime, accepted := a.lifetime()
 	if !accepted {
@@ -183,6 +208,9 @@ func (network) RoundTrip(r *http.Request) (*http.Response, error) {
 
 func (a *app) handle(handler http.HandlerFunc) { a.handler.Store(&handler) }
 
+// With these headers an app loses the connection before its response, or before that response's body.
+const hangUp, breakOff = "Hang-Up", "Break-Off"
+
 func (a *app) serve(handler http.HandlerFunc, r *http.Request) (*http.Response, error) {
 	recorder := httptest.NewRecorder()
 	recorder.Header().Set("App", a.address)
@@ -190,7 +218,14 @@ func (a *app) serve(handler http.HandlerFunc, r *http.Request) (*http.Response, 
 	if err := r.Context().Err(); err != nil {
 		return nil, err
 	}
-	return recorder.Result(), nil
+	response := recorder.Result()
+	if response.Header.Get(hangUp) != "" {
+		return nil, io.EOF
+	}
+	if response.Header.Get(breakOff) != "" {
+		response.Body = io.NopCloser(iotest.ErrReader(io.ErrUnexpectedEOF))
+	}
+	return response, nil
 }
 
 // anyNetwork is a transport through which backends cannot be probed.

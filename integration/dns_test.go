@@ -28,6 +28,7 @@ type resolver struct {
 	// While down is set SRV queries fail, and while stalled is, all queries wait.
 	down, stalled atomic.Bool
 	waiting       atomic.Int32
+	srvQueries    atomic.Int32
 }
 
 func startResolver(t *testing.T) *resolver {
@@ -55,6 +56,9 @@ func (r *resolver) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 		time.Sleep(time.Millisecond)
 	}
 	r.waiting.Add(-1)
+	if question.Qtype == dns.TypeSRV {
+		r.srvQueries.Add(1)
+	}
 	if r.down.Load() && question.Qtype == dns.TypeSRV {
 		_ = w.WriteMsg(reply.SetRcode(query, dns.RcodeServerFailure))
 		return

@@ -26,21 +26,25 @@ const (
 // Dialer connects to one backend.
 type Dialer func(context.Context) (net.Conn, error)
 
-func (dial Dialer) accepts() bool {
+// try returns nil if the backend takes a connection and keeps it open.
+func (dial Dialer) try() error {
 	ctx, cancel := context.WithTimeout(context.Background(), ProbeLimit)
 	defer cancel()
 	conn, err := dial(ctx)
 	if err != nil {
-		return false
+		return err
 	}
 	// With read_timeout, Caddy's connections set a deadline of their own at every Read. So a timer ends the wait.
 	closer := time.AfterFunc(closeTime, func() { _ = conn.Close() })
 	_, err = conn.Read(make([]byte, 1))
 	if !closer.Stop() {
-		return true
+		return nil
 	}
 	_ = conn.Close()
-	return err == nil || errors.Is(err, os.ErrDeadlineExceeded)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return nil
+	}
+	return err
 }
 
 // TakesConnection tries one now. If the backend cannot be probed, dial is nil, and what is known of it counts.
@@ -48,7 +52,7 @@ func (b *Backend) TakesConnection(dial Dialer) bool {
 	if dial == nil {
 		return !b.Has(Refusing)
 	}
-	return dial.accepts()
+	return dial.try() == nil
 }
 
 // prober is the one probe that all requests for a backend share. The backend's mutex guards it.
@@ -111,14 +115,15 @@ func (b *Backend) probe() (pause time.Duration, again bool) {
 	b.mu.Lock()
 	dial, began := p.dial, time.Now()
 	b.mu.Unlock()
-	accepts := dial.accepts()
+	err := dial.try()
+	accepts := err == nil
 
 	b.mu.Lock()
 	defer b.unlock()
 	p.probedAt = began
 	if accepts {
 		b.foundOpen(began)
-	} else {
+	} else if !IsShortage(err) {
 		b.refused(began)
 	}
 	b.wakeWaiters()

@@ -1,7 +1,11 @@
 package backend
 
 import (
+	"net/http"
+	"slices"
+	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -18,14 +22,40 @@ const (
 	Unserved
 	// Cut is a request that may have arrived, and got no response.
 	Cut
-	// Refused is a request for which no connection was made.
+	// Refused is a request of which no byte was written, because the dial or the handshake has failed.
 	Refused
+	// ProxysFault is a request for which Caddy itself has lacked a port, a descriptor or memory. It says nothing about the backend.
+	ProxysFault
 	// ClientsFault is a request whose client has gone, or whose body could not be read. It says nothing about the backend.
 	ClientsFault
 )
 
-// Responded reports whether the try got a response.
-func (r Result) Responded() bool { return r <= Unserved }
+// ResultOfResponse sorts a response by its status, or by a grpc-status in its head, where gRPC servers put an error that comes at once.
+func ResultOfResponse(response *http.Response) Result {
+	switch status := response.StatusCode; {
+	case status >= http.StatusBadGateway && status <= http.StatusGatewayTimeout:
+		return Unserved
+	case status >= http.StatusInternalServerError:
+		return Erred
+	}
+	switch response.Header.Get("Grpc-Status") {
+	case "14": // unavailable
+		return Unserved
+	case "2", "13", "15": // unknown, internal, data loss
+		return Erred
+	}
+	return Answered
+}
+
+// shortages are the errors with which the system refuses this process a connection.
+var shortages = []syscall.Errno{syscall.EADDRNOTAVAIL, syscall.EADDRINUSE, syscall.EMFILE, syscall.ENFILE, syscall.ENOBUFS, syscall.ENOMEM}
+
+// IsShortage reports whether a connection has failed for want of this process's own ports, descriptors or memory.
+// It goes by the text, since neither Caddy's dial error nor that of a DNS lookup can be unwrapped.
+func IsShortage(err error) bool {
+	text := err.Error()
+	return slices.ContainsFunc(shortages, func(errno syscall.Errno) bool { return strings.HasSuffix(text, errno.Error()) })
+}
 
 // Counts says how a backend's tries have ended.
 type Counts struct{ Requests, Erred, Cut, Refused atomic.Uint64 }

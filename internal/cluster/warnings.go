@@ -38,6 +38,7 @@ const (
 	NoMemory
 	TooDeep
 	TooLong
+	Shortage
 	lastResort
 	lateDeadline
 	crowdedOut
@@ -72,9 +73,11 @@ var signalTexts = [signKinds]string{
 		`share pins with "store redis", or use the source browser. On a single Caddy, check that ring_learn sees every answer that gives an id`,
 	NeverReturned: "ids are learned and none ever returns, while clients come with others; most likely ring_learn picks the wrong field, so compare its regexp " +
 		`with what clients send. With several Caddys, share pins with "store redis"`,
-	NoMemory:     "request bodies go unread because the memory for reading bodies is used up, so their requests are keyless or, with pins, get 503; lower max_body",
-	TooLong:      "request bodies have no key within max_body, so their requests are keyless or, with pins, get 413; raise max_body",
-	TooDeep:      "request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that",
+	NoMemory: "request bodies go unread because the memory for reading bodies is used up, so their requests are keyless or, with pins, get 503; lower max_body",
+	TooLong:  "request bodies have no key within max_body, so their requests are keyless or, with pins, get 413; raise max_body",
+	TooDeep:  "request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that",
+	Shortage: "Caddy itself has run out of ports, file descriptors or memory for connections, so requests fail; no upstream is blamed and nobody moves. " +
+		"Raise the process's limit on open files, or widen the system's range of local ports",
 	lastResort:   "a drained upstream is taking requests because no other is available; undrain it, or add or repair another",
 	lateDeadline: "a drain has passed its deadline, and keeps its users because no other upstream answers; repair one, or undrain it",
 	crowdedOut: "pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +

@@ -181,6 +181,16 @@ func (j *Job) Fail() {
 	}
 }
 
+// Cancel is for a prompt that was never sent.
+func (j *Job) Cancel() {
+	if j.server == nil {
+		return
+	}
+	j.server.sent.Add(-int64(j.prompt.Size))
+	j.server.expected.Add(-int64(j.prompt.Size - j.unread))
+	j.Fail()
+}
+
 // End may be called again.
 func (j *Job) End() {
 	s := j.server

@@ -53,10 +53,9 @@ type Request struct {
 	// Visitor has no id unless the ring has the browser source.
 	Visitor Visitor
 	// Call is read if the ring has the prompt source, whichever source decides.
-	Call prompt.Call
-	// TryUntil is when lb_try_duration ends, or zero.
-	TryUntil time.Time
-	Caller   Caller
+	Call   prompt.Call
+	Budget Budget
+	Caller Caller
 	// HasFallback is set if another policy takes the requests without a key. IsGet is set for a GET.
 	HasFallback, IsGet bool
 	// AskedVersion is the request's ring_version. IsPageLoad is set only under "move page_load".
@@ -68,21 +67,19 @@ type Request struct {
 	// failedOn is the backend that has last failed the request, at failedAt.
 	failedOn *backend.Backend
 	failedAt time.Time
-	// sends counts the failed tries of a repeatable call that may have reached a server.
-	cuts, sends int
+	// step is what Next has decided after the last try.
+	step Step
 	// cutBy is the first backend that has cut the request.
 	cutBy string
 	// givenUp is the backend that the request has been ruled to leave.
 	givenUp *backend.Backend
-	// reached is set once a try that had a connection has failed.
-	reached bool
-	// ranClock and triedAnother are set once the request has counted against its user, and has had its one other backend.
-	ranClock, triedAnother bool
+	// ranClock is set once the request has counted against its user.
+	ranClock bool
 	// madePin is set if this try or an earlier one has made the key's pin.
 	madePin bool
 }
 
-// Attempt is one try of a request. Route decides it, and holds nothing, since Caddy may give up before it
+// Attempt is one try of a request. Route decides it, and Caddy may still give up before it
 // sends the request. Begin takes the counts, Report names the result, and End gives the counts back.
 type Attempt struct {
 	Request
@@ -104,24 +101,26 @@ type try struct {
 	result   backend.Result
 	session
 
-	load     balance.Load
-	job      prompt.Job
-	tokens   prompt.TokenWatch
-	use      pin.Use
-	releases []func()
-	ended    bool
+	load         balance.Load
+	job          prompt.Job
+	tokens       prompt.TokenWatch
+	use          pin.Use
+	releases     []func()
+	began, ended bool
 }
 
 // Route chooses an upstream. pool is nil if no backend is known. upstreams is in its table's order, and is not kept.
 func (a *Attempt) Route(pool *Pool, upstreams []backend.Upstream) {
+	defer func() {
+		a.use.Release()
+		a.use, a.Upstreams = pin.Use{}, nil
+	}()
 	a.route(pool, upstreams)
-	if a.Upstream == nil && a.Tried != nil {
+	if a.Upstream == nil && a.Tried != nil && !a.step.IsOwn {
 		// Every available upstream has failed once. Start over, or lb_try_duration could never succeed.
 		a.Tried = nil
 		a.route(pool, upstreams)
 	}
-	a.use.Release()
-	a.use, a.Upstreams = pin.Use{}, nil
 }
 
 func (a *Attempt) route(pool *Pool, upstreams []backend.Upstream) {
@@ -243,10 +242,11 @@ func (a *Attempt) fallBack(outcome balance.Outcome) {
 func (a *Attempt) Retry() {
 	a.End()
 	a.Tried = slices.Clip(a.Tried)
-	if a.Upstream != nil {
-		a.Tried = append(a.Tried, a.Upstream.String())
-	} else {
+	switch {
+	case a.Upstream == nil:
 		a.Tried = nil
+	case a.step.To != Again:
+		a.Tried = append(a.Tried, a.Upstream.String())
 	}
 	a.try = try{}
 }
@@ -262,6 +262,7 @@ func (a *Attempt) Arrival() time.Time {
 // Begin takes the counts. Without withLoad, another ring has counted the request's load already.
 func (a *Attempt) Begin(withLoad bool) {
 	p := a.Pool
+	a.began = true
 	if a.pinned {
 		a.holdPin()
 	}
@@ -278,6 +279,16 @@ func (a *Attempt) Begin(withLoad bool) {
 		p.Counters.LastResort.Add(1)
 	}
 	a.startJob()
+}
+
+// HoldsPlace reports whether routing has taken something, such as a slot, that End must give back even if the try is never sent.
+func (a *Attempt) HoldsPlace() bool { return len(a.releases) > 0 || a.job != (prompt.Job{}) }
+
+// UntilEnd has something released when the try ends, or at once if it has.
+func (a *Attempt) UntilEnd(release func()) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.untilEnd(release)
 }
 
 // Backend returns nil if the upstream is not one that the ring knows.
@@ -321,6 +332,9 @@ func (a *Attempt) end(failed bool) {
 	}
 	a.ended = true
 	a.load.End(time.Now, failed)
+	if !a.began {
+		a.job.Cancel()
+	}
 	a.job.End()
 	for _, release := range slices.Backward(a.releases) {
 		release()

@@ -43,16 +43,14 @@ func newPool(pins *keeper.Options) *Pool {
 func send(p *Pool, basis Basis, isGet bool, fate func(to string) backend.Result) (went []string) {
 	a := new(Attempt)
 	a.Context, a.Caller, a.Key, a.Basis, a.IsGet = context.Background(), caller{}, ring.NewKey("k"), basis, isGet
-	for step := Elsewhere; step != Done; {
-		if step == Elsewhere {
-			a.Retry()
-			a.Route(p, p.Upstreams())
-			a.Begin(true)
-		}
+	for more := true; more; {
+		a.Retry()
+		a.Route(p, p.Upstreams())
+		a.Begin(true)
 		result := fate(a.Upstream.String())
 		went = append(went, a.Upstream.String())
 		a.Report(result, time.Now())
-		step = a.Next(Options{Repeatable: isGet || result == backend.Refused, Retry: true})
+		more = result != backend.Answered && a.Next(Failure{Result: result, Repeatable: isGet || result == backend.Refused}).To != Done
 	}
 	a.Accept(http.StatusOK)
 	a.End()

@@ -48,7 +48,7 @@ func (a *Attempt) OtherHolders() (others []backend.Upstream) {
 // ReportErrand names the result of a request that the ring has sent beside a client's.
 func (p *Pool) ReportErrand(u backend.Upstream, result backend.Result, began time.Time) {
 	member, listed := p.Table.MemberAt(u.String())
-	if !listed || result == backend.ClientsFault {
+	if !listed || result == backend.ClientsFault || result == backend.ProxysFault {
 		return
 	}
 	b := p.Backends[member]

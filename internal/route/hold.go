@@ -12,8 +12,6 @@ import (
 const (
 	// A user's own clock takes this many failed requests.
 	leastFailures = 3
-	// A request that was cut is sent to its backend once more, and no oftener: it may be what brings the backend down.
-	mostCuts = 2
 	// witnesses is how many other backends are probed during an outage, to know that the fault is not Caddy's own.
 	witnesses = 2
 	// returnTime is how long it may take to notice that a backend is back from a long outage.
@@ -72,17 +70,17 @@ func (a *Attempt) judgeOutage(b *backend.Backend, u backend.Upstream, t backend.
 	met := failed || !t.RefusedAt.Before(a.Arrival())
 	open := !t.OpenAt.IsZero() && (!failed || !t.OpenAt.Before(a.failedAt))
 	// A port that has just opened deserves a try, unless the request has had a connection to it already.
-	promising := open && !a.reached
+	promising := open && !a.Budget.HasArrived()
 	dial := p.Dialer(u.String())
 	switch {
 	case overdue && witnessed && (t.User.Leaving || a.givenUp == b || met && !promising):
 		return ruling{leave: Refused}
-	case open && a.cuts < mostCuts:
+	case open && a.Budget.MayResend():
 		return ruling{}
 	case overdue && met, a.DryRun && overdue:
 		return ruling{futile: true}
 	case a.DryRun:
-	case dial == nil && (overdue || b.TakeTrial(false)):
+	case dial == nil && (overdue || !a.Budget.HasTimedOut() && b.TakeTrial(false)):
 		return ruling{}
 	case dial == nil:
 		return ruling{wait: wait{earlier(due, now.Add(time.Second)), t.Changed, b}}

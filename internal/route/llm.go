@@ -14,7 +14,7 @@ import (
 // mostQueueTime is how long a request waits for a slot without lb_try_duration. It then goes to a server's own queue.
 const mostQueueTime = 10 * time.Minute
 
-// mostServers is how many a call is sent to, since it may be what brings them down.
+// mostServers is how many may answer a call with an error before the client gets that.
 const mostServers = 3
 
 // closeByModel keeps the request from the servers that lack its model. A model that none lists may go to any.
@@ -71,7 +71,7 @@ func (p *Pool) Slots(member int) int { return p.slotsOf(member, p.Upstreams()) }
 // usesQueue is false for a config with a request limit and no lb_try_duration, which asks for a 503.
 func (a *Attempt) usesQueue() (uses bool) {
 	for member, u := range a.Upstreams {
-		if a.Pool.RequestLimit(u) > 0 && a.TryUntil.IsZero() {
+		if a.Pool.RequestLimit(u) > 0 && a.Budget.Deadline().IsZero() {
 			return false
 		}
 		uses = uses || a.Pool.slotsOf(member, a.Upstreams) > 0
@@ -86,7 +86,7 @@ func (a *Attempt) routePrompt() {
 		return
 	}
 	queue := a.Pool.Queue
-	ticket := &prompt.Ticket{Client: a.Caller.ClientMark(), Model: a.Call.Model, Bytes: a.Caller.BodySize(), Urgent: a.Tried != nil}
+	ticket := &prompt.Ticket{Client: a.Caller.ClientMark(), Model: a.Call.Model, Bytes: a.Caller.BodySize(), Urgent: a.failedOn != nil || a.Tried != nil}
 	ticket.Take = func() bool {
 		last := a.Pool
 		a.followReloads()
@@ -111,8 +111,8 @@ func (a *Attempt) awaitSlot(served <-chan struct{}) bool {
 	default:
 	}
 	limit := mostQueueTime
-	if !a.TryUntil.IsZero() {
-		limit = time.Until(a.TryUntil)
+	if deadline := a.Budget.Deadline(); !deadline.IsZero() {
+		limit = time.Until(deadline)
 	}
 	select {
 	case <-served:
@@ -127,6 +127,10 @@ func (a *Attempt) awaitSlot(served <-chan struct{}) bool {
 // takeServer routes a prompt, and counts it on its server at once so that the next one sees it.
 // With needsSlot it does nothing if all servers that the request could have are busy.
 func (a *Attempt) takeServer(needsSlot bool) bool {
+	if a.Context.Err() != nil {
+		a.take(balance.NoChoice)
+		return true
+	}
 	p := a.Pool
 	a.closeByModel()
 	a.chooseVersion()
@@ -202,23 +206,22 @@ func (a *Attempt) SeesToken(piece []byte) bool {
 }
 
 // nextForCall decides about a call that may be sent again.
-func (a *Attempt) nextForCall(o Options) Step {
-	if a.result != backend.Refused {
-		a.sends++
-	}
-	if a.sends >= mostServers || o.TimedOut && a.sends > 1 {
-		return Done
-	}
-	mayLeave := o.Retry && (!a.Call.FollowsUp || a.sends == 0)
+func (a *Attempt) nextForCall(f Failure) Direction {
+	mayLeave := a.Budget.MayGoElsewhere() && (!a.Call.FollowsUp || !a.Budget.HasArrived())
 	if mayLeave && a.hasAlternative() {
-		a.backend.Probe(a.Pool.Dialer(a.Upstream.String()))
+		if !f.Throttled {
+			a.backend.Probe(a.Pool.Dialer(a.Upstream.String()))
+		}
 		return Elsewhere
 	}
+	if !a.Budget.HasRetry() || !a.Budget.MayResend() || f.TimedOut {
+		return Done
+	}
 	// Servers close kept connections at any time, so one that has cut the call deserves another try.
-	if a.result == backend.Cut {
+	if f.Result == backend.Cut {
 		a.awaitProbe()
 	}
-	if a.result == backend.Cut && !o.TimedOut && !a.backend.Has(backend.Refusing) {
+	if f.Result == backend.Cut && !a.backend.Has(backend.Refusing) {
 		return Again
 	}
 	if mayLeave && a.cutBy != "" && slices.Contains(a.Tried, a.cutBy) {

@@ -60,10 +60,8 @@ func (a *Attempt) routePinned() {
 		}
 		a.followReloads()
 	}
-	// The client has gone, and the pool in hand may be only a part. Caddy sends nothing, and given any backend it logs no error.
 	a.session = session{}
-	a.take(a.Pool.Balancer.Pick(&a.Request.Request))
-	a.Outcome = balance.Unavailable
+	a.take(balance.NoChoice)
 }
 
 // await reports whether the request could wait. It waits for the store and then for its backend, and no change of pools can make that longer.
@@ -82,6 +80,7 @@ func (a *Attempt) await(w wait) bool {
 		w.backend.CountWaiting(1)
 		defer w.backend.CountWaiting(-1)
 	}
+	defer func(began time.Time) { a.Budget.Extend(time.Since(began)) }(time.Now())
 	select {
 	case <-time.After(time.Until(w.until)):
 	case <-w.changed:
@@ -208,10 +207,18 @@ func (a *Attempt) goHome() wait {
 	case !r.wait.until.IsZero():
 	case r.leave != "" && (!a.isStrict() || a.flags.Has(pin.Unanswered)):
 		a.leaveTrouble(member, r.leave)
-	case r.leave == "" && !u.Full():
+	case r.leave == "" && !u.Full() && a.mayReturn(b, r):
 		a.stay(member)
 	}
 	return r.wait
+}
+
+// mayReturn reports whether the request may be sent to its own backend. The ring's own retry goes there only with some hope.
+func (a *Attempt) mayReturn(home *backend.Backend, r ruling) bool {
+	if !a.step.IsOwn {
+		return true
+	}
+	return a.Budget.MayResend() && (!r.futile || a.failedOn != home)
 }
 
 // isStrict holds for a request that fails rather than leave its backend. No other server has what a follow-up names.
@@ -242,7 +249,7 @@ func (a *Attempt) leaveTrouble(home int, cause pin.Cause) {
 	switch {
 	case a.Upstream != nil:
 		a.left = a.Pool.Backends[home]
-	case u.Healthy() && !u.Full():
+	case u.Healthy() && !u.Full() && a.mayReturn(a.Pool.Backends[home], ruling{futile: true}):
 		a.stay(home)
 	}
 }
@@ -258,7 +265,7 @@ func (a *Attempt) goToDeparted() wait {
 	case r.leave != "":
 		a.leave(ring.None, r.leave)
 		a.left = d.Backend
-	case r.wait.until.IsZero() && !d.Upstream.Full():
+	case r.wait.until.IsZero() && !d.Upstream.Full() && a.mayReturn(d.Backend, r):
 		a.stay(ring.None)
 		a.Upstream, a.backend, a.to = d.Upstream, d.Backend, a.home
 	}

@@ -9,18 +9,27 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
-// Step is what follows a try.
-type Step uint8
+// Direction says where a request goes after a try.
+type Direction uint8
 
-// The steps.
+// The directions.
 const (
 	// Done gives the client the try's response or error.
-	Done Step = iota
-	// Again sends the request to the same backend once more.
+	Done Direction = iota
+	// Again lets the same backend have the request once more, perhaps after a wait.
 	Again
-	// Elsewhere has it routed again.
+	// Elsewhere passes that backend over.
 	Elsewhere
 )
+
+// Step is what follows a try.
+type Step struct {
+	To Direction
+	// IsOwn is set unless the operator has asked for this retry.
+	IsOwn bool
+	// IsHold is set if the request only waits for its own backend, which is no retry.
+	IsHold bool
+}
 
 // Report names the result of sending the request, which began at the given time.
 func (a *Attempt) Report(result backend.Result, began time.Time) {
@@ -30,7 +39,7 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 		// Many clients may send the same prompt.
 		key = a.Dice
 	}
-	if b == nil || result == backend.ClientsFault {
+	if b == nil || result == backend.ClientsFault || result == backend.ProxysFault {
 		return
 	}
 	a.Pool.count(b, result)
@@ -56,9 +65,7 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 		return
 	}
 	a.failedOn, a.failedAt = b, time.Now()
-	a.reached = a.reached || result != backend.Refused
 	if result == backend.Cut {
-		a.cuts++
 		a.cutBy = cmp.Or(a.cutBy, address)
 	}
 	switch {
@@ -72,46 +79,64 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 	}
 }
 
-// Options says what Caddy and the request allow after a failure.
-type Options struct {
-	// Repeatable is set if the request may be sent again as it is: it is a GET or a repeatable call, or no connection was made.
-	Repeatable bool
-	// Retry is set if Caddy would route the request again.
-	Retry bool
-	// HasReplica is set for a read that has got no response, and that another backend may have a copy for.
-	HasReplica bool
-	// CaddyRetries is set if the operator has asked for retries, which then decide about a request that was cut.
-	CaddyRetries bool
-	// HandBack is set if a wait would use up lb_try_duration, after which Caddy would try no other backend. It then belongs in Route.
-	HandBack bool
-	// TimedOut is set if the try has used up a time that the operator has set.
-	TimedOut bool
+// Next decides what follows a try that has not been answered, and charges the budget for it.
+func (a *Attempt) Next(f Failure) Step {
+	others := 1
+	if a.Call.Repeatable {
+		others = mostServers - 1
+	}
+	a.Budget.Record(f, a.backend, others)
+	step := Step{To: a.direction(f)}
+	step.IsHold = step.To != Done && a.isHeld(f)
+	step.IsOwn = step.IsHold || !f.CaddyRetries
+	if step.To == Done && f.CaddyRetries {
+		step.To = Elsewhere
+		if f.Result == backend.ProxysFault {
+			step.To = Again
+		}
+	}
+	if step.To != Done && !step.IsHold {
+		a.Budget.Spend()
+	}
+	a.step = step
+	return step
 }
 
-// Next decides what follows a try that has not been answered. It may wait for the backend first.
-func (a *Attempt) Next(o Options) Step {
-	if a.backend == nil || !a.Pool.FailsOver() || a.result < backend.Unserved || a.result == backend.ClientsFault {
+func (a *Attempt) isAtHome() bool { return a.Outcome == balance.Pinned && !a.flags.Has(pin.Unanswered) }
+
+// isHeld reports whether the user's own backend has refused a request that may wait for it.
+func (a *Attempt) isHeld(f Failure) bool {
+	return f.Result == backend.Refused && a.isAtHome() && a.Pool.Pin.Hold > 0
+}
+
+// direction is what the ring does of its own accord.
+func (a *Attempt) direction(f Failure) Direction {
+	switch {
+	case a.backend == nil, !a.Pool.FailsOver(), f.Result == backend.ClientsFault, f.Result == backend.Erred:
+		return Done
+	case f.Result == backend.ProxysFault:
+		// Ports run out for one destination at a time, so a request that has no home can still be served.
+		return a.elsewhereIf(f.Repeatable && a.Free && !a.isAtHome())
+	case f.Throttled && a.isAtHome():
+		return Done
+	case a.Call.Repeatable && f.Repeatable && !a.isAtHome():
+		return a.nextForCall(f)
+	case f.Throttled:
 		return Done
 	}
-	atHome := a.Outcome == balance.Pinned && !a.flags.Has(pin.Unanswered)
-	if a.Call.Repeatable && o.Repeatable && !atHome {
-		return a.nextForCall(o)
-	}
-	if a.result == backend.Cut {
+	if f.Result == backend.Cut {
 		a.awaitProbe()
 	}
-	if atHome {
-		return a.nextAtHome(o)
+	if a.isAtHome() {
+		return a.nextAtHome(f)
 	}
-	away := a.result == backend.Refused || a.result == backend.Cut && a.backend.Has(backend.Refusing)
-	if !o.Repeatable || !o.Retry || !a.hasAlternative() {
-		return Done
-	}
-	if away && a.cuts < mostCuts || a.result == backend.Refused {
-		return Elsewhere
-	}
-	if (a.Free || o.HasReplica || a.flags.Has(pin.Unanswered)) && !a.triedAnother {
-		a.triedAnother = true
+	isAway := f.Result == backend.Refused || f.Result == backend.Cut && a.backend.Has(backend.Refusing)
+	hasNoHome := a.Free || f.HasReplica || a.flags.Has(pin.Unanswered)
+	return a.elsewhereIf(f.Repeatable && (isAway || hasNoHome))
+}
+
+func (a *Attempt) elsewhereIf(wanted bool) Direction {
+	if wanted && a.Budget.MayGoElsewhere() && a.hasAlternative() {
 		return Elsewhere
 	}
 	return Done
@@ -138,60 +163,48 @@ func (a *Attempt) awaitProbe() {
 	}
 }
 
-func (a *Attempt) nextAtHome(o Options) Step {
-	b, waited := a.backend, false
-	for a.Context.Err() == nil {
-		// A reload may have come, and a drain or a removal with it.
-		a.Pool = a.Pool.latest()
-		r := ruling{leave: LeftPool}
-		if a.isOn(a.home) && !b.Has(backend.Cleared) {
-			r = a.judge(b, a.Upstream)
-		}
-		switch {
-		case r.leave == LeftPool, r.leave != "" && !a.isStrict():
-			if o.Repeatable && o.Retry && a.hasAlternative() {
-				a.givenUp = b
-				return Elsewhere
-			}
-			if a.result != backend.Refused {
-				b.SendAway(a.Key.Hash())
-			}
-			return Done
-		case r.leave != "", r.futile, !o.Repeatable, a.result == backend.Unserved:
-			return Done
-		case r.wait.until.IsZero():
-			return a.resend(o, waited)
-		case o.HandBack && o.Retry:
-			return Elsewhere
-		case !a.await(r.wait):
-			return Done
-		}
-		waited = true
+// nextAtHome is for a request that its user's own backend has failed. Any wait is left to the next Route.
+func (a *Attempt) nextAtHome(f Failure) Direction {
+	mayRepeat := f.Repeatable && a.Budget.MayDial() && (a.isHeld(f) || a.Budget.HasRetry())
+	// A reload may have come, and a drain or a removal with it.
+	tried := a.Pool
+	defer func() { a.Pool = tried }()
+	a.Pool = tried.latest()
+	r := ruling{leave: LeftPool}
+	if a.isOn(a.home) && !a.backend.Has(backend.Cleared) {
+		r = a.judge(a.backend, a.Upstream)
 	}
-	return Done
-}
-
-// resend is for a request whose backend takes connections.
-func (a *Attempt) resend(o Options, waited bool) Step {
 	switch {
-	case a.result == backend.Refused && a.Pool.VariesByRequest(a.Upstream.String()):
+	case r.leave == LeftPool, r.leave != "" && !a.isStrict():
+		if mayRepeat && a.hasAlternative() {
+			a.givenUp = a.backend
+			return Elsewhere
+		}
+		if f.Result != backend.Refused {
+			a.backend.SendAway(a.Key.Hash())
+		}
 		return Done
-	case a.result == backend.Refused:
+	case r.leave != "", r.futile, !mayRepeat, f.Result == backend.Unserved:
+		return Done
+	case !r.wait.until.IsZero():
 		return Again
-	case a.cuts >= mostCuts, o.TimedOut, o.CaddyRetries && !waited:
+	case f.Result == backend.Refused && a.Pool.VariesByRequest(a.Upstream.String()):
+		return Done
+	case f.Result == backend.Cut && (!a.Budget.MayResend() || f.TimedOut || f.CaddyRetries):
 		return Done
 	}
 	return Again
 }
 
 // hasAlternative reports whether a backend that the request has not tried could take it.
+// After one dial timeout, a backend that is known to be down is not worth a second.
 func (a *Attempt) hasAlternative() bool {
 	p := a.Pool
 	r := balance.Request{Upstreams: p.Upstreams(), Tried: a.Tried, Excluded: a.Excluded, HasSlot: a.HasSlot}
 	a.closeByModel()
 	r.Closed = a.Closed
 	for member, b := range p.Backends {
-		if b == a.backend || p.Balancer.Weights[member] == 0 {
+		if b == a.backend || p.Balancer.Weights[member] == 0 || a.Budget.HasTimedOut() && b.Has(backend.Refusing) {
 			continue
 		}
 		if _, rank := p.Balancer.Obstacle(member, &r); rank != balance.Barred {
