@@ -134,7 +134,7 @@ func TestOnlyCallsThatChangeNothingAreSentAgain(t *testing.T) {
 		inWorld(t, byPrompt, func(t *testing.T, w *world) {
 			servers := w.serveLLMs(4, func(_ int, l *rig.LLM) { l.Fault.Store(http.StatusGatewayTimeout) })
 			path, fields, _ := strings.Cut(request, " ")
-			got := w.sendBody(newUser(), post, path, strings.NewReader(`{"input": "hi", `+fields+`}`))
+			got := w.sendBody(newUser(), post, path, strings.NewReader(`{"model": "m", "input": "hi", `+fields+`}`))
 			if sent := servers[0].Prompts.Load() + servers[1].Prompts.Load() + servers[2].Prompts.Load(); sent != sends || got.status != http.StatusGatewayTimeout {
 				t.Errorf("%s was sent %d times, and got %d", request, sent, got.status)
 			}

@@ -3,7 +3,9 @@ package prompt
 import (
 	"bytes"
 	"cmp"
+	"path"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/cespare/xxhash/v2"
@@ -35,9 +37,34 @@ var partOf = map[string]int{
 	"messages": messages, "input": messages, "contents": messages, "prompt": messages,
 }
 
-// repeatablePaths has the ends of the paths of chats, completions and embeddings.
-var repeatablePaths = strings.Fields(`/completions /completion /infill /embeddings /embedding /v1/messages /responses
-	/api/chat /api/generate /api/embed :generateContent :streamGenerateContent`)
+// The paths of chats, completions and embeddings.
+var (
+	// modelFreeEnds and modelFreePaths need no model in the body: it is in the URL, or the server has only one.
+	modelFreeEnds  = strings.Fields(`/chat/completions /v1/completions /v1/embeddings :generateContent :streamGenerateContent`)
+	modelFreePaths = strings.Fields(`/completions /completion /infill /embeddings /embedding`)
+	// commonEnds are also found in other APIs, where a POST may change something.
+	commonEnds = strings.Fields(`/completions /completion /infill /embeddings /embedding /v1/messages /responses
+		/api/chat /api/generate /api/embed`)
+)
+
+// isInference reports whether a request with a prompt is a chat, a completion or an embedding.
+func isInference(path string, namesModel bool) bool {
+	endsWith := func(end string) bool { return strings.HasSuffix(path, end) }
+	if slices.ContainsFunc(modelFreeEnds, endsWith) || slices.Contains(modelFreePaths, path) {
+		return true
+	}
+	if !slices.ContainsFunc(commonEnds, endsWith) {
+		return false
+	}
+	// Azure has the model in its URL.
+	return strings.Contains(path, "/openai/deployments/") || namesModel && !hasNumberedParent(path)
+}
+
+// hasNumberedParent reports whether a path leads to a part of some record, as /surveys/7/responses does.
+func hasNumberedParent(urlPath string) bool {
+	_, err := strconv.ParseUint(path.Base(path.Dir(urlPath)), 10, 64)
+	return err == nil
+}
 
 // maxModel is the length of the longest name of a model.
 const maxModel = 512
@@ -57,12 +84,14 @@ func Read(s *jsonscan.Scanner, path string, isLimit func(error) bool) (c Call) {
 	c.Model = ModelName(urlModel)
 	// The key ends at the first colon, also in a name like gemma3:4b. Anything else would move conversations.
 	urlModel, _, _ = strings.Cut(urlModel, ":")
-	c.Repeatable = slices.ContainsFunc(repeatablePaths, func(end string) bool { return strings.HasSuffix(path, end) })
+	c.Repeatable = true
+	namesModel := false
 	var places [parts]*jsonscan.Mark
 	for name := range s.Fields() {
 		part, known := partOf[string(name)]
 		isFirst := known && places[part] == nil && s.Next() != jsonscan.Literal
 		if isFirst {
+			namesModel = namesModel || part == model && s.Next() == jsonscan.String
 			places[part] = new(s.Mark())
 		}
 		if isFirst && part == messages {
@@ -95,7 +124,8 @@ func Read(s *jsonscan.Scanner, path string, isLimit func(error) bool) (c Call) {
 	if s.Err() != nil && !isLimit(s.Err()) {
 		return Call{}
 	}
-	c.Prompt, c.Repeatable = r.Prompt(), c.Repeatable && !cut
+	c.Repeatable = c.Repeatable && !cut && isInference(path, namesModel)
+	c.Prompt = r.Prompt()
 	c.Prompt.cut = cut
 	return c
 }
