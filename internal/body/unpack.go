@@ -3,6 +3,7 @@ package body
 import (
 	"compress/gzip"
 	"compress/zlib"
+	"errors"
 	"io"
 	"net/http"
 	"strings"
@@ -15,6 +16,9 @@ const (
 	gzipCost, zstdCost = 64 << 10, 512 << 10
 	// mostWindow is twice what HTTP allows zstd, since a frame of one segment is its own window.
 	mostWindow = 16 << 20
+	// A body is unpacked to at most baseAllowance plus maxRatio times its own size, so that a client pays for
+	// the work that it causes. Prose and code shrink to between a third and a tenth.
+	baseAllowance, maxRatio = 256 << 10, 64
 )
 
 var unpackers = map[string]func(packed Window, payer *Body) (io.ReadCloser, error){"gzip": openGzip, "x-gzip": openGzip, "deflate": openZlib, "zstd": openZstd}
@@ -34,6 +38,7 @@ func Unpack(r *http.Request, limit int) (free func()) {
 	var err error
 	plain.source, err = open(packed, plain)
 	if err == nil {
+		plain.source = &boundedUnpacker{ReadCloser: plain.source, packed: packed, plain: plain, left: baseAllowance}
 		packed.unpacked = plain
 	}
 	return func() {
@@ -55,6 +60,35 @@ func Unpacked(r *http.Request, limit int) (w Window, open bool) {
 		return w, false
 	}
 	return Window{b.unpacked, limit}, true
+}
+
+// boundedUnpacker ends with ErrTooLong once it has given all that the size of the packed body allows.
+type boundedUnpacker struct {
+	io.ReadCloser
+	packed Window
+	plain  *Body
+	// counted is how many packed bytes have added to the allowance, and left is what remains of that.
+	counted int
+	left    int64
+}
+
+func (u *boundedUnpacker) Read(p []byte) (int, error) {
+	if u.left == 0 {
+		// This may read ahead of the decoder, so that the bound does not depend on the pieces in which a body arrives.
+		piece, err := u.packed.At(u.counted)
+		if errors.Is(err, io.EOF) {
+			err = ErrTooLong
+			u.plain.GiveUp(err)
+		}
+		if err != nil {
+			return 0, err
+		}
+		u.counted += len(piece)
+		u.left = maxRatio * int64(len(piece))
+	}
+	n, err := u.ReadCloser.Read(p[:min(int64(len(p)), u.left)])
+	u.left -= int64(n)
+	return n, err
 }
 
 func openGzip(packed Window, payer *Body) (io.ReadCloser, error) {
