@@ -20,6 +20,10 @@ import (
 func (e *exchange) readBrowser(offered reverseproxy.UpstreamPool) {
 	s, now := e.policy, e.Arrival()
 	b := s.revision.Browser
+	// An earlier ring may have hidden a cookie that this one shares.
+	earlier := guardedCookiesOf(e.request.Context())
+	earlier.reveal(e.header)
+	defer earlier.removeFrom(e.header)
 	cookies := b.Read(make([]cookie.Cookie, 0, 2), e.header, e.host, now)
 	e.Visitor.Name = b.Name
 	if view := s.view(&offered, e.request); view != nil {
@@ -31,9 +35,9 @@ func (e *exchange) readBrowser(offered reverseproxy.UpstreamPool) {
 		e.Visitor.ID = cookie.NewID()
 	}
 	if isNew {
-		e.key = s.keys.Find(e.request, "")
+		e.findKey(offered, "")
 	} else {
-		e.key = s.keys.Find(e.request, e.Visitor.ID)
+		e.findKey(offered, e.Visitor.ID)
 	}
 	if e.key.Source == source.NoSource {
 		e.key.Text, e.key.Source = e.Visitor.ID, s.keys.Browser
@@ -88,7 +92,10 @@ func (e *exchange) setCookie(response *http.Response) {
 	if e.Visitor.IsNew() {
 		b.NoteIssued(o.Apps)
 	}
-	out["Set-Cookie"] = append(out["Set-Cookie"], b.Lines(o, now)...)
+	e.cookieLines = b.Lines(o, now)
+	out["Set-Cookie"] = append(out["Set-Cookie"], e.cookieLines...)
+	cookie.KeepFromSurrogates(response.Header)
+	cookie.KeepFromSurrogates(out)
 	if response.Header["Cache-Control"] != nil || out["Cache-Control"] == nil {
 		cookie.MakePrivate(response.Header)
 	}

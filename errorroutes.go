@@ -72,7 +72,11 @@ func restoringRoute() caddyhttp.Route {
 }
 
 func restoresBody(routes caddyhttp.RouteList) bool {
-	return len(routes) > 0 && slices.Contains(routes[0].Handlers, caddyhttp.MiddlewareHandler(bodyRestorer{}))
+	return hasHandler(routes, bodyRestorer{})
+}
+
+func hasHandler(routes caddyhttp.RouteList, handler caddyhttp.MiddlewareHandler) bool {
+	return slices.ContainsFunc(routes, func(r caddyhttp.Route) bool { return slices.Contains(r.Handlers, handler) })
 }
 
 // bodyRestorer gives a request the body that the ring holds for it.

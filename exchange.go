@@ -81,6 +81,8 @@ type exchange struct {
 	sent, responded bool
 	// fills is set if the backend may have been told of the key's previous one.
 	fills bool
+	// cookieLines has the Set-Cookie lines that the ring has put on the client's header.
+	cookieLines []string
 	// record has the attributes of the browser's cookie.
 	record   string
 	response responseBody
@@ -134,7 +136,7 @@ func (e *exchange) read(offered reverseproxy.UpstreamPool, vars map[string]any) 
 	}
 	e.awaitMemory()
 	if s.revision.Browser == nil {
-		e.key = s.keys.Find(r, "")
+		e.findKey(offered, "")
 	} else {
 		e.readBrowser(offered)
 	}
@@ -194,9 +196,7 @@ func (e *exchange) placeholder(name string) (value string, known bool) {
 	case name == "replicas" && placed:
 		return strings.Join(e.Pool.Table.Preferred(e.Key, e.Pool.Rule.Replicas), ","), true
 	case name == "previous" && placed:
-		value = e.Previous()
-		e.fills = value != ""
-		return value, true
+		return e.previous(), true
 	case name == "version" && e.Pool != nil:
 		return e.Pool.Table.VersionName(e.Member), true
 	}

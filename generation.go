@@ -27,6 +27,8 @@ var generations = caddy.NewUsagePool()
 type generation struct {
 	*cluster.Stage
 	responseMatcher *caddyhttp.MatchExpression
+	// namesPrevious is nil until usesPrevious has searched the config.
+	namesPrevious *bool
 	// keepers has the proxies whose sockets the rings keep through a reload.
 	keepers []*proxy
 	// closers has copies of those that close their sockets at once, if the process is stopping.

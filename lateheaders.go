@@ -26,10 +26,16 @@ func (e *exchange) finalHeader(response *http.Response, out http.Header, repl *c
 	for field, lines := range e.headerDown(response, repl) {
 		final[field] = append(final[field], lines...)
 	}
-	for w := e.writer; w != nil; {
+	applyDeferred(e.writer, response.StatusCode, final, repl)
+	return final
+}
+
+// applyDeferred makes the edits to a header that a writer, and those that it wraps, will make when it is written.
+func applyDeferred(w http.ResponseWriter, status int, final http.Header, repl *caddy.Replacer) {
+	for w != nil {
 		// A header directive that is deferred, as any with a deletion is, waits in a writer of a private type.
 		ops, require := privateField[headers.HeaderOps](w, "headerOps"), privateField[caddyhttp.ResponseMatcher](w, "require")
-		if ops != nil && (require == nil || require.Match(response.StatusCode, final)) {
+		if ops != nil && (require == nil || require.Match(status, final)) {
 			ops.ApplyTo(final, repl)
 		}
 		wrapper, wraps := w.(interface{ Unwrap() http.ResponseWriter })
@@ -38,7 +44,6 @@ func (e *exchange) finalHeader(response *http.Response, out http.Header, repl *c
 		}
 		w = wrapper.Unwrap()
 	}
-	return final
 }
 
 // privateField returns nil unless the writer has a field of that name and type.

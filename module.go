@@ -111,6 +111,8 @@ type Selection struct {
 	learner *source.Learner
 	// sessionInBody is set if the ring has pins, and a source that may find their key in a body.
 	sessionInBody bool
+	// transportNamesPrevious is set if the proxy's transport tells backends of a key's previous one.
+	transportNamesPrevious bool
 	// fallback is nil unless one is configured.
 	fallback   reverseproxy.Selector
 	generation *generation
@@ -220,6 +222,12 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 			if err := s.proxy.protectErrorRoutes(ctx, server, definition.InNamedRoute); err != nil {
 				return err
 			}
+		}
+	}
+	s.planPrevious(ctx, parent, &definition)
+	if s.keys.Browser != source.NoSource {
+		if err := guardCookie(ctx, parent, definition.InNamedRoute); err != nil {
+			return err
 		}
 	}
 	if s.FallbackRaw != nil {

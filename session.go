@@ -4,9 +4,26 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
+
+// findKey reads the request's key. browserID is the id in its browser cookie, or "".
+func (e *exchange) findKey(offered reverseproxy.UpstreamPool, browserID string) {
+	e.key = e.policy.keys.Find(e.request, browserID, func(id string) bool { return e.isIssued(offered, id) })
+}
+
+// isIssued reports whether a backend of the request's pool has issued an id.
+func (e *exchange) isIssued(offered reverseproxy.UpstreamPool, id string) bool {
+	view := e.policy.view(&offered, e.request)
+	if view == nil {
+		return false
+	}
+	defer view.Release()
+	return view.HasIssued(id)
+}
 
 // noteKeys counts the key's source, renews the request's other keys, and tells the learner what became of its own.
 func (e *exchange) noteKeys() {

@@ -97,6 +97,16 @@ func (b *Browser) isOwn(name, host string) bool {
 	return name == b.Name || name == b.OnPort(host)
 }
 
+// Named returns the pairs that Remove would take out of a request.
+func Named(request http.Header, name string) (found []string) {
+	for other, value := range pairs(request, 0) {
+		if other == name || other == recordPrefix+name {
+			found = append(found, other+"="+value)
+		}
+	}
+	return found
+}
+
 // Remove takes the cookies of a name out of a request, with their record of attributes, which it returns.
 func Remove(request http.Header, name string) (record string) {
 	lines := request["Cookie"][:0]

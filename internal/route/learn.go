@@ -87,13 +87,22 @@ func (a *Attempt) Prolong(id string, life time.Duration) {
 	}
 }
 
+// HasIssued reports whether an id was learned from one of the pool's backends, by this Caddy or by one that shares
+// its store. The answer decides a request's key, so the store is given as long as it has for that key's pin.
+func (p *Pool) HasIssued(id string) bool {
+	return p.awaitPin(pin.DigestOf(p.ID, id), p.Pin.Hold).Has(pin.Learned)
+}
+
 // pinOf finds a key's pin, also in a shared store. The record has no member if there is none.
-func (p *Pool) pinOf(d pin.Digest) pin.Record {
+func (p *Pool) pinOf(d pin.Digest) pin.Record { return p.awaitPin(d, 0) }
+
+// awaitPin is pinOf with a longer wait for a shared store.
+func (p *Pool) awaitPin(d pin.Digest, hold time.Duration) pin.Record {
 	known, _ := p.Pins.Peek(d)
 	if known.Member != nobody {
 		return known
 	}
-	stored, _, err := p.Pins.Ask(pin.Record{Digest: d}, 0)
+	stored, _, err := p.Pins.Ask(pin.Record{Digest: d}, hold)
 	if err != nil {
 		return known
 	}

@@ -24,6 +24,8 @@ type Ring struct {
 	LogKeys bool
 	// Prompts is set if prompt is among the ring's sources.
 	Prompts bool
+	// NamesPrevious is set if the config uses the placeholder of a key's previous backend.
+	NamesPrevious bool
 	// MoveOnPageLoad is "move page_load".
 	MoveOnPageLoad bool
 	Checks         backend.Checks

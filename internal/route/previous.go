@@ -31,12 +31,18 @@ func (p *Pool) formerRings() []formerRing {
 
 // NoteChange records how the pool stood before a change: with a table, and the marked members away.
 func (p *Pool) NoteChange(table *placement.Table, away []bool) {
+	if !p.NamesPrevious {
+		return
+	}
 	earlier := p.formerRings()
 	p.former.Store(new(append([]formerRing{{table, away, time.Now().Add(previousLife)}}, earlier[:min(len(earlier), mostFormer-1)]...)))
 }
 
 // followChange is for a pool that takes over from another.
 func (p *Pool) followChange(last *Pool) {
+	if !p.NamesPrevious {
+		return
+	}
 	p.former.Store(last.former.Load())
 	if last.Table.Fingerprint == p.Table.Fingerprint || last.Table.Ring == nil {
 		return
@@ -86,10 +92,14 @@ func (a *Attempt) Previous() string {
 	if b := p.Backends[named]; p.FailsOver() && b.ProbeIsDue(now) {
 		b.Probe(p.dialerOf(named))
 	}
-	if p.Counters.namedPrevious.Load() != now.Unix() {
-		p.Counters.namedPrevious.Store(now.Unix())
-	}
 	return p.Table.Addresses[named]
+}
+
+// NoteFill records that a backend is being told of another to fill itself from.
+func (p *Pool) NoteFill() {
+	if now := time.Now().Unix(); p.Counters.namedPrevious.Load() != now {
+		p.Counters.namedPrevious.Store(now)
+	}
 }
 
 // FillsFromPrevious reports whether backends have lately been told of others to fill themselves from.
@@ -99,6 +109,7 @@ func (p *Pool) FillsFromPrevious() bool {
 
 // BeginFill is for a request that has been told of a previous backend. end is called when it has its response, or has failed.
 func (p *Pool) BeginFill() (end func()) {
+	p.NoteFill()
 	done := make(chan struct{})
 	p.Counters.fills.Store(done, nil)
 	return func() {

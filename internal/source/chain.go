@@ -27,9 +27,6 @@ type Chain struct {
 	// Browser and Prompt are the indexes of those sources, or NoSource.
 	Browser, Prompt int
 
-	// IsIssued reports whether an id was learned from a backend. If it is nil, none was.
-	IsIssued func(r *http.Request, id string) bool
-
 	steps   []step
 	maxBody int
 	// cookies has the names of those that are sources.
@@ -79,8 +76,9 @@ type Found struct {
 	LookedInBody bool
 }
 
-// Find puts back what it reads of the body. browserID is the id in the request's browser cookie, or "".
-func (c *Chain) Find(r *http.Request, browserID string) Found {
+// Find returns a request's key, and puts back what it reads of the body. browserID is the id in the request's browser
+// cookie, or "". isIssued reports whether a backend has issued a text that may or may not be an id.
+func (c *Chain) Find(r *http.Request, browserID string, isIssued func(id string) bool) Found {
 	found := Found{Source: NoSource}
 	if c.Prompt != NoSource && r.Body != nil && r.Body != http.NoBody && mayBeJSON(mediaType(r.Header)) {
 		// In other rings, requests with a compressed body have always gone by a later source, and must not move.
@@ -106,7 +104,7 @@ func (c *Chain) Find(r *http.Request, browserID string) Found {
 		if text == "" {
 			continue
 		}
-		decides := !s.ambiguous || c.IsIssued != nil && c.IsIssued(r, text)
+		decides := !s.ambiguous || isIssued(text)
 		if decides || found.Text == "" {
 			found.Text, found.Source = text, s.source
 		}
@@ -117,9 +115,6 @@ func (c *Chain) Find(r *http.Request, browserID string) Found {
 	found.LookedInBody = lookedBy != NoSource && lookedBy != found.Source
 	return found
 }
-
-// Read returns the request's key, or "" if it has none.
-func (c *Chain) Read(r *http.Request) string { return c.Find(r, "").Text }
 
 // Others returns the keys that a request carries outside its body, besides the one that was found.
 func (c *Chain) Others(r *http.Request, found Found) (keys []string) {

@@ -74,7 +74,7 @@ func requestOf(text, body string) *http.Request {
 
 func (s *site) exchange(request, header, body string) (learned notes) {
 	r := requestOf(request, "")
-	found := s.chain.Find(r, "")
+	found := s.chain.Find(r, "", noneIssued)
 	a := &Response{Learner: s.Learner, Pins: &learned, Request: r, Sent: r.Header, Key: found.Text, Source: found.Source, Status: 200, Header: headerOf(strings.Split(header, "|"))}
 	rules, reader := s.RulesFor(r), io.NopCloser(iotest.OneByteReader(strings.NewReader(body)))
 	a.RetireDeleted()

@@ -6,6 +6,11 @@ import (
 	"testing"
 )
 
+// Read returns the key of a request to a ring that has learned no ids.
+func (c *Chain) Read(r *http.Request) string { return c.Find(r, "", noneIssued).Text }
+
+func noneIssued(string) bool { return false }
+
 func TestWhatOnlyLooksLikeAnIDLeavesAUserWithTheirCookie(t *testing.T) {
 	issued := []string{"up1", "project/up2"}
 	for _, c := range []struct{ source, request, want string }{
@@ -20,8 +25,8 @@ func TestWhatOnlyLooksLikeAnIDLeavesAUserWithTheirCookie(t *testing.T) {
 		{"mcp", "POST /?sessionid=up1", "up1"},
 	} {
 		chain := chainOf(t, c.source+"|cookie sid", false)
-		chain.IsIssued = func(_ *http.Request, id string) bool { return slices.Contains(issued, id) }
-		if got := chain.Read(requestOf(c.request+"|Cookie: sid=user", "")); got != c.want {
+		isIssued := func(id string) bool { return slices.Contains(issued, id) }
+		if got := chain.Find(requestOf(c.request+"|Cookie: sid=user", ""), "", isIssued).Text; got != c.want {
 			t.Errorf("%+v: got %q", c, got)
 		}
 	}
