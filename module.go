@@ -253,6 +253,7 @@ func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *c
 		return false, err
 	}
 	d.Dialer, d.VariesByRequest = s.proxy.dialer, variesByRequest
+	d.Transport = s.proxy.transportDigest()
 	if d.Pin != nil {
 		s.proxy.keepSockets()
 	}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
@@ -74,6 +75,13 @@ func digest(parts ...any) string {
 	_ = json.Unmarshal(text, &sorted)
 	text, _ = json.Marshal(sorted)
 	return fmt.Sprintf("%.16x", sha256.Sum256(text))
+}
+
+// transportDigest is equal for proxies whose transports connect in the same way.
+func (p *proxy) transportDigest() string {
+	// Caddy has cleared a transport's network_proxy by now, but a forward proxy shows in the lack of a dialer.
+	canBeProbed := p.dialer("backend.invalid:80") != nil
+	return digest(caddy.GetModuleID(p.inner), caddyconfig.JSON(p.inner, nil), canBeProbed)
 }
 
 // sourceTimes returns the longest refresh and grace_period of a dynamic source and of those in it.

@@ -14,7 +14,7 @@ import (
 func (s *Selection) describeServer(server *caddyhttp.Server, d *cluster.Definition) {
 	// Caddy provisions named routes last.
 	d.Server, d.InNamedRoute = server.Name(), !slices.ContainsFunc(listedRoutes(server), isUnprovisioned)
-	d.Site = cluster.SiteName(hostsOf(listedRoutes(server)), server.Listen)
+	d.Sites = cluster.SiteNames(hostsOf(listedRoutes(server)), server.Listen)
 	for _, field := range s.keys.Headers() {
 		for _, rule := range [...]struct {
 			mark, option string

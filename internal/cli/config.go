@@ -151,7 +151,7 @@ func (f *ringFinder) visitPolicy(raw json.RawMessage, proxy *reverseproxy.Handle
 	if len(path) > 4 && slices.Equal(path[:3], []string{"apps", "http", "servers"}) {
 		definition.Server, definition.InNamedRoute = path[3], path[4] == "named_routes"
 	}
-	definition.Site = cluster.SiteName(f.hosts, f.listen)
+	definition.Sites = cluster.SiteNames(f.hosts, f.listen)
 	if _, err := f.stage.Add(definition); err != nil {
 		return fmt.Errorf("consistent_ring: name: %w", err)
 	}

@@ -174,7 +174,7 @@ func (c *Cluster) close() {
 func (r *Revision) pinConfig(running bool) keeper.Config {
 	c := keeper.Config{Ring: r.Name, Options: *r.Pin, Log: r.log, Running: running}
 	if sites := r.sites(); sites != nil {
-		c.Site, c.Sites = r.fileSite, sites
+		c.Site, c.Sites = r.label, sites
 	}
 	return c
 }

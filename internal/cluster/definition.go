@@ -22,8 +22,10 @@ type Definition struct {
 	// Server and InNamedRoute order the rings of a config.
 	Server       string
 	InNamedRoute bool
-	// Site is from SiteName, and names a further ring with the browser source.
-	Site string
+	// Sites is from SiteNames. A ring that several proxies share has the sites of them all.
+	Sites []string
+	// Transport is equal for proxies that reach their backends in the same way.
+	Transport string
 
 	Placement placement.Spec
 	// The ring's Pins, Browser and Counters are set when it joins a config.
@@ -63,8 +65,11 @@ type Revision struct {
 	Name string
 
 	stage *Stage
-	// fileSite is what the file of an unnamed ring with the browser source goes by.
-	fileSite string
+	// label is set only for an unnamed ring with the browser source. It is the name
+	// of its first site, with a number if that site has several such rings.
+	label string
+	// transports is nil unless the ring's proxies differ in theirs.
+	transports transports
 	// These are set when the stage is bound, and never change.
 	cluster *Cluster
 	// bySource counts the requests that each key source has decided.

@@ -6,13 +6,11 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 )
 
@@ -92,17 +90,6 @@ func (d *Definition) fixedName() string {
 	return d.Name
 }
 
-// SiteName takes the hosts that a site matches and the addresses that its server listens at.
-func SiteName(hosts, listen []string) string {
-	if len(hosts) > 0 {
-		return strings.ToLower(slices.Min(hosts))
-	}
-	if len(listen) > 0 {
-		return "port-" + listen[0][strings.LastIndexAny(listen[0], ":/")+1:]
-	}
-	return "site"
-}
-
 // Add returns the revision for a definition. Handlers that define the same ring, as a site on two ports does, share it.
 func (s *Stage) Add(d Definition) (*Revision, error) {
 	name := d.fixedName()
@@ -114,11 +101,14 @@ func (s *Stage) Add(d Definition) (*Revision, error) {
 	switch r := s.byID[id]; {
 	case r == nil:
 	case r.Signature == d.Signature && (d.Pin == nil || *r.Pin == *d.Pin):
+		r.addTransport(&d)
 		if d.Server >= r.Server {
+			r.Sites = append(r.Sites, d.Sites...)
 			return r, nil
 		}
 		// It takes its place among the rings of the first server, whichever Caddy provisions first.
-		r.Server, r.InNamedRoute, r.Site = d.Server, d.InNamedRoute, d.Site
+		r.Server, r.InNamedRoute = d.Server, d.InNamedRoute
+		r.Sites = slices.Concat(d.Sites, r.Sites)
 		s.revisions = append(slices.DeleteFunc(s.revisions, func(other *Revision) bool { return other == r }), r)
 		return r, nil
 	case d.Name == "" || r.Definition.Name == "":
@@ -146,6 +136,7 @@ func (s *Stage) Named() []*Revision {
 		return cmp.Or(cmp.Compare(a.Server, b.Server), cmp.Compare(place(a), place(b)))
 	})
 	s.nameBrowserRings()
+	s.nameCookies()
 	unnamed, number := slices.DeleteFunc(slices.Clone(s.revisions), func(r *Revision) bool { return r.Name != "" }), 0
 	for _, r := range unnamed {
 		if len(unnamed) == 1 {
@@ -157,39 +148,6 @@ func (s *Stage) Named() []*Revision {
 		}
 	}
 	return s.revisions
-}
-
-// nameBrowserRings calls the first unnamed one "sessions", and the others after their sites. Their cookies are called after them.
-// But those before the same backends share a cookie, since one login may serve all their hosts.
-func (s *Stage) nameBrowserRings() {
-	byBackends := map[string]string{}
-	s.sites.Names = map[string]bool{}
-	for _, r := range s.revisions {
-		if r.Pin == nil || r.Pin.Cookie == "" {
-			continue
-		}
-		if r.Name == "" {
-			site := r.Site
-			for number := 2; s.byID[site] != nil || s.sites.Names[site]; number++ {
-				site = r.Site + "-" + strconv.Itoa(number)
-			}
-			r.Name, r.fileSite, s.sites.Names[site] = site, site, true
-			if s.byID[PinnedName] == nil {
-				r.Name, s.sites.Common = PinnedName, PinnedName
-			}
-			s.byID[r.Name] = r
-		}
-		r.Cookie.Name = r.Pin.Cookie
-		if r.Cookie.DefaultName {
-			r.Cookie.Name = cookie.NameFor(r.Name)
-		}
-		if r.Cookie.DefaultName && r.Definition.Name == "" {
-			backends := fmt.Sprint(r.Pin.Secret, r.Source, slices.Sorted(slices.Values(r.Traits().Dials)))
-			r.Cookie.Name = cmp.Or(byBackends[backends], r.Cookie.Name)
-			byBackends[backends] = r.Cookie.Name
-		}
-		r.Browser = cookie.NewBrowser(r.Cookie, r.Pin.Secret, r.Pin.Idle)
-	}
 }
 
 // bind ties each revision to the cluster that it revises, or to a new one. Further calls cost one atomic load.

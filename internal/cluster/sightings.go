@@ -19,46 +19,94 @@ func (c *Cluster) keepSightings(p *Picker, now time.Time) {
 	if p.Pin == nil || p.ID != "" || p.revision != c.current.Load() {
 		return
 	}
-	if p.Pin.Linger > 0 {
-		c.noteSightings(p, now)
+	var current []fleet.Sighting
+	for _, s := range c.drains.Sightings() {
+		if p.Pin.Linger == 0 || now.Sub(s.Seen) >= p.Pin.Linger {
+			c.drains.Unsee(s)
+		} else {
+			current = append(current, s)
+		}
+	}
+	if p.Pin.Linger == 0 {
+		return
 	}
 	var leavers []*route.Departed
-	for dial, s := range c.drains.Sightings() {
-		_, listed := p.Table.MemberAt(dial)
-		switch {
-		case now.Sub(s.Seen) >= p.Pin.Linger && !listed, p.Pin.Linger == 0, s.Site != p.revision.Site:
-			c.drains.Unsee(dial)
-		case !listed && !p.knows(s.Names, now):
+	for dial, s := range p.sightingsOfItsApp(current) {
+		if _, listed := p.Table.MemberAt(dial); !listed && !p.knows(s.Names, now) {
 			b := &backend.Backend{Streams: new(backend.Streams)}
 			leavers = append(leavers, &route.Departed{Backend: b, Upstream: p.revision.NewUpstream(dial), Names: s.Names, Left: s.Seen})
 		}
 	}
+	c.noteSightings(p, current, now)
 	if leavers != nil {
 		p.Restore(leavers)
 		c.markDrained(p)
 	}
 }
 
-func (c *Cluster) noteSightings(p *Picker, now time.Time) {
-	known, seen := c.drains.Sightings(), now
+// sightingsOfItsApp returns the latest sighting of each backend that the ring may let linger, by dial address.
+//
+// The name of an unnamed browser ring, and so its store, can pass to another app. So such a ring goes only by its own
+// site, and by other sites that have had one of its backends: the same site on another Caddy, or under an earlier host.
+func (p *Picker) sightingsOfItsApp(all []fleet.Sighting) map[string]fleet.Sighting {
+	r := p.revision
+	sites := map[string]bool{r.site(): true}
+	for _, s := range all {
+		if _, listed := p.Table.MemberAt(s.Dial); listed || r.label == "" {
+			sites[s.Site] = true
+		}
+	}
+	latest := map[string]fleet.Sighting{}
+	for _, s := range all {
+		if sites[s.Site] && s.Seen.After(latest[s.Dial].Seen) {
+			latest[s.Dial] = s
+		}
+	}
+	return latest
+}
+
+// noteSightings brings the ring's own entries up to date.
+func (c *Cluster) noteSightings(p *Picker, all []fleet.Sighting, now time.Time) {
+	site, perSite := p.revision.site(), p.revision.label != ""
+	lastSeen := map[string]time.Time{}
+	for _, s := range all {
+		if perSite && s.Site != site {
+			continue
+		}
+		if p.hasGivenUp(s.Dial) {
+			c.drains.Unsee(s)
+		} else if s.PerSite == perSite {
+			lastSeen[s.Dial] = s.Seen
+		}
+	}
+	see := func(dial string, names []string, seen time.Time) {
+		if now.Sub(seen) < p.Pin.Linger {
+			c.drains.See(fleet.Sighting{Dial: dial, Names: names, Seen: seen, Site: site, PerSite: perSite})
+		}
+	}
+	listedAt := now
 	if p.revision.Static == nil && !p.pool.touched.Load() {
-		seen = p.pool.lastUsed
+		listedAt = p.pool.lastUsed
 	}
 	for member, dial := range p.Table.Addresses {
-		if seen.Sub(known[dial].Seen) >= p.Pin.Linger/sightingsPerLinger {
-			c.drains.See(fleet.Sighting{Dial: dial, Names: p.Table.PinNames(member), Seen: seen, Site: p.revision.Site})
+		if listedAt.Sub(lastSeen[dial]) >= p.Pin.Linger/sightingsPerLinger {
+			see(dial, p.Table.PinNames(member), listedAt)
 		}
 	}
 	for _, d := range p.Departed() {
 		dial := d.Upstream.String()
-		s, isKnown := known[dial]
-		switch {
-		case d.IsOver() && isKnown:
-			c.drains.Unsee(dial)
-		case !d.IsOver() && d.Left.UnixMilli() > s.Seen.UnixMilli() && now.Sub(d.Left) < p.Pin.Linger:
-			c.drains.See(fleet.Sighting{Dial: dial, Names: d.Names, Seen: d.Left, Site: p.revision.Site})
+		if !d.IsOver() && d.Left.UnixMilli() > lastSeen[dial].UnixMilli() {
+			see(dial, d.Names, d.Left)
 		}
 	}
+}
+
+// hasGivenUp reports whether a backend has left the pool, and then refused connections for so long that it lingers no more.
+func (p *Picker) hasGivenUp(dial string) bool {
+	if _, listed := p.Table.MemberAt(dial); listed {
+		return false
+	}
+	return slices.ContainsFunc(p.Departed(), func(d *route.Departed) bool { return d.IsOver() && d.Upstream.String() == dial })
 }
 
 // knows reports whether a backend with one of the names is in the pool, lingers, or has been given up.

@@ -4,7 +4,7 @@ import "github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 
 // sites returns nil unless the ring keeps its pins in a file that goes by its site.
 func (r *Revision) sites() *filestore.Sites {
-	if r.fileSite == "" || r.Pin.Store != "file" {
+	if r.label == "" || r.Pin.Store != "file" {
 		return nil
 	}
 	return &r.stage.sites

@@ -1,6 +1,9 @@
 package cookie
 
 import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/hex"
 	"regexp"
 	"time"
 )
@@ -21,3 +24,10 @@ var notInName = regexp.MustCompile(`[^\w.-]`)
 
 // NameFor returns the default name of a ring's cookie.
 func NameFor(ring string) string { return "ring_" + notInName.ReplaceAllString(ring, "_") }
+
+// OpaqueNameFor returns a default name that does not show the ring's own.
+func OpaqueNameFor(ring, secret string) string {
+	mac := hmac.New(sha256.New, []byte(secret))
+	mac.Write([]byte("name\x00" + ring))
+	return NameFor(hex.EncodeToString(mac.Sum(nil)[:4]))
+}

@@ -11,28 +11,45 @@ type Sighting struct {
 	Dial  string
 	Names []string
 	Seen  time.Time
-	// Site keeps a ring that takes over another's name, and so its store, from that ring's backends.
+	// Site is the one whose ring had the backend.
 	Site string
+	// PerSite is set if each site has an entry of its own, because the store may serve the rings of several apps.
+	PerSite bool
 }
 
-const sightingPrefix = "seen "
+func (s Sighting) key() string {
+	if s.PerSite {
+		return "seen-by " + s.Site + " " + s.Dial
+	}
+	return "seen " + s.Dial
+}
 
-// Sightings returns them by dial address.
-func (d *Drains) Sightings() map[string]Sighting {
-	all := map[string]Sighting{}
+// Sightings returns those of all sites.
+func (d *Drains) Sightings() (all []Sighting) {
 	for key, stored := range d.byAddress {
-		if dial, is := strings.CutPrefix(key, sightingPrefix); is && len(stored.Names) > 0 {
-			all[dial] = Sighting{dial, stored.Names, time.UnixMilli(stored.Seen), stored.Site}
+		if s, is := sightingAt(key, stored.Drain); is {
+			all = append(all, s)
 		}
 	}
 	return all
 }
 
+// sightingAt reads an entry of a store's drains.
+func sightingAt(key string, stored Drain) (s Sighting, is bool) {
+	if stored.Seen == 0 || len(stored.Names) == 0 {
+		return s, false
+	}
+	s = Sighting{Names: stored.Names, Seen: time.UnixMilli(stored.Seen), Site: stored.Site}
+	s.PerSite = !strings.HasPrefix(key, s.key())
+	s.Dial, is = strings.CutPrefix(key, s.key())
+	return s, is
+}
+
 // See records a sighting.
 func (d *Drains) See(s Sighting) {
-	d.byAddress[sightingPrefix+s.Dial] = &Drained{Drain: Drain{Names: s.Names, Seen: s.Seen.UnixMilli(), Site: s.Site}}
-	d.edit(sightingPrefix + s.Dial)
+	d.byAddress[s.key()] = &Drained{Drain: Drain{Names: s.Names, Seen: s.Seen.UnixMilli(), Site: s.Site}}
+	d.edit(s.key())
 }
 
 // Unsee forgets one.
-func (d *Drains) Unsee(dial string) { d.Remove(sightingPrefix + dial) }
+func (d *Drains) Unsee(s Sighting) { d.Remove(s.key()) }
