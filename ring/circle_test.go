@@ -43,3 +43,19 @@ func TestSplitNginxAddress(t *testing.T) {
 		}
 	}
 }
+
+func TestASmallRingKeepsItsPointsOnlyOnceItPlacesAKey(t *testing.T) {
+	r, err := New(Native(2048), []Member{{"a", 1}, {"b", 1}, {"c", 1}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	r.Shares()
+	r.Fingerprint()
+	if r.arranged.Load() != nil {
+		t.Error("a report has made the ring keep its points")
+	}
+	r.Owner(NewKey("key"))
+	if r.arranged.Load() == nil {
+		t.Error("the ring arranges its points for every key")
+	}
+}

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync/atomic"
 
 	"github.com/cespare/xxhash/v2"
 )
@@ -53,7 +54,33 @@ type Ring struct {
 	layout  Layout
 	members []Member
 	points  []int
-	order   order
+	// arranged is nil in a small ring until that places its first key.
+	arranged atomic.Pointer[order]
+}
+
+// maxLazyPoints is the size up to which a ring arranges its points only for its first key. That takes
+// a fraction of a millisecond, and spares a process with many idle rings their memory.
+const maxLazyPoints = 1 << 14
+
+// order returns the arranged points, and keeps them.
+func (r *Ring) order() order {
+	if kept := r.arranged.Load(); kept != nil {
+		return *kept
+	}
+	return r.keepOrder(r.peekOrder())
+}
+
+func (r *Ring) keepOrder(o order) order {
+	r.arranged.Store(&o)
+	return o
+}
+
+// peekOrder is order for a report, after which a ring that has placed no key stays small.
+func (r *Ring) peekOrder() order {
+	if kept := r.arranged.Load(); kept != nil {
+		return *kept
+	}
+	return r.layout.arrange(r.members, r.points)
 }
 
 // New builds a ring. It refuses bad members before allocating any point.
@@ -62,7 +89,9 @@ func New(layout Layout, members []Member) (*Ring, error) {
 	if err != nil {
 		return nil, err
 	}
-	r.order = layout.arrange(r.members, r.points)
+	if r.Points() > maxLazyPoints {
+		r.order()
+	}
 	return r, nil
 }
 
@@ -109,9 +138,9 @@ func (r *Ring) Members() []Member { return slices.Clone(r.members) }
 // Points returns the number of points. Each takes at most 10 bytes.
 func (r *Ring) Points() int { return sum(r.points) }
 
-// Owner returns the first member in the key's order of preference. It does not
-// allocate, and takes constant time in every layout but Caddy.
-func (r *Ring) Owner(key Key) int { return r.order.owner(key) }
+// Owner returns the first member in the key's order of preference. After a ring's first
+// key it does not allocate, and takes constant time in every layout but Caddy.
+func (r *Ring) Owner(key Key) int { return r.order().owner(key) }
 
 // Preferred appends to dst the key's first n distinct members that admit
 // accepts, best first. A nil admit accepts all. The members are offered to
@@ -120,7 +149,7 @@ func (r *Ring) Preferred(dst []int, key Key, n int, admit func(member int) bool)
 	if n <= 0 {
 		return dst
 	}
-	return r.order.preferred(dst, key, n, admit)
+	return r.order().preferred(dst, key, n, admit)
 }
 
 // Without returns the ring as it stands while the given members are away.
@@ -134,9 +163,9 @@ func (r *Ring) Without(away ...int) *Ring {
 		rest.members[member].Weight, rest.points[member] = 0, 0
 	}
 	if rest.Points() == 0 {
-		rest.order = rendezvous{}
+		rest.keepOrder(rendezvous{})
 	} else {
-		rest.order = r.order.keeping(rest.points)
+		rest.keepOrder(r.peekOrder().keeping(rest.points))
 	}
 	return rest
 }

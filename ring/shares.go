@@ -16,7 +16,7 @@ type Arc struct {
 // Arcs yields the keyspace in order. The Caddy layout has no arcs.
 func (r *Ring) Arcs() iter.Seq[Arc] {
 	return func(yield func(Arc) bool) {
-		space, ok := r.order.(keyspace)
+		space, ok := r.peekOrder().(keyspace)
 		if !ok {
 			return
 		}
@@ -37,7 +37,7 @@ func fraction(length uint64) float64 { return float64(int64(length)) / fullCircl
 // Shares returns each member's exact share of the keyspace.
 func (r *Ring) Shares() []float64 {
 	shares := make([]float64, len(r.members))
-	if contenders, ok := r.order.(rendezvous); ok {
+	if contenders, ok := r.peekOrder().(rendezvous); ok {
 		for _, c := range contenders {
 			shares[c.member] = 1 / float64(len(contenders))
 		}
@@ -69,8 +69,8 @@ type Difference struct {
 // between two layouts, where there are no common arcs to compare.
 func Diff(from, to *Ring) Difference {
 	t := newFlowTally(from, to)
-	fromSpace, fromHasArcs := from.order.(keyspace)
-	toSpace, toHasArcs := to.order.(keyspace)
+	fromSpace, fromHasArcs := from.peekOrder().(keyspace)
+	toSpace, toHasArcs := to.peekOrder().(keyspace)
 	switch {
 	case from.Points() == 0:
 		for member, share := range to.Shares() {
@@ -142,7 +142,7 @@ func (t *flowTally) sample(from, to *Ring) Difference {
 	samples := 1 << 17
 	// A rendezvous lookup costs a hash per member, so large pools get fewer samples.
 	for _, r := range []*Ring{from, to} {
-		contenders, _ := r.order.(rendezvous)
+		contenders, _ := r.order().(rendezvous)
 		for samples*len(contenders) > 1<<24 {
 			samples /= 2
 		}
@@ -174,7 +174,7 @@ func (t *flowTally) difference(samples int) Difference {
 func (r *Ring) DiffWithout(before, after []int) Difference {
 	presentBefore, presentAfter := r.present(before), r.present(after)
 	if slices.Contains(presentBefore, true) && slices.Contains(presentAfter, true) {
-		switch o := r.order.(type) {
+		switch o := r.order().(type) {
 		case *nativeOrder:
 			return newFlowTally(r, r).sweep(&o.circle, presentBefore, presentAfter)
 		case *nginxOrder:
