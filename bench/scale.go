@@ -26,7 +26,8 @@ func scale(s settings) error {
 		run  func(settings, contender) (string, error)
 	}{
 		{"1,000 sites, a named ring each, on the same 30 backends: live heap", manySites},
-		{"1,000 idle sites with browser, or with Caddy's cookie policy: live heap, share of a core, open files", idleSites},
+		{"1,000 idle sites of three backends, with a named browser ring or Caddy's cookie policy: live heap, share of a core, open files", idleSites(true)},
+		{"The same with unnamed rings, and a user on each", idleSites(false)},
 		{"1,000 SRV members, one replaced a second: p99 at 200 requests a second", changingPool},
 		{"One of 1,000 members flaps once a second: share of a core", flapping},
 		{"80 placeholder pools of 100, used in turn: CPU a request", manyPools("")},
@@ -60,18 +61,26 @@ func freeAddresses(n int) string {
 	return strings.Join(addresses, " ")
 }
 
-func startSites(s settings, backends int, policy func(site int) string) (*rig.Caddy, error) {
-	caddy, pool := rig.NewCaddy(s.dir), freeAddresses(backends)
+const siteCount = 1000
+
+// noKeepAlive keeps idle connections to backends out of the count of open files.
+const noKeepAlive = "\ntransport http {\nkeepalive off\n}"
+
+// startSites starts a Caddy with many sites. proxy returns the upstreams and the policy of each.
+func startSites(s settings, proxy func(site int) (upstreams, policy string)) (*rig.Caddy, error) {
+	caddy := rig.NewCaddy(s.dir)
 	_, port, _ := net.SplitHostPort(caddy.Site)
 	config := []byte(caddy.Caddyfile("", ""))
-	for i := range 1000 {
-		config = fmt.Appendf(config, "http://site%d.test:%s {\nreverse_proxy %s {\n%s\n}\n}\n", i, port, pool, policy(i))
+	for i := range siteCount {
+		upstreams, policy := proxy(i)
+		config = fmt.Appendf(config, "http://site%d.test:%s {\nreverse_proxy %s {\n%s\n}\n}\n", i, port, upstreams, policy)
 	}
 	return caddy, caddy.Start(string(config))
 }
 
 func manySites(s settings, c contender) (string, error) {
-	caddy, err := startSites(s, 30, func(site int) string { return c.policyLine(fmt.Sprint("name site", site)) })
+	pool := freeAddresses(30)
+	caddy, err := startSites(s, func(site int) (string, string) { return pool, c.policyLine(fmt.Sprint("name site", site)) })
 	if err != nil {
 		return "", err
 	}
@@ -79,17 +88,61 @@ func manySites(s settings, c contender) (string, error) {
 	return heapOf(caddy)
 }
 
-func idleSites(s settings, c contender) (string, error) {
-	caddy, err := startSites(s, 3, func(site int) string {
-		if c == header {
-			return "lb_policy cookie"
+// idleSites gives each site backends of its own, or else unnamed rings would merge into one.
+// Each has the one that runs, and two more that get no request. Its user goes there by the fallback policy,
+// so no ring places a key, and the heap leaves out the 57 kB that the points of each would then take.
+func idleSites(named bool) func(settings, contender) (string, error) {
+	return func(s settings, c contender) (string, error) {
+		farm, err := rig.StartFarm(1, 1000, func(int, *http.Request) {})
+		if err != nil {
+			return "", err
 		}
-		return fmt.Sprintf("lb_policy consistent_ring browser {\nname site%d\n}", site)
-	})
-	if err != nil {
-		return "", err
+		defer farm.Kill()
+		caddy, err := startSites(s, func(site int) (upstreams, policy string) {
+			spares := fmt.Sprintf("unix/site%[1]d-a.sock unix/site%[1]d-b.sock", site)
+			upstreams = farm[0].Address + " " + spares
+			if c == header {
+				return upstreams, "lb_policy cookie {\nfallback first\n}" + noKeepAlive
+			}
+			name := when(named, fmt.Sprint("name site", site))
+			return upstreams, "lb_policy consistent_ring browser {\nfallback first\n" + name + "\n}" + noKeepAlive
+		})
+		if err != nil {
+			return "", err
+		}
+		defer caddy.Stop()
+		if !named {
+			if err := visitSites(caddy); err != nil {
+				return "", err
+			}
+			// A ring is watched closely for ten seconds after its last request.
+			time.Sleep(11 * time.Second)
+		}
+		return idleCosts(s, caddy)
 	}
-	defer caddy.Stop()
+}
+
+// visitSites gives each site a user whose cookie has come back.
+func visitSites(caddy *rig.Caddy) error {
+	client := rig.NewClient()
+	defer client.CloseIdleConnections()
+	for site := range siteCount {
+		host, cookie := fmt.Sprintf("site%d.test", site), ""
+		for range 2 {
+			reply, err := rig.Get(client, "http://"+caddy.Site, "Host", host, "Cookie", cookie)
+			if err != nil {
+				return err
+			}
+			if reply.Status != http.StatusOK {
+				return fmt.Errorf("%s: status %d", host, reply.Status)
+			}
+			cookie, _, _ = strings.Cut(reply.Header.Get("Set-Cookie"), ";")
+		}
+	}
+	return nil
+}
+
+func idleCosts(s settings, caddy *rig.Caddy) (string, error) {
 	heap, err := heapOf(caddy)
 	used, cpuErr := cpuDuring(caddy.Process, func() error {
 		time.Sleep(s.length)

@@ -211,7 +211,7 @@ func TestADrainGoesWithASiteThatGetsARingOfItsOwn(t *testing.T) {
 		done <- fmt.Sprint(output, err)
 	}()
 	eventually(t, "the command waits", func() bool { return strings.Contains(p.Output(), "/consistent_ring/drain?") })
-	p.reload(route("/blog", site) + route("/shop", withOptions(site, "headroom 9")) + route("/test", anyWebApp(t, a[:2])))
+	p.reload(route("/blog", site) + route("/shop", withOptions(site, "headroom 9")) + route("/test", withOptions(anyWebApp(t, a[:2]), "name test")))
 	rings := p.statuses()
 	if served := p.get("/shop").Body; len(rings) != 3 || rings[1].Members[0].Deadline.IsZero() || rings[2].Drains != nil || !slices.Contains(a[2:], served) {
 		t.Fatalf("a newcomer went to %s, in %+v", served, rings)

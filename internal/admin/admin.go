@@ -135,7 +135,13 @@ func findRing(name string) (*cluster.Cluster, error) {
 func status(r *http.Request) (Statuses, error) {
 	statuses, rings := Statuses{Rings: []report.Status{}}, cluster.Process.Live()
 	name, pool := r.URL.Query().Get("ring"), r.URL.Query().Get("pool")
-	if name != "" || pool != "" {
+	if name != "" {
+		var err error
+		if rings, err = cluster.Process.FindAll(name); err != nil {
+			return statuses, explain(err)
+		}
+	}
+	if pool != "" {
 		chosen, err := findRing(name)
 		if err != nil {
 			return statuses, err

@@ -33,7 +33,7 @@ Shows and steers the rings of a running Caddy. The admin API is found as by
 			flags.StringVar(&c.address, "address", "", "Address of the admin API, if it differs from the config's")
 			flags.StringVarP(&c.config, "config", "c", "", "Config file that names the admin API; for plan, the new config")
 			flags.StringVarP(&c.adapter, "adapter", "a", "", "Name of the config adapter")
-			flags.StringVar(&c.ring, "ring", "", "Name of the ring, where there are several")
+			flags.StringVar(&c.ring, "ring", "", "Name of the ring, or a host of its site, where there are several")
 			flags.BoolVar(&c.json, "json", false, "Print JSON")
 			cmd.AddCommand(statusCommand(c), lookupCommand(c), planCommand(c, define), drainCommand(c), undrainCommand(c))
 			// Without these, cobra answers a mistyped subcommand with help and success.

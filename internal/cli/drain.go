@@ -141,13 +141,16 @@ func printDrain(c *common, out *terminal, drain report.Drain) error {
 	if c.json {
 		return printJSON(out, drain)
 	}
-	rows := [][]string{{"RING", "UPSTREAM", "STATE", "IN FLIGHT", "PINS", "DEADLINE", "NOTE"}}
+	rows := [][]string{{"RING", "UPSTREAM", "STATE", "IN FLIGHT", "PINS", "DEADLINE", "SITES", "NOTE"}}
 	for _, d := range drain.Each() {
 		standing := "undrained"
 		if d.Drained {
 			standing = "drained"
 		}
-		rows = append(rows, []string{d.Ring, d.Upstream, standing, strconv.Itoa(d.InFlight), countIf(d.Pins > 0, d.Pins), report.TimeLeft(d.Deadline), d.Unconfirmed})
+		rows = append(rows, []string{
+			d.Ring, d.Upstream, standing, strconv.Itoa(d.InFlight), countIf(d.Pins > 0, d.Pins),
+			report.TimeLeft(d.Deadline), strings.Join(d.Sites, ", "), d.Unconfirmed,
+		})
 	}
 	out.table(rows)
 	return nil

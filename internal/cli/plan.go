@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
 )
@@ -154,12 +155,11 @@ func (p *planner) running() (rings, stock []plan.Side, err error) {
 // choose returns the indexes of the rings to plan for.
 func (p *planner) choose(sides []plan.Side) (chosen []int, err error) {
 	names := make([]string, len(sides))
+	traits := make([]cluster.Traits, len(sides))
 	for i, side := range sides {
-		names[i] = side.Name
-		if p.ring == "" || strings.TrimSpace(p.ring) == side.Name {
-			chosen = append(chosen, i)
-		}
+		names[i], traits[i] = side.Name, side.Traits
 	}
+	chosen = cluster.Choose(traits, p.ring)
 	switch {
 	case len(sides) == 0:
 		return nil, errors.New("the config has no lb_policy consistent_ring")

@@ -7,6 +7,7 @@ import (
 	"net/url"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -55,6 +56,9 @@ func statusCommand(c *common) *cobra.Command {
 
 func printSummary(out *terminal, s report.Status) {
 	rows := [][]string{{"Ring", s.Name}}
+	if s.Sites != nil {
+		rows = append(rows, []string{"Sites", strings.Join(s.Sites, ", ")})
+	}
 	if s.ID != "" {
 		rows = append(rows, []string{"Pool", s.ID}, []string{"All pools", placement.Summary(s.Pools)})
 	}
@@ -83,6 +87,9 @@ func printSummary(out *terminal, s report.Status) {
 	}
 	if s.Pins != nil {
 		rows = append(rows, []string{"Pins", report.PinCounts(s.Pins)}, []string{"Store", report.StoreState(s.Pins.Store)})
+	}
+	if s.Pins != nil && s.Pins.SharedWith != "" {
+		rows = append(rows, []string{"Shared", "pins and drains, in the group of ring " + s.Pins.SharedWith})
 	}
 	for _, l := range s.Lingering {
 		rows = append(rows, []string{"Lingering", report.Lingers(l)})

@@ -25,8 +25,9 @@ type Cluster struct {
 	signs                [signKinds]atomic.Uint64
 	sockets              sockets
 	copies, failedCopies atomic.Uint64
-	// hasDeadline is set while a drain has one ahead, and meetingDeadline while the other backends are tried for it.
-	hasDeadline, meetingDeadline atomic.Bool
+	pinCounts            keeper.Counts
+	// hasDeadline is set while a drain has one ahead.
+	hasDeadline atomic.Bool
 
 	// These are guarded by the registry's turn.
 	moveLog                                                 moveLog
@@ -45,8 +46,8 @@ type Cluster struct {
 	mu sync.Mutex
 	// staged is a revision that may serve requests already and is not committed yet.
 	staged *Revision
-	pins   *keeper.Keeper
-	drains *fleet.Drains
+	// ledger is that of the current revision.
+	ledger *ledger
 	peers  fleet.Peers
 	// bySource lets counts run on through reloads.
 	bySource map[string]*atomic.Uint64
@@ -56,7 +57,7 @@ type Cluster struct {
 }
 
 func newCluster(registry *Registry) *Cluster {
-	return &Cluster{registry: registry, builders: make(chan struct{}, 2), drains: fleet.NewDrains()}
+	return &Cluster{registry: registry, builders: make(chan struct{}, 2)}
 }
 
 // Name returns the ring's name in the running config.
@@ -65,9 +66,15 @@ func (c *Cluster) Name() string { return c.current.Load().Name }
 // Sources returns the ring's key sources as the Caddyfile spells them.
 func (c *Cluster) Sources() []string { return c.current.Load().Placement.Key }
 
+// attach makes a revision one of this cluster's.
+func (c *Cluster) attach(r *Revision) {
+	r.cluster = c
+	r.Counters = &c.counters
+	r.log = r.Logger.With(zap.String("ring", r.Name))
+}
+
 // stage lets a revision serve requests beside the current one. It builds nothing and logs nothing.
-func (c *Cluster) stage(r *Revision, withStore bool) {
-	r.cluster, r.Counters, r.log = c, &c.counters, r.Logger.With(zap.String("ring", r.Name))
+func (c *Cluster) stage(r *Revision) {
 	if !c.current.CompareAndSwap(nil, r) {
 		c.mu.Lock()
 		c.staged = r
@@ -76,15 +83,7 @@ func (c *Cluster) stage(r *Revision, withStore bool) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if r.Pin != nil {
-		if c.pins == nil {
-			c.pins = keeper.New(storeSide{c}, r.pinConfig(false))
-			if withStore {
-				c.pins.Run()
-			}
-		}
-		r.Pins = c.pins
-	}
+	c.ledger = cmp.Or(c.ledger, r.group.ledger)
 	counts := map[string]*atomic.Uint64{}
 	for _, source := range r.Placement.Key {
 		counts[source] = cmp.Or(c.bySource[source], new(atomic.Uint64))
@@ -107,6 +106,9 @@ func (c *Cluster) commit(r *Revision) {
 	c.mu.Lock()
 	c.current.Store(r)
 	c.staged = nil
+	if c.ledger != r.group.ledger || r.group.isShared() {
+		c.ledger, c.peers = r.group.ledger, fleet.Peers{}
+	}
 	if r.static != nil {
 		c.poolFor("").guest.Store(r.static.Picker)
 	}
@@ -121,10 +123,10 @@ func (c *Cluster) commit(r *Revision) {
 		}
 		p.guest.Store(nil)
 	}
+	c.ledger.noteChange()
 	c.applyDrains()
 	c.mu.Unlock()
 
-	c.keepFor(r)
 	// Until a request brings a fresh answer, a dynamic pool has the members that it had.
 	for _, earlier := range outdated {
 		table := r.build(earlier.Table.Dials)
@@ -161,37 +163,12 @@ func (c *Cluster) drop(r *Revision) {
 		}
 	}
 	c.mu.Unlock()
-	c.keepFor(c.current.Load())
 }
 
 // close ends a ring that no config has any more. It can still route the requests that outlive their config.
 func (c *Cluster) close() {
 	c.reportReassignments(c.current.Load(), time.Now(), true)
 	c.sockets.closeIf(func(*socket) bool { return true })
-	c.keepFor(&Revision{})
-}
-
-func (r *Revision) pinConfig(running bool) keeper.Config {
-	c := keeper.Config{Ring: r.Name, Options: *r.Pin, Log: r.log, Running: running}
-	if sites := r.sites(); sites != nil {
-		c.Site, c.Sites = r.label, sites
-	}
-	return c
-}
-
-// keepFor gives the pins a running revision, or stops them if that has none. The caller has the registry's turn.
-func (c *Cluster) keepFor(r *Revision) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch {
-	case c.pins == nil:
-	case r.Pin == nil:
-		c.registry.saving = append(c.registry.saving, c.pins.Stop())
-		c.pins, c.peers = nil, fleet.Peers{}
-		c.judgeFleet(time.Now())
-	default:
-		c.pins.Configure(r.pinConfig(true))
-	}
 }
 
 // CountSource notes which key source has decided a request.

@@ -70,8 +70,11 @@ type Revision struct {
 	label string
 	// transports is nil unless the ring's proxies differ in theirs.
 	transports transports
+	// predecessor is the revision that it follows, or nil. It is cleared once the stage is committed.
+	predecessor *Revision
 	// These are set when the stage is bound, and never change.
 	cluster *Cluster
+	group   *group
 	// bySource counts the requests that each key source has decided.
 	bySource []*atomic.Uint64
 	static   *View

@@ -9,12 +9,11 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 // isDrained, applyDrains and markDrained need mu.
 func (c *Cluster) isDrained(address string) bool {
-	_, drained := c.drains.Of(address)
+	_, drained := c.ledger.drains.Of(address)
 	return drained
 }
 
@@ -31,12 +30,12 @@ func (c *Cluster) applyDrains() {
 
 func (c *Cluster) markDrained(p *Picker) {
 	for i, m := range p.Backends {
-		drain, drained := c.drains.Of(p.Table.Canonicals[i])
+		drain, drained := c.ledger.drains.Of(p.Table.Canonicals[i])
 		m.Set(backend.Draining, drained)
 		m.Set(backend.Cleared, drain.Cleared != 0)
 	}
 	for _, d := range p.Lingering(time.Now()) {
-		drain, _ := c.drains.Of(placement.Canonical(d.Upstream.String()))
+		drain, _ := c.ledger.drains.Of(placement.Canonical(d.Upstream.String()))
 		d.Set(backend.Cleared, drain.Cleared != 0)
 	}
 }
@@ -44,7 +43,7 @@ func (c *Cluster) markDrained(p *Picker) {
 func (c *Cluster) progress(s subject) report.Drain {
 	r := c.current.Load()
 	c.mu.Lock()
-	drain, active := c.drains.Of(s.address)
+	drain, active := c.ledger.drains.Of(s.address)
 	// Each Caddy meets a deadline by its own clock, and the first to do so takes everyone's pins out of the store.
 	overdue := !drain.Pending().IsZero() && time.Now().After(drain.Pending())
 	inFlight, unaware := c.peers.Draining(s.address, overdue || drain.Cleared != 0)
@@ -53,8 +52,9 @@ func (c *Cluster) progress(s subject) report.Drain {
 	}
 	// A pin to a member that nobody lists moves with its next request.
 	countPins := r.Pins != nil && (s.listed || c.peers.List(s.pinNames))
-	state := report.Drain{Ring: r.Name, Upstream: s.dial, Drained: active || !s.listed && c.drains.Knows(s.address), InFlight: inFlight, Deadline: drain.Pending()}
+	state := report.Drain{Ring: r.Name, Upstream: s.dial, Drained: active || !s.listed && c.ledger.drains.Knows(s.address), InFlight: inFlight, Deadline: drain.Pending()}
 	c.mu.Unlock()
+	state.Sites, state.SharedWith = r.Sites, r.sharesWith()
 	if s.load != nil {
 		state.InFlight += s.load.NumRequests()
 	}
@@ -98,9 +98,9 @@ func sum(pins map[string]int, names []string) (total int) {
 
 // nextDeadlines returns those of the drains by address, or nil. It needs mu.
 func (c *Cluster) nextDeadlines() (deadlines map[string]time.Time) {
-	for _, address := range c.drains.Addresses() {
-		drain, _ := c.drains.Of(address)
-		if deadline := drain.Pending(); !deadline.IsZero() {
+	for _, address := range c.ledger.drains.Addresses() {
+		drain, _ := c.ledger.drains.Of(address)
+		if deadline := drain.Pending(); !deadline.IsZero() && c.concerns(address) {
 			if deadlines == nil {
 				deadlines = map[string]time.Time{}
 			}
@@ -134,14 +134,20 @@ func (c *Cluster) checkDeadlines(r *Revision, now time.Time) {
 		}
 	}
 	c.mu.Unlock()
-	if due == nil || c.meetingDeadline.Swap(true) {
+	l := r.group.ledger
+	if due == nil || l.meetingDeadline.Swap(true) {
 		return
 	}
 	c.deadlinesChecked = now
 	// A connection may take seconds, for which the watcher has no time.
 	go func() {
-		defer c.meetingDeadline.Store(false)
-		err := c.checkRemaining(due, true)
+		defer l.meetingDeadline.Store(false)
+		var err error
+		for _, p := range l.reach(addressesOf(due)) {
+			if err == nil {
+				err = p.checkRemaining(p.subjects, true)
+			}
+		}
 		time.Sleep(time.Until(moment))
 		if err != nil {
 			r.Note(lateDeadline)
@@ -149,35 +155,12 @@ func (c *Cluster) checkDeadlines(r *Revision, now time.Time) {
 		}
 		c.steer(due, func(s subject) (dropPins bool) {
 			// It may have been undrained meanwhile, or given more time.
-			drain, _ := c.drains.Of(s.address)
+			drain, _ := c.ledger.drains.Of(s.address)
 			if drain.Pending().IsZero() || drain.Pending().After(moment) {
 				return false
 			}
-			c.drains.Clear(s.address, time.Now())
+			c.ledger.drains.Clear(s.address, time.Now())
 			return true
 		})
 	}()
-}
-
-// expireDrains ends the drains of members that neither this Caddy nor any other of its fleet lists.
-func (c *Cluster) expireDrains(r *Revision, now time.Time) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	pickers := c.pickers()
-	// A Caddy that has a stored drain and has had no request yet does not know its pool.
-	if c.staged != nil || len(pickers) == 0 && r.Pins != nil {
-		return
-	}
-	c.drains.Expire(func(address string) fleet.Load {
-		for _, p := range pickers {
-			if i := slices.Index(p.Table.Canonicals, address); i >= 0 {
-				return p.Upstreams()[i]
-			}
-		}
-		return nil
-	}, func(drain fleet.Drain) bool {
-		return c.peers.List(drain.Names) || slices.ContainsFunc(pickers, func(p *Picker) bool {
-			return slices.ContainsFunc(p.Lingering(time.Now()), func(d *route.Departed) bool { return slices.Contains(drain.Names, d.Names[0]) })
-		})
-	}, r.Static != nil, now)
 }

@@ -60,7 +60,7 @@ func TestAStoresDrainReachesAMemberThatOnlyTheIncomingConfigHas(t *testing.T) {
 		p.load(fakes("b:1")...)
 		next := p.provision(fakes("a:1", "b:1")...)
 		next.stage.Start()
-		storeSide{next.cluster}.Hear(pin.News{Drains: map[string]fleet.Drain{"a:1": {}}}, 0, true)
+		next.cluster.ledger.Hear(pin.News{Drains: map[string]fleet.Drain{"a:1": {}}}, 0, true)
 		if slices.Contains(place(next.Listed()), "a:1") {
 			t.Error("the drained member got a request")
 		}

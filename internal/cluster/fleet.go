@@ -6,53 +6,16 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
-// storeSide is the cluster as its pins see it.
-type storeSide struct{ *Cluster }
-
-func (c storeSide) Local(withPeer bool) (own pin.Local, lastEdit int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	own.Drains = c.drains.Active()
-	own.Edited, lastEdit = c.drains.Edits()
-	if withPeer {
-		own.Peer, own.Undrained = c.presence(time.Now()), c.drains.Undrained()
+// countPins gives each backend its number of pins, here or in the whole fleet.
+func (p *Picker) countPins(byName map[string]int) {
+	counts := p.PinsOf(byName)
+	for member, inFleet := range p.FleetPins() {
+		counts[member] = max(counts[member], inFleet)
 	}
-	return own, lastEdit
-}
-
-func (c storeSide) Hear(news pin.News, lastEdit int, answered bool) (cleared, peers []string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if news.Drains != nil {
-		var changed bool
-		cleared, changed = c.drains.Mirror(news.Drains, lastEdit)
-		if changed {
-			c.applyDrains()
-			for _, p := range c.pickers() {
-				c.keepSightings(p, time.Now())
-			}
-		}
-	}
-	now := time.Now()
-	c.peers.Hear(news.Peers, answered, now)
-	c.judgeFleet(now)
-	return cleared, c.peers.Names()
-}
-
-func (c storeSide) CountPins(pins *keeper.Keeper) {
-	byName := pins.ByMember()
-	for _, p := range c.lockedPickers() {
-		counts := p.PinsOf(byName)
-		for member, inFleet := range p.FleetPins() {
-			counts[member] = max(counts[member], inFleet)
-		}
-		for member, b := range p.Backends {
-			b.Pins.Store(int64(counts[member]))
-		}
+	for member, b := range p.Backends {
+		b.Pins.Store(int64(counts[member]))
 	}
 }
 
@@ -114,12 +77,12 @@ func (c *Cluster) presence(now time.Time) fleet.Peer {
 		}
 		own.Pools[p.ID] = listing
 	}
-	for address, d := range c.drains.All() {
+	for address, d := range c.ledger.drains.All() {
 		own.Draining[address] = 0
 		if d.Load != nil {
 			own.Draining[address] = d.Load.NumRequests()
 		}
-		if drain, active := c.drains.Of(address); active && drain.Cleared == 0 {
+		if drain, active := c.ledger.drains.Of(address); active && drain.Cleared == 0 {
 			own.Keeping = append(own.Keeping, address)
 		}
 	}

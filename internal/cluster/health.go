@@ -88,7 +88,7 @@ func (c *Cluster) observe() {
 			picker.Observe(findings, now)
 		}
 		if picker.Pin != nil {
-			// The keeper does this too, but not while it sleeps.
+			// The keeper does this too, but not for a ledger that rings share.
 			c.holdBack(picker, now)
 		}
 		if settled {
@@ -127,7 +127,9 @@ func (c *Cluster) observe() {
 			reportSpeed(r, picker, i)
 		}
 	}
-	c.expireDrains(r, now)
+	if !r.group.isShared() {
+		r.group.ledger.expireDrains(now)
+	}
 }
 
 func (p *Picker) judge(member int, finding backend.Finding) {

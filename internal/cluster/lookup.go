@@ -60,7 +60,7 @@ func (p *Picker) lookUpKey(typed string) report.Lookup {
 	if p.Pin != nil {
 		lookup.Pin, lookup.PinLeft = p.AddressOf(pinned), left.Seconds()
 		// A pin that has lapsed here may live on in a shared store, or have been made again on the same member.
-		last := p.Pins.Earlier(pin.DigestOf(p.ID, text))
+		last := p.Pins.Earlier(p.DigestOf(text))
 		harmless := last.From == pinned && (last.Cause == pin.Lapsed || last.Cause == pin.Dropped)
 		if last.Cause != "" && !harmless {
 			lookup.Earlier = &report.Departure{Upstream: cmp.Or(p.AddressOf(last.From), "unknown"), Time: time.UnixMilli(last.At), Cause: string(last.Cause)}

@@ -17,11 +17,14 @@ type Traits struct {
 	Key               []string
 	// Dials is empty for a dynamic pool.
 	Dials []string
+	// Sites has the hosts of the sites that use the ring.
+	Sites []string
 }
 
 // Traits returns the revision's.
 func (r *Revision) Traits() Traits {
 	t := Traits{Name: r.Name, Named: r.Definition.Name != "", Pinned: r.Pin != nil, Signature: r.Signature, Source: r.Source, Key: r.Placement.Key}
+	t.Sites = r.Sites
 	if r.Static != nil {
 		t.Dials = r.Static.Dials
 	}

@@ -23,6 +23,21 @@ func SiteNames(hosts, listen []string) (names []string) {
 	return []string{"site"}
 }
 
+// Choose returns the indexes of the rings that an operator means: the one with a name,
+// or else those of the site with that host. An empty text stands for all.
+func Choose(rings []Traits, text string) (chosen []int) {
+	text = strings.TrimSpace(text)
+	for i, ring := range rings {
+		if ring.Name == text {
+			return []int{i}
+		}
+		if text == "" || slices.Contains(ring.Sites, strings.ToLower(text)) {
+			chosen = append(chosen, i)
+		}
+	}
+	return chosen
+}
+
 // site returns the first name of the ring's first site.
 func (d *Definition) site() string {
 	if len(d.Sites) == 0 {
@@ -35,19 +50,19 @@ func (d *Definition) hasBrowser() bool { return d.Pin != nil && d.Pin.Cookie != 
 
 // nameBrowserRings calls the first unnamed ring with the browser source "sessions", and the others after their sites.
 func (s *Stage) nameBrowserRings() {
-	s.sites.Names = map[string]bool{}
+	s.labels = map[string]bool{}
 	for _, r := range s.revisions {
 		if !r.hasBrowser() || r.Name != "" {
 			continue
 		}
 		r.label = r.site()
-		for number := 2; s.byID[r.label] != nil || s.sites.Names[r.label]; number++ {
+		for number := 2; s.byID[r.label] != nil || s.labels[r.label]; number++ {
 			r.label = r.site() + "-" + strconv.Itoa(number)
 		}
-		s.sites.Names[r.label] = true
+		s.labels[r.label] = true
 		r.Name = r.label
 		if s.byID[PinnedName] == nil {
-			r.Name, s.sites.Common = PinnedName, PinnedName
+			r.Name = PinnedName
 		}
 		s.byID[r.Name] = r
 	}
@@ -89,4 +104,16 @@ func sharedCookieName(rings []*Revision) string {
 		return cookie.OpaqueNameFor(first.Name, first.Pin.Secret)
 	}
 	return cookie.NameFor(first.Name)
+}
+
+// withoutRepeats keeps the first of each name, in their order.
+func withoutRepeats(names []string) (kept []string) {
+	seen := map[string]bool{}
+	for _, name := range names {
+		if !seen[name] {
+			seen[name] = true
+			kept = append(kept, name)
+		}
+	}
+	return kept
 }

@@ -16,7 +16,7 @@ import (
 
 // Order is an operator's word about some backends.
 type Order struct {
-	// Ring is empty for all that have the backends.
+	// Ring is a name or a host, and is empty for all that have the backends.
 	Ring string
 	// Names has addresses, identities and versions.
 	Names []string
@@ -34,24 +34,42 @@ var (
 	ErrSeveralRings = errors.New("there are several rings")
 )
 
-// Find returns a ring of the running config. name may be empty if there is only one.
+// Find returns a ring of the running config, by its name or one of its sites' hosts. name may be empty if there is only one.
 func (g *Registry) Find(name string) (*Cluster, error) {
+	rings, err := g.FindAll(name)
+	if err != nil {
+		return nil, err
+	}
+	if len(rings) > 1 {
+		return nil, fmt.Errorf("%w; choose one of %s with --ring", ErrSeveralRings, placement.Summary(namesOf(rings)))
+	}
+	return rings[0], nil
+}
+
+// FindAll returns the ring with a name, or else all rings of the site with that host. An empty name stands for all rings.
+func (g *Registry) FindAll(name string) (found []*Cluster, err error) {
 	rings := g.Live()
-	name = strings.TrimSpace(name)
-	var names []string
+	if len(rings) == 0 {
+		return nil, ErrNoRing
+	}
+	traits := make([]Traits, len(rings))
+	for i, c := range rings {
+		traits[i] = c.current.Load().Traits()
+	}
+	for _, i := range Choose(traits, name) {
+		found = append(found, rings[i])
+	}
+	if found == nil {
+		return nil, fmt.Errorf("there is no ring %q; the running config has %s", strings.TrimSpace(name), placement.Summary(namesOf(rings)))
+	}
+	return found, nil
+}
+
+func namesOf(rings []*Cluster) (names []string) {
 	for _, c := range rings {
-		if c.Name() == name || name == "" && len(rings) == 1 {
-			return c, nil
-		}
 		names = append(names, c.Name())
 	}
-	switch {
-	case len(rings) == 0:
-		return nil, ErrNoRing
-	case name == "":
-		return nil, fmt.Errorf("%w; choose one of %s with --ring", ErrSeveralRings, placement.Summary(names))
-	}
-	return nil, fmt.Errorf("there is no ring %q; the running config has %s", name, placement.Summary(names))
+	return names
 }
 
 // subject is a member that an operator means.
@@ -85,8 +103,8 @@ func (c *Cluster) find(text string) (found []subject) {
 			}
 		}
 	}
-	for address, d := range c.drains.All() {
-		if found == nil && (placement.Means(typed, address) || slices.Contains(d.Names, text)) {
+	for address, d := range c.ledger.drains.All() {
+		if found == nil && (placement.Means(typed, address) || slices.Contains(d.Names, text)) && c.concerns(address) {
 			return []subject{{address, address, d.Names, d.Load, false}}
 		}
 	}
@@ -119,6 +137,15 @@ type part struct {
 	subjects []subject
 }
 
+// add leaves out the subjects that the part has already.
+func (p *part) add(subjects []subject) {
+	for _, s := range subjects {
+		if !slices.ContainsFunc(p.subjects, func(other subject) bool { return other.address == s.address }) {
+			p.subjects = append(p.subjects, s)
+		}
+	}
+}
+
 func addressesOf(subjects []subject) (addresses []string) {
 	for _, s := range subjects {
 		addresses = append(addresses, s.address)
@@ -127,13 +154,9 @@ func addressesOf(subjects []subject) (addresses []string) {
 }
 
 func (g *Registry) resolve(o Order) ([]part, error) {
-	rings := g.Live()
-	if strings.TrimSpace(o.Ring) != "" || len(rings) == 0 {
-		chosen, err := g.Find(o.Ring)
-		if err != nil {
-			return nil, err
-		}
-		rings = []*Cluster{chosen}
+	rings, err := g.FindAll(o.Ring)
+	if err != nil {
+		return nil, err
 	}
 	parts := make([]part, len(rings))
 	for i, c := range rings {
@@ -154,17 +177,39 @@ func (g *Registry) resolve(o Order) ([]part, error) {
 			case !slices.Equal(meant, addressesOf(found)):
 				return nil, fmt.Errorf("%w in which %q means different upstreams; choose %s or %s with --ring", ErrSeveralRings, name, first.Name(), c.Name())
 			}
-			for _, s := range found {
-				if !slices.ContainsFunc(parts[i].subjects, func(other subject) bool { return other.address == s.address }) {
-					parts[i].subjects = append(parts[i].subjects, s)
-				}
-			}
+			parts[i].add(found)
 		}
 		if first == nil {
 			return nil, errUnknown(rings, name)
 		}
 	}
-	return slices.DeleteFunc(parts, func(p part) bool { return p.subjects == nil }), nil
+	return widen(parts), nil
+}
+
+// widen extends an order to every ring that shares its drains with one of the parts, and has one of its backends.
+func widen(parts []part) (widened []part) {
+	var ledgers []*ledger
+	// byLedger has one of each ledger's rings, with the subjects of them all.
+	byLedger := map[*ledger]*part{}
+	for _, p := range parts {
+		l := p.current.Load().group.ledger
+		if byLedger[l] == nil {
+			ledgers, byLedger[l] = append(ledgers, l), &part{Cluster: p.Cluster}
+		}
+		byLedger[l].add(p.subjects)
+	}
+	for _, l := range ledgers {
+		first := *byLedger[l]
+		if l.isShared() {
+			widened = append(widened, l.reach(addressesOf(first.subjects))...)
+			// One ring is enough to answer for the backends that none of them lists any more.
+			first.subjects = slices.DeleteFunc(first.subjects, func(s subject) bool { return s.listed })
+		}
+		if len(first.subjects) > 0 {
+			widened = append(widened, first)
+		}
+	}
+	return widened
 }
 
 // Drain keeps new keys from backends. It acts on all of them or on none.
@@ -183,19 +228,18 @@ func (g *Registry) Drain(o Order) (report.Drain, error) {
 	if err != nil {
 		return report.Drain{}, err
 	}
-	g.pruneFiles()
 	now := time.Now()
 	for _, p := range parts {
 		p.steer(p.subjects, func(s subject) (dropPins bool) {
 			if s.listed && !p.isDrained(s.address) {
-				p.drains.Add(s.address, s.pinNames, s.load)
+				p.ledger.drains.Add(s.address, s.pinNames, s.load)
 			}
 			switch {
-			case !p.drains.Knows(s.address):
+			case !p.ledger.drains.Knows(s.address):
 			case o.Now:
-				p.drains.Clear(s.address, now)
+				p.ledger.drains.Clear(s.address, now)
 			case o.Within > 0:
-				p.drains.SetDeadline(s.address, now.Add(o.Within))
+				p.ledger.drains.SetDeadline(s.address, now.Add(o.Within))
 			}
 			return o.Now
 		})
@@ -208,12 +252,9 @@ func (g *Registry) Undrain(o Order) (report.Drain, error) {
 	g.orders.Lock()
 	defer g.orders.Unlock()
 	parts, err := g.resolve(o)
-	if err == nil {
-		g.pruneFiles()
-	}
 	for _, p := range parts {
 		p.steer(p.subjects, func(s subject) (dropPins bool) {
-			p.drains.Remove(s.address)
+			p.ledger.drains.Remove(s.address)
 			return false
 		})
 	}
@@ -245,11 +286,12 @@ func (c *Cluster) steer(subjects []subject, change func(subject) (dropPins bool)
 			cleared = append(cleared, s.pinNames...)
 		}
 	}
-	c.applyDrains()
+	l := c.ledger
 	c.mu.Unlock()
-	if pins := c.current.Load().Pins; pins != nil {
-		pins.EndByDrain(cleared)
-		pins.Wake()
+	l.eachRing((*Cluster).applyDrains)
+	if l.pins != nil {
+		l.pins.EndByDrain(cleared)
+		l.pins.Wake()
 	}
 	c.registry.turn.Lock()
 	defer c.registry.turn.Unlock()

@@ -179,7 +179,7 @@ func TestADrainWaitsForWhatOtherCaddysHaveAndHaveHeard(t *testing.T) {
 		c := p.load(fakes("a:1", "b:1")...).cluster
 		p.drain("a:1")
 		p.after(0)
-		storeSide{c}.Hear(pin.News{Peers: []fleet.Peer{{Name: "busy", Draining: map[string]int{"a:1": 2}}, {Name: "deaf"}}}, 0, true)
+		c.ledger.Hear(pin.News{Peers: []fleet.Peer{{Name: "busy", Draining: map[string]int{"a:1": 2}}, {Name: "deaf"}}}, 0, true)
 		if state, _ := p.registry.DrainState(orderFor("a:1")); state.InFlight != 2 || state.Unconfirmed != "no word yet from deaf" {
 			t.Errorf("%+v", state)
 		}

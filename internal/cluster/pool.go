@@ -135,6 +135,7 @@ func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstream
 	}
 	c.keepSightings(next, time.Now())
 	p.replace(next)
+	c.ledger.noteChange()
 	if earlier != nil && earlier.revision == r {
 		p.switches++
 	}

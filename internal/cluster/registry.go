@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 )
 
 // Registry knows which config is running, and watches its clusters.
@@ -60,7 +59,11 @@ type Stage struct {
 	registry  *Registry
 	revisions []*Revision
 	byID      map[string]*Revision
-	sites     filestore.Sites
+	// labels has those of the unnamed browser rings.
+	labels map[string]bool
+	// groups is set when the stage is bound, and so is inherited, which has the drains for the rings that it adds.
+	groups    []*group
+	inherited map[string]commonDrain
 	// alone is set for a policy outside any config, which nothing but its first request can start.
 	alone  bool
 	bound  sync.Once
@@ -135,6 +138,9 @@ func (s *Stage) Named() []*Revision {
 	slices.SortStableFunc(s.revisions, func(a, b *Revision) int {
 		return cmp.Or(cmp.Compare(a.Server, b.Server), cmp.Compare(place(a), place(b)))
 	})
+	for _, r := range s.revisions {
+		r.Sites = withoutRepeats(r.Sites)
+	}
 	s.nameBrowserRings()
 	s.nameCookies()
 	unnamed, number := slices.DeleteFunc(slices.Clone(s.revisions), func(r *Revision) bool { return r.Name != "" }), 0
@@ -153,32 +159,47 @@ func (s *Stage) Named() []*Revision {
 // bind ties each revision to the cluster that it revises, or to a new one. Further calls cost one atomic load.
 func (s *Stage) bind() {
 	s.bound.Do(func() {
-		var olds []*Revision
+		running := new(Stage)
 		if live := s.registry.live.Load(); live != nil && !s.closed.Load() {
-			olds = live.revisions
+			running = live
 		}
-		news := s.Named()
-		pairs := Match(traitsOf(olds), traitsOf(news))
-		var kept []*Cluster
-		for _, o := range pairs {
-			if o >= 0 {
-				kept = append(kept, olds[o].cluster)
+		s.attach(running.revisions)
+		s.formGroups()
+		s.describeFolders(running.groups)
+		s.takeOverLedgers(running.groups)
+		for _, g := range s.groups {
+			g.bind()
+		}
+		s.inherited = commonDrains(s.revisions)
+		for _, r := range s.revisions {
+			if r.group.isNew {
+				r.inheritDrains()
+				r.bringPins()
 			}
+			r.cluster.stage(r)
 		}
-		drains := sharedDrains(kept)
-		for n, o := range pairs {
-			if o < 0 {
-				c := newCluster(s.registry)
-				c.inherit(news[n], drains)
-				c.stage(news[n], !s.closed.Load())
-			} else {
-				olds[o].cluster.stage(news[n], true)
+		for _, g := range s.groups {
+			if g.isNew && g.ledger.pins != nil && !s.closed.Load() {
+				g.ledger.pins.Run()
 			}
 		}
 		if s.alone {
 			go s.Start()
 		}
 	})
+}
+
+// attach gives each revision the cluster of the old one that it matches, or a new one.
+func (s *Stage) attach(olds []*Revision) {
+	news := s.Named()
+	for n, o := range Match(traitsOf(olds), traitsOf(news)) {
+		if o < 0 {
+			newCluster(s.registry).attach(news[n])
+			continue
+		}
+		news[n].predecessor = olds[o]
+		olds[o].cluster.attach(news[n])
+	}
 }
 
 // Start is called when Caddy has started the config.
@@ -206,7 +227,7 @@ func (s *Stage) Close() {
 	g.turn.Lock()
 	defer g.endTurn()
 	close(s.stop)
-	successor := g.successor
+	successor, wasLive := g.successor, g.live.Load() == s
 	g.successor = nil
 	switch {
 	case g.live.Load() != s && successor != s:
@@ -220,22 +241,52 @@ func (s *Stage) Close() {
 	for _, r := range s.revisions {
 		r.cluster.drop(r)
 	}
+	for _, group := range s.groups {
+		g.saving = append(g.saving, group.leave(wasLive && successor != nil))
+	}
+	if live := g.live.Load(); live != nil {
+		// No drain ends while two configs have its ledger.
+		live.expireDrains()
+	}
 }
 
 func (s *Stage) commit() {
 	for _, r := range s.revisions {
+		if !r.group.isNew {
+			r.inheritDrains()
+		}
+		r.bringDrains()
+		r.bringPins()
+	}
+	for _, g := range s.groups {
+		g.commit()
+	}
+	for _, r := range s.revisions {
 		r.cluster.commit(r)
+		r.predecessor = nil
 	}
 	if before := s.registry.live.Load(); before != nil {
-		handOnUsers(before.revisions, s.revisions)
+		s.adoptOrphans(before)
 	}
+	s.inherited = nil
 	s.registry.live.Store(s)
 	go s.watch()
+}
+
+func (s *Stage) expireDrains() {
+	for _, g := range s.groups {
+		if !g.isShared() {
+			g.ledger.expireDrains(time.Now())
+		}
+	}
+	expireSharedDrains(s.sharedGroups(), time.Now())
 }
 
 func (s *Stage) watch() {
 	ticker := time.NewTicker(balance.Round)
 	defer ticker.Stop()
+	shared := s.sharedGroups()
+	var expiredAt time.Time
 	for {
 		select {
 		case <-s.stop:
@@ -247,6 +298,14 @@ func (s *Stage) watch() {
 			s.registry.turn.Lock()
 			if !s.closed.Load() && r.cluster.needsRound(now) {
 				r.cluster.round(time.Now())
+			}
+			s.registry.turn.Unlock()
+		}
+		if now.Sub(expiredAt) >= time.Second {
+			expiredAt = now
+			s.registry.turn.Lock()
+			if !s.closed.Load() {
+				expireSharedDrains(shared, now)
 			}
 			s.registry.turn.Unlock()
 		}

@@ -20,9 +20,9 @@ func (c *Cluster) keepSightings(p *Picker, now time.Time) {
 		return
 	}
 	var current []fleet.Sighting
-	for _, s := range c.drains.Sightings() {
+	for _, s := range c.ledger.drains.Sightings() {
 		if p.Pin.Linger == 0 || now.Sub(s.Seen) >= p.Pin.Linger {
-			c.drains.Unsee(s)
+			c.ledger.drains.Unsee(s)
 		} else {
 			current = append(current, s)
 		}
@@ -32,7 +32,7 @@ func (c *Cluster) keepSightings(p *Picker, now time.Time) {
 	}
 	var leavers []*route.Departed
 	for dial, s := range p.sightingsOfItsApp(current) {
-		if _, listed := p.Table.MemberAt(dial); !listed && !p.knows(s.Names, now) {
+		if _, listed := p.Table.MemberAt(dial); !listed && !p.knows(s.Names, now) && !p.revision.neighbourHas(s.Names[0]) {
 			b := &backend.Backend{Streams: new(backend.Streams)}
 			leavers = append(leavers, &route.Departed{Backend: b, Upstream: p.revision.NewUpstream(dial), Names: s.Names, Left: s.Seen})
 		}
@@ -40,6 +40,7 @@ func (c *Cluster) keepSightings(p *Picker, now time.Time) {
 	c.noteSightings(p, current, now)
 	if leavers != nil {
 		p.Restore(leavers)
+		c.ledger.noteChange()
 		c.markDrained(p)
 	}
 }
@@ -50,9 +51,11 @@ func (c *Cluster) keepSightings(p *Picker, now time.Time) {
 // site, and by other sites that have had one of its backends: the same site on another Caddy, or under an earlier host.
 func (p *Picker) sightingsOfItsApp(all []fleet.Sighting) map[string]fleet.Sighting {
 	r := p.revision
-	sites := map[string]bool{r.site(): true}
+	sites := map[string]bool{r.sightingSite(): true}
 	for _, s := range all {
-		if _, listed := p.Table.MemberAt(s.Dial); listed || r.label == "" {
+		_, listed := p.Table.MemberAt(s.Dial)
+		isOtherRing := r.group.isShared() && r.stage.labels[s.Site]
+		if listed && !isOtherRing || r.label == "" {
 			sites[s.Site] = true
 		}
 	}
@@ -65,23 +68,38 @@ func (p *Picker) sightingsOfItsApp(all []fleet.Sighting) map[string]fleet.Sighti
 	return latest
 }
 
+// sightingSite returns what the ring's sightings go by. Rings that share a store need their labels, as they may have one site.
+func (r *Revision) sightingSite() string {
+	if r.group.isShared() {
+		return r.label
+	}
+	return r.site()
+}
+
+// neighbourHas reports whether another ring of the same site and group has a backend. A new ring can shift their labels.
+func (r *Revision) neighbourHas(backend string) bool {
+	return slices.ContainsFunc(r.group.ledger.poolsWith(pin.Named(backend)), func(p *Picker) bool {
+		return p.revision.cluster != r.cluster && p.revision.site() == r.site()
+	})
+}
+
 // noteSightings brings the ring's own entries up to date.
 func (c *Cluster) noteSightings(p *Picker, all []fleet.Sighting, now time.Time) {
-	site, perSite := p.revision.site(), p.revision.label != ""
+	site, perSite := p.revision.sightingSite(), p.revision.label != ""
 	lastSeen := map[string]time.Time{}
 	for _, s := range all {
 		if perSite && s.Site != site {
 			continue
 		}
 		if p.hasGivenUp(s.Dial) {
-			c.drains.Unsee(s)
+			c.ledger.drains.Unsee(s)
 		} else if s.PerSite == perSite {
 			lastSeen[s.Dial] = s.Seen
 		}
 	}
 	see := func(dial string, names []string, seen time.Time) {
 		if now.Sub(seen) < p.Pin.Linger {
-			c.drains.See(fleet.Sighting{Dial: dial, Names: names, Seen: seen, Site: site, PerSite: perSite})
+			c.ledger.drains.See(fleet.Sighting{Dial: dial, Names: names, Seen: seen, Site: site, PerSite: perSite})
 		}
 	}
 	listedAt := now

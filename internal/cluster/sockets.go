@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -22,27 +23,57 @@ type socket struct {
 	// kept is set if the ring keeps it through a reload, where Caddy would have closed it.
 	kept  bool
 	close func()
+	// holder is the set that has it. A reload can hand it on to another.
+	holder atomic.Pointer[sockets]
 }
 
 // WatchSocket has a stream closed when its backend's users are to move now. With outlivesConfig
 // it is also closed once its config is over and the ring no longer has its backend. forget is called at its end.
 func (r *Revision) WatchSocket(a *route.Attempt, outlivesConfig bool, closeSocket func()) (forget func()) {
-	all := &r.cluster.sockets
-	kept := &socket{r, placement.Canonical(a.Upstream.String()), a.Backend(), outlivesConfig, closeSocket}
+	kept := &socket{revision: r, address: placement.Canonical(a.Upstream.String()), backend: a.Backend(), kept: outlivesConfig, close: closeSocket}
 	if kept.backend != nil && kept.backend.Has(backend.Cleared) {
 		// It has come here for want of another backend.
 		kept.backend = nil
 	}
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	if all.open == nil {
-		all.open = map[*socket]struct{}{}
+	r.cluster.sockets.add(kept)
+	return kept.forget
+}
+
+func (s *sockets) add(open *socket) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.open == nil {
+		s.open = map[*socket]struct{}{}
 	}
-	all.open[kept] = struct{}{}
-	return func() {
-		all.mu.Lock()
-		defer all.mu.Unlock()
-		delete(all.open, kept)
+	s.open[open] = struct{}{}
+	open.holder.Store(s)
+}
+
+// forget takes a socket that has ended out of its set, also if it is being handed on just now.
+func (open *socket) forget() {
+	for done := false; !done; {
+		s := open.holder.Load()
+		s.mu.Lock()
+		delete(s.open, open)
+		done = open.holder.Load() == s
+		s.mu.Unlock()
+	}
+}
+
+// handOn moves each socket to the pool that heirOf returns for its backend, if there is one. It needs the registry's turn.
+func (s *sockets) handOn(heirOf func(address string) *Picker) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for open := range s.open {
+		heir := heirOf(open.address)
+		if heir == nil {
+			continue
+		}
+		if member, listed := heir.Table.Find(open.address); listed && open.backend != nil {
+			open.backend = heir.Backends[member]
+		}
+		delete(s.open, open)
+		heir.revision.cluster.sockets.add(open)
 	}
 }
 

@@ -23,11 +23,12 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 		BalanceFactor: r.Rule.Factor, Headroom: r.Rule.Headroom, AutoHeadroom: r.Rule.AutoHeadroom, Requests: c.counters.Requests(),
 		Pool: report.Pool{Members: []report.Member{}, HotKeys: []report.HotKey{}},
 	}
+	status.Sites = r.Sites
 	status.Requests.UnreadBodies = c.unreadBodies()
 	status.Requests.Copies, status.Requests.FailedCopies = c.copies.Load(), c.failedCopies.Load()
 	c.mu.Lock()
 	pickers := c.pickers()
-	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), c.drains.Addresses()
+	status.Transitions, status.Drains = append([]report.Transition{}, c.history.recent...), c.drainedAddresses()
 	status.Warnings = slices.DeleteFunc(slices.Concat(r.Cautions, c.warnings.shown[:]), func(text string) bool { return text == "" })
 	status.Moves = append([]report.Move{}, c.moves[max(len(c.moves)-shownMoves, 0):]...)
 	c.mu.Unlock()
@@ -66,6 +67,10 @@ func (c *Cluster) Readings() report.Readings {
 	c.mu.Unlock()
 	var pins map[string]int
 	readings.Pins, pins = r.pinStatus()
+	if r.group.rings[0] != r {
+		// These belong to the table that the rings share. Counted once, they can be summed over rings.
+		readings.Pins.Expired, readings.Pins.Dropped = 0, 0
+	}
 	for _, p := range pickers {
 		status := c.poolStatus(p, pins)
 		status.Versions = p.versions(status.Members)
@@ -107,7 +112,8 @@ func (r *Revision) pinStatus() (status *report.Pins, byMember map[string]int) {
 		Idle: r.Pin.Idle.Seconds(), Max: r.Pin.Max, Store: k.State(), Unreadable: r.cluster.signs[Unreadable].Load(),
 		Hold: r.Pin.Hold.Seconds(), Linger: r.Pin.Linger.Seconds(), Strict: r.Pin.Strict, Fewest: r.Pin.Fewest,
 		Made: k.Made.Load(), Learned: k.Learned.Load(), Moved: k.Moved.Load(), Expired: k.Expired.Load(), Dropped: k.Dropped.Load(),
-	}, k.ByMember()
+		SharedWith: r.sharesWith(),
+	}, r.ownPins()
 	for name, pins := range byMember {
 		if !pin.IsStandIn(name) {
 			status.Live += pins
@@ -197,7 +203,7 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	defer c.mu.Unlock()
 	for i, m := range p.Backends {
 		status.Members[i].Share, status.Members[i].Since = known.of[i], m.Since
-		drain, _ := c.drains.Of(p.Table.Canonicals[i])
+		drain, _ := c.ledger.drains.Of(p.Table.Canonicals[i])
 		status.Members[i].Deadline = drain.Pending()
 		if p.Pin != nil && m.Has(backend.HeldBack) && !away[i] {
 			status.Members[i].Awaits = c.awaited(p, i, now)

@@ -1,9 +1,9 @@
 package fleet
 
 import (
-	"iter"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 )
 
@@ -25,6 +25,12 @@ type Drain struct {
 	Site string `json:"site,omitempty"`
 }
 
+// Equal reports whether two entries say the same.
+func (d Drain) Equal(other Drain) bool {
+	sameTimes := d.Cleared == other.Cleared && d.Deadline == other.Deadline && d.Changed == other.Changed && d.Seen == other.Seen
+	return sameTimes && d.Site == other.Site && slices.Equal(d.Names, other.Names)
+}
+
 // Load counts a backend's requests in flight.
 type Load interface{ NumRequests() int }
 
@@ -34,12 +40,16 @@ type Drained struct {
 	// Load goes on counting after the member has left the pool. It is nil if this process never had the member.
 	Load        Load
 	absentSince time.Time
+	// configured is set if the member was last found in the config, and not in DNS.
+	configured bool
 	// ended is set once the member is removed from the config. The drain then only answers for its last requests.
 	ended bool
 }
 
-// Drains has a ring's drains by canonical address, and the edits that the store has yet to hear of.
+// Drains has drains by canonical address, and the edits that the store has yet to hear of. Several rings may use it at once.
 type Drains struct {
+	// mu guards the rest. Nothing else is locked while it is held.
+	mu        sync.Mutex
 	byAddress map[string]*Drained
 	// edits has the number of the last edit of each address.
 	edits    map[string]int
@@ -58,13 +68,15 @@ func NewDrains() *Drains {
 
 // Undrained returns when the addresses that have lately been drained were undrained, in Unix milliseconds.
 func (d *Drains) Undrained() map[string]int64 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	d.forgetUndrains()
 	return maps.Clone(d.undrained)
 }
 
 func (d *Drains) forgetUndrains() {
 	maps.DeleteFunc(d.undrained, func(address string, when int64) bool {
-		_, drained := d.Of(address)
+		_, drained := d.of(address)
 		return drained || time.Since(time.UnixMilli(when)) > undrainMemory
 	})
 }
@@ -80,6 +92,12 @@ func (d *Drains) forget(address string) {
 
 // Of returns an address's drain, if that is in force.
 func (d *Drains) Of(address string) (drain Drain, drained bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.of(address)
+}
+
+func (d *Drains) of(address string) (drain Drain, drained bool) {
 	if found := d.byAddress[address]; found != nil && !found.ended {
 		return found.Drain, true
 	}
@@ -87,17 +105,23 @@ func (d *Drains) Of(address string) (drain Drain, drained bool) {
 }
 
 // Knows also holds for the drain of a member that has been removed.
-func (d *Drains) Knows(address string) bool { return d.byAddress[address] != nil }
+func (d *Drains) Knows(address string) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.byAddress[address] != nil
+}
 
-// All includes the drains of members that have been removed.
-func (d *Drains) All() iter.Seq2[string, *Drained] {
-	return func(yield func(string, *Drained) bool) {
-		for address, drain := range d.byAddress {
-			if drain.Seen == 0 && !yield(address, drain) {
-				return
-			}
+// All returns a copy of the drains, with those of members that have been removed.
+func (d *Drains) All() map[string]Drained {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	all := map[string]Drained{}
+	for address, drain := range d.byAddress {
+		if drain.Seen == 0 {
+			all[address] = *drain
 		}
 	}
+	return all
 }
 
 // Addresses lists those that are drained.
@@ -113,6 +137,8 @@ func (d *Drains) Addresses() (addresses []string) {
 
 // Active returns what a store is to keep: the drains that are in force, and the sightings.
 func (d *Drains) Active() map[string]Drain {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	drains := map[string]Drain{}
 	for address, found := range d.byAddress {
 		if !found.ended {
@@ -134,22 +160,30 @@ func (d *Drains) Add(address string, names []string, load Load) {
 
 // Adopt takes on another ring's drain.
 func (d *Drains) Adopt(address string, drain Drain, load Load) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	d.byAddress[address] = &Drained{Drain: drain, Load: load}
 	d.edit(address)
 }
 
 // Clear notes that a drained member's pins are to be dropped.
 func (d *Drains) Clear(address string, now time.Time) {
-	drain := d.byAddress[address]
-	drain.Cleared, drain.Changed = now.UnixMilli(), drain.nextChange(now)
-	d.edit(address)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if drain := d.byAddress[address]; drain != nil {
+		drain.Cleared, drain.Changed = now.UnixMilli(), drain.nextChange(now)
+		d.edit(address)
+	}
 }
 
 // SetDeadline notes when a drained member's pins are to be dropped.
 func (d *Drains) SetDeadline(address string, deadline time.Time) {
-	drain := d.byAddress[address]
-	drain.Deadline, drain.Changed = deadline.UnixMilli(), drain.nextChange(time.Now())
-	d.edit(address)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if drain := d.byAddress[address]; drain != nil {
+		drain.Deadline, drain.Changed = deadline.UnixMilli(), drain.nextChange(time.Now())
+		d.edit(address)
+	}
 }
 
 // nextChange dates a change after the last one, even if that was made by a Caddy whose clock is ahead.
@@ -165,18 +199,24 @@ func (d Drain) Pending() time.Time {
 
 // Remove undrains an address.
 func (d *Drains) Remove(address string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	d.forget(address)
 	d.edit(address)
 }
 
 // Edits returns the addresses that the store is to be told of, and the number of the last edit among them.
 func (d *Drains) Edits() (addresses []string, last int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	return slices.Collect(maps.Keys(d.edits)), d.lastEdit
 }
 
 // Mirror takes over a store's drains, but for those edited here after the last edit that it has heard.
 // It returns the names of the members whose pins are newly to be dropped.
 func (d *Drains) Mirror(stored map[string]Drain, heard int) (cleared []string, changed bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	maps.DeleteFunc(d.edits, func(_ string, edit int) bool { return edit <= heard })
 	for address, own := range d.byAddress {
 		if _, kept := stored[address]; !kept && !own.ended && d.edits[address] == 0 {
@@ -188,7 +228,7 @@ func (d *Drains) Mirror(stored map[string]Drain, heard int) (cleared []string, c
 		if d.edits[address] != 0 {
 			continue
 		}
-		own, drained := d.Of(address)
+		own, drained := d.of(address)
 		if !drained {
 			d.byAddress[address] = &Drained{}
 		}
@@ -201,26 +241,49 @@ func (d *Drains) Mirror(stored map[string]Drain, heard int) (cleared []string, c
 	return cleared, changed
 }
 
+// Census says where the drained backends are now.
+type Census struct {
+	// Listed has those that this Caddy lists. InUse holds for one that lingers or that a peer lists.
+	// It has an entry for each drain that the census has looked at.
+	Listed map[string]Listed
+	InUse  map[string]bool
+	// Configured is set if all pools are in the config, and Incomplete if one has yet to be discovered.
+	Configured, Incomplete bool
+}
+
+// Listed is a backend in a pool. Configured is set if that pool is in the config.
+type Listed struct {
+	Load       Load
+	Configured bool
+}
+
 // Expire ends the drains of members that are gone: at once for a pool that is in the config, and else after AbsentDrainLife.
-// find returns the load of a member that this Caddy lists, or nil. inUse holds for one that lingers, or that a peer lists.
-func (d *Drains) Expire(find func(address string) Load, inUse func(Drain) bool, configured bool, now time.Time) {
-	for address, drain := range d.All() {
-		load := find(address)
-		if load != nil {
-			drain.Load = load
+func (d *Drains) Expire(census Census, now time.Time) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for address, inUse := range census.InUse {
+		drain := d.byAddress[address]
+		if drain == nil {
+			continue
+		}
+		member, listed := census.Listed[address]
+		if listed {
+			drain.Load, drain.configured = member.Load, member.Configured
 		}
 		switch {
-		case load != nil && drain.ended:
+		case listed && drain.ended:
 			delete(d.byAddress, address)
-		case load != nil, !drain.ended && inUse(drain.Drain):
+		case listed, inUse && !drain.ended:
 			drain.absentSince = time.Time{}
+		case census.Incomplete && !drain.configured:
 		case drain.absentSince.IsZero():
 			drain.absentSince = now
 		case now.Sub(drain.absentSince) >= AbsentDrainLife:
-			d.Remove(address)
+			d.forget(address)
+			d.edit(address)
 			continue
 		}
-		if configured && !drain.ended && !drain.absentSince.IsZero() {
+		if (census.Configured || drain.configured) && !drain.ended && !drain.absentSince.IsZero() {
 			drain.ended = true
 			d.edit(address)
 		}

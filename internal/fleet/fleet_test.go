@@ -71,7 +71,7 @@ func TestADrainEndsOnlyWhenNobodyHasItsMember(t *testing.T) {
 		d, start := NewDrains(), time.Now()
 		d.Add("a:1", nil, nil)
 		for _, now := range []time.Time{start, start.Add(c.after)} {
-			d.Expire(func(string) Load { return nil }, func(Drain) bool { return c.inUse }, c.configured, now)
+			d.Expire(Census{InUse: map[string]bool{"a:1": c.inUse}, Configured: c.configured}, now)
 		}
 		if _, drained := d.Of("a:1"); drained != c.lasts {
 			t.Errorf("%+v: drained is %v", c, drained)

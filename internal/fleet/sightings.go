@@ -26,16 +26,18 @@ func (s Sighting) key() string {
 
 // Sightings returns those of all sites.
 func (d *Drains) Sightings() (all []Sighting) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	for key, stored := range d.byAddress {
-		if s, is := sightingAt(key, stored.Drain); is {
+		if s, is := SightingAt(key, stored.Drain); is {
 			all = append(all, s)
 		}
 	}
 	return all
 }
 
-// sightingAt reads an entry of a store's drains.
-func sightingAt(key string, stored Drain) (s Sighting, is bool) {
+// SightingAt reads an entry of a store's drains.
+func SightingAt(key string, stored Drain) (s Sighting, is bool) {
 	if stored.Seen == 0 || len(stored.Names) == 0 {
 		return s, false
 	}
@@ -45,10 +47,15 @@ func sightingAt(key string, stored Drain) (s Sighting, is bool) {
 	return s, is
 }
 
+// Entry returns the sighting as a store keeps it.
+func (s Sighting) Entry() (key string, stored Drain) {
+	return s.key(), Drain{Names: s.Names, Seen: s.Seen.UnixMilli(), Site: s.Site}
+}
+
 // See records a sighting.
 func (d *Drains) See(s Sighting) {
-	d.byAddress[s.key()] = &Drained{Drain: Drain{Names: s.Names, Seen: s.Seen.UnixMilli(), Site: s.Site}}
-	d.edit(s.key())
+	key, stored := s.Entry()
+	d.Adopt(key, stored, nil)
 }
 
 // Unsee forgets one.

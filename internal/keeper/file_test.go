@@ -24,7 +24,9 @@ func runWith(t *testing.T, c Config) *Keeper {
 	k := New(loneRing{}, c)
 	k.Run()
 	t.Cleanup(func() {
-		if !k.stopped() {
+		select {
+		case <-k.stop:
+		default:
 			k.Stop()()
 		}
 	})
@@ -47,24 +49,24 @@ func exists(path ...string) bool {
 	return err == nil
 }
 
-func TestARingHasAGoroutineAndAFileOnlyWhileItHasPins(t *testing.T) {
+func TestARingHasAFileOnlyWhileItHasPins(t *testing.T) {
 	for _, store := range []string{"file", "memory"} {
 		synctest.Test(t, func(t *testing.T) {
 			c := fileConfig(filepath.Join(t.TempDir(), "pins"))
 			c.Store = store
 			k := runWith(t, c)
-			if !k.asleep.Load() || exists(c.Folder) {
-				t.Fatalf("%s: a ring with no pin is awake, or has a folder", store)
+			if exists(c.Folder) {
+				t.Fatalf("%s: a ring with no pin has a folder", store)
 			}
 			for n := range 2 {
 				use, _ := k.Swap(login(n))
 				use.Release()
 				time.Sleep(2 * calmRounds)
-				if k.asleep.Load() || exists(c.Folder, "sessions.pins") != (store == "file") {
+				if exists(c.Folder, "sessions.pins") != (store == "file") {
 					t.Fatalf("%s: the pin is not kept", store)
 				}
 				time.Sleep(c.Idle + 2*time.Minute)
-				if !k.asleep.Load() || exists(c.Folder, "sessions.pins") || k.State().Error != "" {
+				if exists(c.Folder, "sessions.pins") || k.State().Error != "" {
 					t.Fatalf("%s: it has not gone quiet, with %+v", store, k.State())
 				}
 			}
@@ -78,7 +80,7 @@ func TestAnIdleProcessSeesWhatAnotherWritesLaterAndTakesOver(t *testing.T) {
 		first, second := runWith(t, c), runWith(t, c)
 		time.Sleep(time.Hour)
 		logIn(first, 0)
-		time.Sleep(time.Second)
+		time.Sleep(2 * calmRounds)
 		if second.Size() != 1 {
 			t.Fatal("the second process has not seen the pin")
 		}

@@ -12,7 +12,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
-// Ring is the ring that pins belong to.
+// Ring is the ring that pins belong to, or the rings that share them.
 type Ring interface {
 	// Local returns what the store is to be told, and the number of the last edit of a drain in it. Only a shared store needs the Peer.
 	Local(withPeer bool) (own pin.Local, lastEdit int)
@@ -25,9 +25,8 @@ type Ring interface {
 // Config is what one config says about a ring's pins.
 type Config struct {
 	Ring string
-	// Site and Sites are set for a ring with the browser source and no name of its own, whose store is a file.
-	Site  string
-	Sites *filestore.Sites
+	// Group is set for rings that share their pins. Its file does not go by Ring, which is the first of them.
+	Group *filestore.Group
 	Options
 	Log *zap.Logger
 	// Running is false while the config may still be refused.
@@ -35,15 +34,18 @@ type Config struct {
 }
 
 func (c *Config) sameStore(other *Config) bool {
-	return c.Ring == other.Ring && c.StoreOptions == other.StoreOptions && c.Site == other.Site && (c.Sites == nil || !other.Sites.MayMove(c.Ring, c.Sites))
+	if c.Group != nil && other.Group != nil {
+		return c.Group.Name == other.Group.Name && c.StoreOptions == other.StoreOptions
+	}
+	return c.Group == other.Group && c.Ring == other.Ring && c.StoreOptions == other.StoreOptions
 }
 
-// Keeper is a ring's pin table with its store. A goroutine of its own talks to the store, so that I/O holds up nothing else.
-// That goroutine ends while there is nothing to keep.
+// Keeper is a pin table with its store. A goroutine of its own talks to the store, so that I/O holds up nothing else.
 type Keeper struct {
 	*pin.Table
-	Counts
 	sharing
+	// Late counts the requests that went on without a shared store's answer.
+	Late atomic.Uint64
 
 	ring   Ring
 	config atomic.Pointer[Config]
@@ -51,21 +53,15 @@ type Keeper struct {
 	// open is replaced in tests.
 	open func(*Config, *pin.Table) pin.Store
 
-	// opened is used only by the goroutine, and handed from one to the next through asleep.
+	// opened is used only by the goroutine.
 	opened
-	asleep   atomic.Bool
-	nextSave atomic.Pointer[save]
+	// superseded is set if the keeper is stopped while another config goes on.
+	superseded atomic.Bool
+	nextSave   atomic.Pointer[save]
 
 	isLoaded                 atomic.Bool
 	markLoaded               func()
 	loaded, woken, stop, end chan struct{}
-}
-
-// Counts says what has happened to a ring's pins.
-type Counts struct {
-	Made, Learned, Moved atomic.Uint64
-	// Late counts the requests that went on without a shared store's answer.
-	Late atomic.Uint64
 }
 
 // New returns pins that stay in memory until Run is called.
@@ -89,7 +85,7 @@ func New(ring Ring, c Config) *Keeper {
 func (k *Keeper) Run() {
 	k.isLoaded.Store(false)
 	k.end = make(chan struct{})
-	go k.start()
+	go k.keep()
 }
 
 // Configure applies a later config.
@@ -105,7 +101,6 @@ const stopLimit = 10 * time.Second
 // Stop returns a function that waits for the last save.
 func (k *Keeper) Stop() (saved func()) {
 	close(k.stop)
-	k.Wake()
 	return func() {
 		select {
 		case <-k.end:
@@ -114,6 +109,15 @@ func (k *Keeper) Stop() (saved func()) {
 		}
 	}
 }
+
+// Discard is Stop for pins that a running config has no more use for. A group's file is removed.
+func (k *Keeper) Discard() (saved func()) {
+	k.superseded.Store(true)
+	return k.Stop()
+}
+
+// Loaded reports whether AwaitLoad would return at once.
+func (k *Keeper) Loaded() bool { return k.isLoaded.Load() }
 
 // AwaitLoad waits for the store's first answer, before which no key can be placed safely.
 func (k *Keeper) AwaitLoad() {
@@ -128,20 +132,6 @@ func (k *Keeper) Wake() {
 	case k.woken <- struct{}{}:
 	default:
 	}
-	k.endSleep()
-}
-
-func (k *Keeper) endSleep() {
-	if k.asleep.Load() && k.asleep.CompareAndSwap(true, false) {
-		go k.keep()
-	}
-}
-
-// Swap is that of the table, and has the keeper look after the pin.
-func (k *Keeper) Swap(r pin.Record) (u pin.Use, changed bool) {
-	u, changed = k.Table.Swap(r)
-	k.endSleep()
-	return u, changed
 }
 
 // State describes the store.

@@ -39,8 +39,8 @@ func (o *Options) limits() pin.Limits {
 // open returns nil for "memory".
 func (c *Config) open(t *pin.Table) pin.Store {
 	switch {
-	case c.Sites != nil:
-		return c.Sites.Open(t, c.Ring, c.Site, c.Folder)
+	case c.Group != nil:
+		return c.Group.Open(t)
 	case c.Store == "file":
 		return filestore.Open(t, c.Ring, c.Folder)
 	case c.Store == "redis":

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
@@ -28,6 +29,7 @@ type opened struct {
 	overdue *time.Timer
 }
 
+// start opens the store and does the first round.
 func (k *Keeper) start() {
 	c := k.config.Load()
 	k.overdue = time.AfterFunc(c.loadLimit(), func() {
@@ -38,15 +40,13 @@ func (k *Keeper) start() {
 		k.markLoaded()
 	})
 	k.openStore(c)
-	idle := k.round()
+	k.round()
 	k.tidy()
-	if !idle || !k.fallAsleep() {
-		k.keep()
-	}
 }
 
-// keep does rounds until the keeper is stopped, or has nothing to keep.
+// keep does rounds until the keeper is stopped.
 func (k *Keeper) keep() {
+	k.start()
 	upkeep := time.NewTimer(k.interval())
 	defer upkeep.Stop()
 	for {
@@ -59,15 +59,12 @@ func (k *Keeper) keep() {
 			last := k.config.Load()
 			// Otherwise the store that the config names now has yet to get the pins.
 			if last.sameStore(k.under) {
-				k.closeStore(last)
+				k.closeStore(last, k.superseded.Load())
 				close(k.end)
 				return
 			}
 		}
-		idle := k.round()
-		if idle && k.fallAsleep() {
-			return
-		}
+		k.round()
 	}
 }
 
@@ -85,40 +82,21 @@ func (k *Keeper) tidy() {
 	}
 }
 
-// fallAsleep reports whether the goroutine is to end. Once asleep is set, Wake may start the next.
-func (k *Keeper) fallAsleep() bool {
-	if store, sleeps := k.current.(pin.Sleeper); sleeps {
-		store.Sleep(k.Wake)
-	}
-	k.asleep.Store(true)
-	// Whoever came just before that has not woken the keeper.
-	if k.Size() > 0 || len(k.woken) > 0 || k.stopped() {
-		return !k.asleep.CompareAndSwap(true, false)
-	}
-	return true
-}
-
-func (k *Keeper) stopped() bool {
-	select {
-	case <-k.stop:
-		return true
-	default:
-		return false
-	}
-}
-
-// round exchanges changes with the store, and reports whether there is nothing to keep.
-func (k *Keeper) round() (idle bool) {
+// round exchanges changes with the store.
+func (k *Keeper) round() {
 	if awaited := k.nextSave.Swap(nil); awaited != nil {
 		defer close(awaited.done)
 	}
 	c := k.config.Load()
 	if !c.sameStore(k.under) {
-		k.closeStore(k.under)
+		k.closeStore(k.under, true)
 		k.openStore(c)
 		k.inherited = true
 	}
 	k.under = c
+	if file, is := k.current.(*filestore.Store); is {
+		file.Regroup(c.Group)
+	}
 	news, state, err := k.exchange()
 	k.overdue.Stop()
 	k.report(c, state, err)
@@ -131,7 +109,6 @@ func (k *Keeper) round() (idle bool) {
 	if news.Idle {
 		k.inherited = false
 	}
-	return news.Idle
 }
 
 func (k *Keeper) openStore(c *Config) {
@@ -149,8 +126,9 @@ func (k *Keeper) local(c *Config) (own pin.Local, lastEdit int) {
 	return own, lastEdit
 }
 
-func (k *Keeper) closeStore(c *Config) {
+func (k *Keeper) closeStore(c *Config, superseded bool) {
 	own, _ := k.local(c)
+	own.Superseded = superseded && c.Running
 	k.share(nil)
 	if k.current == nil {
 		return

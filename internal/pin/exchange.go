@@ -136,25 +136,34 @@ func (t *Table) Restore(r Record, origin Origin, now int64) {
 	i, found := s.find(r.Digest)
 	_, unsaved := s.unsaved[r.Digest]
 	e := &s.entries[i]
-	lapsed := r.Member == (Member{}) || max(r.Used+t.idle.Load(), t.Until(r)) <= now
+	lapsed := t.hasLapsed(r, now)
 	switch {
 	case !found && (unsaved || lapsed):
 	case found && e.origin != origin && (lapsed || e.Has(Firm) || !r.Has(Learned)):
 	case r.Member == Member{}:
 		s.end(i)
 	default:
-		i = s.findOrAdd(r.Digest, 0)
-		e = &s.entries[i]
-		e.used, e.leased = max(e.used, min(r.Used, now)), r.Used
-		t.prolong(e, r, now)
-		flags := e.Flags&Returning | r.Flags | Firm
-		if e.open == 0 && e.used+t.idle.Load() <= now && t.Until(r) > now {
-			flags |= Resting
-		}
-		s.set(i, r.Member, flags)
-		s.relink(i)
-		e.origin = origin
+		t.restore(s, r, now).origin = origin
 	}
+}
+
+func (t *Table) hasLapsed(r Record, now int64) bool {
+	return r.Member == (Member{}) || max(r.Used+t.idle.Load(), t.Until(r)) <= now
+}
+
+// restore makes a key's entry what a stored record says.
+func (t *Table) restore(s *shard, r Record, now int64) *entry {
+	i := s.findOrAdd(r.Digest, 0)
+	e := &s.entries[i]
+	e.used, e.leased = max(e.used, min(r.Used, now)), r.Used
+	t.prolong(e, r, now)
+	flags := e.Flags&Returning | r.Flags | Firm
+	if e.open == 0 && e.used+t.idle.Load() <= now && t.Until(r) > now {
+		flags |= Resting
+	}
+	s.set(i, r.Member, flags)
+	s.relink(i)
+	return e
 }
 
 // Reorder puts the pins in the order of last use, which a file's records are not in.

@@ -9,17 +9,10 @@ import (
 
 // Store keeps the pins and drains of one ring. It takes changes from a Table and puts its own into it. One goroutine uses it.
 type Store interface {
-	// Sync exchanges changes, and is called every second at least, unless the store is idle. What it returns with an error still counts.
+	// Sync exchanges changes, and is called every second at least. What it returns with an error still counts.
 	Sync(own Local) (News, error)
 	// Close saves what is left.
 	Close(own Local) error
-}
-
-// Sleeper is a store that needs no rounds while it is Idle.
-type Sleeper interface {
-	Store
-	// Sleep has wake called if another process stores something before the next Sync or Close.
-	Sleep(wake func())
 }
 
 // Shared is a store that several Caddys use at once. Its own methods are for any goroutine, and fail at once while it is away.
@@ -42,6 +35,8 @@ type Local struct {
 	Running bool
 	// Inherited is set if the pins and drains were live before this store was opened. They then outrank what it has from earlier.
 	Inherited bool
+	// Superseded is set for Close if the pins and drains live on in another store, or their rings have left the config.
+	Superseded bool
 	// Drains go by address. Edited lists the addresses that were drained or undrained here since the last News of drains.
 	Drains map[string]fleet.Drain
 	Edited []string

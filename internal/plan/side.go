@@ -36,6 +36,7 @@ func Running(status report.Status) Side {
 	s := Side{
 		Traits: cluster.Traits{
 			Name: status.Name, Named: status.Named, Pinned: status.Pins != nil, Signature: status.Signature, Source: status.Source, Key: status.Placement.Key,
+			Sites: status.Sites,
 		},
 		Spec: status.Placement, Dynamic: status.Dynamic, Away: map[string]bool{}, Drains: status.Drains, Pins: map[string]int{},
 	}

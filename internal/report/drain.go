@@ -15,6 +15,9 @@ type Drain struct {
 	Drained  bool   `json:"drained"`
 	InFlight int    `json:"in_flight"`
 	Pins     int    `json:"pins"`
+	// Sites has the ring's. The rings with one SharedWith count the same pins.
+	Sites      []string `json:"sites,omitempty"`
+	SharedWith string   `json:"shared_with,omitempty"`
 	// Unconfirmed says why the counts may fall short.
 	Unconfirmed string `json:"unconfirmed,omitempty"`
 	// Deadline is when the remaining users are moved, if that is still to come.
@@ -30,13 +33,19 @@ func SumOf(parts []Drain) (sum Drain) {
 	}
 	sum.Drained, sum.Parts = true, parts
 	var rings, upstreams []string
+	counted := map[[2]string]bool{}
 	for _, p := range parts {
 		// Caddy counts a backend's requests once for all rings.
 		if !slices.Contains(upstreams, p.Upstream) {
 			upstreams, sum.InFlight = append(upstreams, p.Upstream), sum.InFlight+p.InFlight
 		}
 		rings = append(rings, p.Ring)
-		sum.Drained, sum.Pins, sum.Unconfirmed = sum.Drained && p.Drained, sum.Pins+p.Pins, cmp.Or(sum.Unconfirmed, p.Unconfirmed)
+		if pins := [2]string{cmp.Or(p.SharedWith, p.Ring), p.Upstream}; !counted[pins] {
+			counted[pins] = true
+			sum.Pins += p.Pins
+		}
+		sum.Drained = sum.Drained && p.Drained
+		sum.Unconfirmed = cmp.Or(sum.Unconfirmed, p.Unconfirmed)
 		if p.Deadline.After(sum.Deadline) {
 			sum.Deadline = p.Deadline
 		}

@@ -15,6 +15,8 @@ type Status struct {
 	Name    string `json:"name"`
 	Named   bool   `json:"named"`
 	Dynamic bool   `json:"dynamic"`
+	// Sites has the hosts of the sites that use the ring. A site without a host goes by its port, as in "port-8080".
+	Sites []string `json:"sites,omitempty"`
 	// Signature is equal for rings with the same options, upstreams and checks, and Source for those with the same dynamic source.
 	Signature string         `json:"signature"`
 	Source    string         `json:"source,omitempty"`
@@ -188,18 +190,21 @@ type Requests struct {
 
 // Pins is a snapshot of a ring's pins in this process.
 type Pins struct {
-	Idle    float64 `json:"idle_seconds"`
-	Max     int     `json:"max"`
-	Hold    float64 `json:"hold_seconds,omitempty"`
-	Linger  float64 `json:"linger_seconds,omitempty"`
-	Strict  bool    `json:"strict,omitempty"`
-	Fewest  bool    `json:"place_fewest,omitempty"`
-	Live    int     `json:"live"`
-	Made    uint64  `json:"made"`
-	Learned uint64  `json:"learned"`
-	Moved   uint64  `json:"moved"`
-	Expired uint64  `json:"expired"`
-	Dropped uint64  `json:"dropped"`
+	// SharedWith names the first of the rings that share one set of pins and drains, and is empty if the ring has its own.
+	// Max, Expired and Dropped then hold for them all.
+	SharedWith string  `json:"shared_with,omitempty"`
+	Idle       float64 `json:"idle_seconds"`
+	Max        int     `json:"max"`
+	Hold       float64 `json:"hold_seconds,omitempty"`
+	Linger     float64 `json:"linger_seconds,omitempty"`
+	Strict     bool    `json:"strict,omitempty"`
+	Fewest     bool    `json:"place_fewest,omitempty"`
+	Live       int     `json:"live"`
+	Made       uint64  `json:"made"`
+	Learned    uint64  `json:"learned"`
+	Moved      uint64  `json:"moved"`
+	Expired    uint64  `json:"expired"`
+	Dropped    uint64  `json:"dropped"`
 	// Unreadable counts the answers that ring_learn could not search, because the backend compressed them.
 	Unreadable uint64 `json:"unreadable"`
 	Store      Store  `json:"store"`

@@ -33,7 +33,7 @@ func newPool(pins *keeper.Options) *Pool {
 		Dialer: func(string) backend.Dialer { return nil }, VariesByRequest: func(string) bool { return false },
 	}
 	if pins != nil {
-		r.Pins = keeper.New(nil, keeper.Config{Options: *pins})
+		r.Pins = &keeper.Handle{Keeper: keeper.New(nil, keeper.Config{Options: *pins}), Counts: new(keeper.Counts)}
 	}
 	table := placement.Spec{Layout: "native", VNodes: 16, Replicas: 1}.Listed([]string{"a:1", "b:1", "c:1"})
 	return NewPool(r, "", table, []backend.Upstream{upstream{"a:1"}, upstream{"b:1"}, upstream{"c:1"}}, false)

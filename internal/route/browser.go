@@ -72,7 +72,7 @@ func (p *Pool) followRenamed(v Visitor, others []cookie.Cookie) Visitor {
 	for _, c := range others {
 		home := p.byCookie(c.Backend)
 		// The table tells that from a move in another ring, which has the same backends.
-		if c.ID == v.ID && c.Date.After(v.Date) && home != nobody && home != v.home && p.pinOf(pin.DigestOf(p.ID, c.ID)).Member == home {
+		if c.ID == v.ID && c.Date.After(v.Date) && home != nobody && home != v.home && p.pinOf(p.DigestOf(c.ID)).Member == home {
 			v.home, v.current = home, false
 			break
 		}
@@ -96,7 +96,7 @@ func (p *Pool) recognise(cookies []cookie.Cookie, now time.Time) Visitor {
 			continue
 		}
 		p.Pins.AwaitLoad()
-		if home := p.pinOf(pin.DigestOf(p.ID, c.ID)).Member; home != nobody {
+		if home := p.pinOf(p.DigestOf(c.ID)).Member; home != nobody {
 			return Visitor{Cookie: c, home: home, returning: true}
 		}
 	}
@@ -164,7 +164,7 @@ func (a *Attempt) followCookie() wait {
 		return wait{}
 	}
 	if v.returning {
-		a.digest, a.pinned = pin.DigestOf(p.ID, v.ID), true
+		a.digest, a.pinned = p.DigestOf(v.ID), true
 	}
 	var w wait
 	member, listed := p.ByName[a.home]

@@ -43,7 +43,7 @@ func (a *Attempt) closeOnMove(use pin.Use, closeStream func()) {
 // Without overrule, an id that is pinned to another backend stays there. closeStream is nil unless the attempt is a stream.
 func (a *Attempt) Learn(id string, life time.Duration, overrule bool, closeStream func()) (isNew bool) {
 	pins := a.Pool.Pins
-	r := pin.Record{Digest: pin.DigestOf(a.Pool.ID, id), Member: a.to, From: pin.AnyMember, Life: life, Flags: pin.Learned | pin.Firm}
+	r := pin.Record{Digest: a.Pool.DigestOf(id), Member: a.to, From: pin.AnyMember, Life: life, Flags: pin.Learned | pin.Firm}
 	known, _ := pins.Peek(r.Digest)
 	var use pin.Use
 	if known.Has(pin.Learned) && a.isOn(known.Member) {
@@ -79,7 +79,7 @@ func (a *Attempt) Prolong(id string, life time.Duration) {
 	if life == 0 {
 		return
 	}
-	pins, d := a.Pool.Pins, pin.DigestOf(a.Pool.ID, id)
+	pins, d := a.Pool.Pins, a.Pool.DigestOf(id)
 	known, _ := pins.Peek(d)
 	if a.isOn(known.Member) {
 		use, _ := pins.Swap(pin.Record{Digest: d, Member: known.Member, From: known.Member, Life: life, Flags: pin.Learned})
@@ -110,11 +110,11 @@ func (p *Pool) awaitPin(d pin.Digest, hold time.Duration) pin.Record {
 }
 
 // Retire marks an id as replaced or deleted.
-func (a *Attempt) Retire(id string) { a.Pool.Pins.Retire(pin.DigestOf(a.Pool.ID, id)) }
+func (a *Attempt) Retire(id string) { a.Pool.Pins.Retire(a.Pool.DigestOf(id)) }
 
 // Renew counts the request as a use of another key that it carries, if that is pinned to the same backend.
 func (a *Attempt) Renew(id string) {
-	pins, d := a.Pool.Pins, pin.DigestOf(a.Pool.ID, id)
+	pins, d := a.Pool.Pins, a.Pool.DigestOf(id)
 	known, _ := pins.Peek(d)
 	if known.Member == nobody && a.fetched {
 		// The user is new to this Caddy, and the one that knew this key may be gone.

@@ -41,7 +41,7 @@ func (p *Pool) Lookup(text string) (key string, member pin.Member, left time.Dur
 		}
 	}
 	key = cmp.Or(c.ID, text)
-	member, left = p.Pins.Lookup(pin.DigestOf(p.ID, key))
+	member, left = p.Pins.Lookup(p.DigestOf(key))
 	if named := p.byCookie(c.Backend); named != nobody {
 		return key, named, max(left, p.Pin.Idle-time.Since(c.Date))
 	}

@@ -108,7 +108,7 @@ func (a *Attempt) openPin() {
 // followPin routes a key by its pin, or pins it.
 func (a *Attempt) followPin() wait {
 	p := a.Pool
-	a.digest, a.pinned = pin.DigestOf(p.ID, a.Key.Text()), true
+	a.digest, a.pinned = p.DigestOf(a.Key.Text()), true
 	a.home, a.flags = p.Pins.Find(a.digest)
 	if a.home == nobody {
 		w := a.claim()

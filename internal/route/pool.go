@@ -31,7 +31,7 @@ type Ring struct {
 	Checks         backend.Checks
 	// Pin and Pins are nil for a ring without pins, and Browser for one without that source.
 	Pin     *keeper.Options
-	Pins    *keeper.Keeper
+	Pins    *keeper.Handle
 	Browser *cookie.Browser
 
 	Counters *Counters
@@ -64,6 +64,8 @@ type Pool struct {
 	ByName map[pin.Member]int
 
 	index atomic.Pointer[nameIndex]
+	// uncounted is in the table's order, and nil without the browser source.
+	uncounted []*backend.Uncounted
 	// VersionCounts is in the order of the table's versions.
 	VersionCounts []*backend.Counts
 
@@ -212,6 +214,7 @@ func (p *Pool) indexNames(earlier *Pool) {
 	for member := range p.Backends {
 		p.Names = append(p.Names, pin.Named(p.Table.PinNames(member)[0]))
 	}
+	p.uncounted = p.shareUncounted()
 	p.setDeparted(p.departedSince(earlier, time.Now()))
 }
 

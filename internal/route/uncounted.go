@@ -3,7 +3,6 @@ package route
 import (
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -19,22 +18,14 @@ func (p *Pool) standIn(home pin.Member) pin.Record {
 
 func (a *Attempt) noteUncounted() {
 	p := a.Pool
-	a.backend.Uncounted.Add(ring.NewKey(a.Visitor.ID).Hash(), p.Pin.Idle, func() {
+	uncounted := &a.backend.Uncounted
+	if member, listed := p.ByName[a.to]; listed {
+		uncounted = p.uncounted[member]
+	}
+	uncounted.Add(ring.NewKey(a.Visitor.ID).Hash(), p.Pin.Idle, func() {
 		use, _ := p.Pins.Swap(p.standIn(a.to))
 		use.Release()
 	})
-}
-
-// ExpectUsers holds up a backend's drain for users whom another ring has counted so far.
-func (p *Pool) ExpectUsers(home pin.Member) {
-	if p.Backends[p.ByName[home]].Has(backend.Cleared) {
-		return
-	}
-	record := p.standIn(home)
-	// No browser's return retires this one.
-	record.Digest = pin.DigestOf(p.ID, record.Member.String())
-	use, _ := p.Pins.Swap(record)
-	use.Release()
 }
 
 // noteReturn is called when the table counts a browser that it did not know.
@@ -45,6 +36,6 @@ func (a *Attempt) noteReturn() {
 	}
 	a.noteGroupsReturn()
 	if member, listed := p.ByName[v.home]; listed {
-		p.Backends[member].Uncounted.Remove(a.Key.Hash(), func() { p.Pins.Retire(p.standIn(v.home).Digest) })
+		p.uncounted[member].Remove(a.Key.Hash(), func() { p.Pins.Retire(p.standIn(v.home).Digest) })
 	}
 }

@@ -1,4 +1,4 @@
-// Package filestore keeps a ring's pins and drains in one file, which one process at a time may write.
+// Package filestore keeps the pins and drains of a ring, or of a group of rings, in one file, which one process at a time may write.
 package filestore
 
 import (
@@ -40,11 +40,9 @@ type Store struct {
 	origin pin.Origin
 	path   string
 	lock   *flock.Flock
-	// site is set if the file is to be marked as a site's, and marked once it is.
-	site   string
-	marked bool
-	// watch is set while the store sleeps.
-	watch *watch
+	// group is nil for the file of a single ring. imports has the other files that a group has yet to finish with.
+	group   *Group
+	imports []*fileImport
 
 	// Until this process has the lock, it follows what the holder writes. followed is the file
 	// that it has read so far, which stays open so that no later file can be taken for it.
@@ -70,7 +68,7 @@ type Store struct {
 
 var unsafeInFileName = regexp.MustCompile(`[^a-z0-9_-]`)
 
-const fileSuffix, lockSuffix = ".pins", ".lock"
+const fileSuffix, lockSuffix, damagedSuffix = ".pins", ".lock", ".damaged"
 
 func pathOf(ring, folder string) string {
 	name := unsafeInFileName.ReplaceAllString(ring, "_")
@@ -88,14 +86,18 @@ func Open(t *pin.Table, ring, folder string) *Store {
 
 // Sync implements pin.Store.
 func (f *Store) Sync(own pin.Local) (news pin.News, err error) {
-	f.stopWatching()
 	empty := f.table.Size() == 0 && len(own.Drains) == 0
-	if f.unneeded(empty, own.Running) {
+	if f.unneeded(empty && !f.mustExist(), own.Running) {
 		return pin.News{Drains: own.Drains, Idle: true}, f.release()
 	}
 	if !f.loaded {
 		f.failure = f.load(own)
 		own.Drains = f.mergeDrains(own)
+		news.Drains = own.Drains
+	}
+	var unread error
+	if len(f.imports) > 0 {
+		own.Drains, unread = f.readImports(own)
 		news.Drains = own.Drains
 	}
 	due := !time.Now().Before(f.next)
@@ -107,10 +109,17 @@ func (f *Store) Sync(own pin.Local) (news pin.News, err error) {
 		}
 		if f.failure == nil {
 			news.Drains = own.Drains
+			news.Damage = errors.Join(news.Damage, f.finishImports())
 		}
 	}
 	news.Latency = f.latency
-	return news, f.failure
+	return news, cmp.Or(f.failure, unread)
+}
+
+// mustExist holds for a group that has files to read in, or that the next start
+// must not take for a new one, which would begin with the drains of the folder's other groups.
+func (f *Store) mustExist() bool {
+	return f.group != nil && (len(f.imports) > 0 || len(f.group.folder.groups) > 1)
 }
 
 // unneeded reports whether there is no file, and no need of one. It removes a file that has long been empty.
@@ -135,13 +144,15 @@ func (f *Store) unneeded(empty, running bool) bool {
 // release makes the store as it was when it was opened. The lock's file stays, since another process may have it open.
 func (f *Store) release() error {
 	f.stopFollowing()
-	*f = Store{table: f.table, origin: f.origin, edited: map[string]bool{}, path: f.path, lock: f.lock, site: f.site}
+	*f = Store{table: f.table, origin: f.origin, edited: map[string]bool{}, path: f.path, lock: f.lock, group: f.group}
 	return f.lock.Close()
 }
 
 // Close implements pin.Store.
 func (f *Store) Close(own pin.Local) (err error) {
-	f.stopWatching()
+	if own.Superseded && f.group != nil {
+		return f.discard()
+	}
 	if !f.loaded && own.Running && f.table.Size()+int64(len(own.Drains)) > 0 {
 		// The first pin may have come after the last round.
 		_, _ = f.Sync(own)
@@ -155,6 +166,14 @@ func (f *Store) Close(own pin.Local) (err error) {
 	}
 	f.stopFollowing()
 	return errors.Join(err, f.lock.Close())
+}
+
+// discard removes a group's file, which would hear of no further order, and so bring old drains back.
+func (f *Store) discard() error {
+	if f.loaded {
+		_ = os.Remove(f.path)
+	}
+	return f.release()
 }
 
 // load reads the file even if it cannot be written, as in an upgrade, while the Caddy before this one still runs.
@@ -250,8 +269,11 @@ func (f *Store) setAside() error {
 		return nil
 	}
 	f.damage = nil
-	aside := f.path + ".damaged"
-	return errors.Join(fmt.Errorf("%w; what comes before the damage is kept, and the file is set aside as %s", damage, aside), os.Rename(f.path, aside))
+	return errors.Join(damageReport(damage, f.path), os.Rename(f.path, f.path+damagedSuffix))
+}
+
+func damageReport(damage error, path string) error {
+	return fmt.Errorf("%w; what comes before the damage is kept, and the file is set aside as %s", damage, path+damagedSuffix)
 }
 
 func (f *Store) save(own pin.Local, flush bool) (err error) {
@@ -261,9 +283,6 @@ func (f *Store) save(own pin.Local, flush bool) (err error) {
 		err = f.append(own)
 	} else {
 		err = f.rewrite(own)
-	}
-	if err == nil {
-		err = f.markSite()
 	}
 	if err == nil && flush && f.unflushed {
 		err = f.flush()
