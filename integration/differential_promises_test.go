@@ -1,0 +1,69 @@
+package integration
+
+import (
+	"maps"
+	"strconv"
+	"strings"
+)
+
+// sharedPromises allow the differences that are not tied to one scenario: a newcomer's cookie (see withCookie),
+// the placeholders after a retry (see ranOn), and the questions that a prompt ring asks (see isInquiry).
+var sharedPromises = []promise{
+	cookieForNewcomers,
+	{"sessions.md", "A response that gets it is `private`."},
+	{"sessions.md", "A new visitor gets no cookie with a server error, unless the app sets one."},
+	{"how-it-works.md", "`{rp.retries}` counts the ring's own retries too"},
+	{"how-it-works.md", "The `{rp.upstream.*}` placeholders describe the last try."},
+	{"llm.md", "Caddy asks each server for `/v1/models`"},
+	{"llm.md", "Caddy knows how many prompts a `llama-server` runs at once from its `/props`."},
+}
+
+// The sentences about the cookie.
+var (
+	cookieForNewcomers = promise{"sessions.md",
+		"`browser` gives each new visitor a cookie that holds a random id, the backend and a time."}
+	cookieBesideApps = promise{"sessions.md", "When the app sets a cookie, this one is set too"}
+	noCookieIfShared = promise{"sessions.md", "A response that shared caches may store gets no cookie"}
+)
+
+// The sentences about failures.
+var (
+	refusedGoesOn = promise{"how-it-works.md",
+		"| The backend refused the request | It goes to another backend, whatever its method."}
+	pinnedWaitsFirst  = promise{"how-it-works.md", "A pinned user waits for their own backend first."}
+	pinnedGetRepeats  = promise{"how-it-works.md", "A pinned user's GET goes once more to its own backend."}
+	cutGetGoesOn      = promise{"how-it-works.md", "A newcomer's GET, or one with no key, goes to one other backend."}
+	unservedGetGoesOn = promise{"how-it-works.md",
+		"| A newcomer's GET, or one with no key, got 502, 503 or 504 | It goes to one other backend. |"}
+	cutCallGoesOn = promise{"how-it-works.md",
+		"| An [LLM call](llm.md#failures) got no response | It goes to one other server. |"}
+	unservedCallGoesOn = promise{"how-it-works.md",
+		"| An LLM call got 429, 502, 503 or 504 | It goes to three servers at most. |"}
+	headersWait     = promise{"llm.md", "So that a stream can be sent again, its headers wait for its first byte."}
+	retryGoesToNext = promise{"how-it-works.md", "A retry goes to the key's next backend."}
+	grpcUnavailable = promise{"how-it-works.md", "got a `grpc-status` in the head of its response | 503 for the code 14"}
+)
+
+// ranOn returns the facts of a request that has reached some backends in turn, such as "a b", and some further facts.
+func ranOn(runs string, more ...facts) facts {
+	backends := strings.Fields(runs)
+	all := facts{
+		"runs":                   runs,
+		"{rp.retries}":           strconv.Itoa(len(backends) - 1),
+		"{rp.upstream.hostport}": backends[len(backends)-1],
+		"{rp.upstream.fails}":    "0",
+	}
+	for _, f := range more {
+		maps.Copy(all, f)
+	}
+	return all
+}
+
+// failuresOn returns the fact that Caddy has counted a passive failure against each of some backends.
+func failuresOn(backends string) facts { return facts{"passive failures": backends} }
+
+// privateCookie is how a response with the ring's cookie differs from one without.
+var privateCookie = facts{"ring's cookies": "1", "header Cache-Control": "private"}
+
+// oneMoreTry is for ranOn, after a try that has reached no backend.
+var oneMoreTry = facts{"{rp.retries}": "1"}
