@@ -251,7 +251,7 @@ func (p *proxy) readCopy(e *exchange, r *http.Request) outcome {
 	o := p.send(r.WithContext(ctx))
 	if !watchdog.Stop() {
 		o.discard()
-		return outcome{err: fmt.Errorf("no response in %s: %w", patience, os.ErrDeadlineExceeded)}
+		return outcome{err: fmt.Errorf("no response in %s: %w", patience, os.ErrDeadlineExceeded), isOwn: true}
 	}
 	return o
 }

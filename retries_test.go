@@ -47,6 +47,8 @@ func (w *world) answerPrompts(handler http.HandlerFunc) (count func() int) {
 
 func breakingOff(out http.ResponseWriter, _ *http.Request) { out.Header().Set(breakOff, "yes") }
 
+func hangingUp(out http.ResponseWriter, _ *http.Request) { out.Header().Set(hangUp, "yes") }
+
 func withStatus(status int) http.HandlerFunc {
 	return func(out http.ResponseWriter, _ *http.Request) { out.WriteHeader(status) }
 }
@@ -92,7 +94,8 @@ func TestTheRingsOwnRetriesAddNoPassiveFailures(t *testing.T) {
 		send        func(*world)
 		want        int
 	}{
-		{"a chat that is cut", byPrompt, func(w *world) { w.answerPrompts(breakingOff); askChat(w) }, 1},
+		{"a chat that is cut", byPrompt, func(w *world) { w.answerPrompts(hangingUp); askChat(w) }, 1},
+		{"a chat that breaks off after its head", byPrompt, func(w *world) { w.answerPrompts(breakingOff); askChat(w) }, 0},
 		{"a chat that gets 503", byPrompt, func(w *world) { w.answerPrompts(withStatus(503)); askChat(w) }, 1},
 		{"a newcomer that is cut", sessionPolicies["browser"], func(w *world) { w.send(newUser(), get, "/rude") }, 1},
 		{"under another policy", sessionPolicies["Caddy's fallback"], func(w *world) { w.send(newUser(), get, "/rude") }, 1},

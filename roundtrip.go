@@ -105,6 +105,8 @@ type outcome struct {
 	// rejected is set if lb_retry_match matches the response.
 	rejected        bool
 	failedHandshake bool
+	// isOwn is set for an error that only the ring has found, where Caddy's own policy would have passed a response on, or waited.
+	isOwn bool
 }
 
 // sendOnce names the result once, for all rings that have had a part in the try.
@@ -121,6 +123,7 @@ func (p *proxy) sendOnce(first, last *exchange, r *http.Request) (o outcome) {
 	// With unhealthy_latency, the wait for the first token would count against the server.
 	if o.err == nil && last.Call.Repeatable && p.latencyLimit() == 0 {
 		o.response, o.err = awaitFirstByte(o.response) //nolint:bodyclose // It is the same response.
+		o.isOwn = o.err != nil
 	}
 	o.rejected = o.err == nil && p.rejects(r, o.response, time.Since(first.sentAt))
 	o.result = resultOf(r, o, o.err != nil && last.body.Broken())
@@ -217,11 +220,15 @@ func (e *exchange) fail(last *exchange, o outcome) (*http.Response, error) {
 		e.countFailure()
 		return o.response, nil
 	}
+	if !e.goesOn && o.isOwn && p.ownsLoop && p.loopHasRoom(e) {
+		// The error takes a pass of its own, on a stand-in.
+		e.isOver, e.goesOn, e.step.IsOwn = true, true, true
+	}
 	if !e.goesOn {
 		return e.lastResult()
 	}
 	isSlow := p.latencyLimit() > 0 && time.Since(e.sentAt) >= p.latencyLimit()
-	if e.step.To == route.Again && e.step.IsOwn && p.ownsLoop && !isSlow {
+	if (o.isOwn || e.step.To == route.Again && e.step.IsOwn) && p.ownsLoop && !isSlow {
 		// The backend may yet serve the request, and has then not failed it.
 		e.gaveBlank = true
 		return blankResponse(), nil

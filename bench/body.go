@@ -71,7 +71,7 @@ func timeBody(parsed source.Source, body string) (string, error) {
 	for range 2e8 / len(body) {
 		ctx, end := context.WithCancel(context.Background())
 		r, start := httptest.NewRequestWithContext(ctx, http.MethodPost, "/", strings.NewReader(body)), time.Now()
-		found := chain.Find(r, "")
+		found := chain.Find(r, "", func(string) bool { return false })
 		if found.Prompt != nil {
 			job := servers[prompt.Pick(pool.Balancer, servers, found.Prompt, pool.Request(found.Text)).Member].Start(found.Prompt, "")
 			job.End()
