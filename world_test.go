@@ -86,6 +86,8 @@ type app struct {
 	history []change
 	// requests counts those that arrived, apart from health checks.
 	requests, connections atomic.Int32
+	// openBodies counts its responses that the proxy has yet to close.
+	openBodies atomic.Int32
 	// handler, if it is set, answers in place of an app that has no fault.
 	handler atomic.Pointer[http.HandlerFunc]
 }
@@ -160,9 +162,18 @@ func (network) DialContext(_ context.Context, _, address string) (net.Conn, erro
 	return near, nil
 }
 
-// RoundTrip drops every request for /rude. An app names itself in a header, and in the cookie sid if the request has none.
 func (network) RoundTrip(r *http.Request) (*http.Response, error) {
 	a := appAt(r.URL.Host)
+	response, err := a.respond(r)
+	if err == nil && response.Body != http.NoBody {
+		response.Body = a.track(response.Body)
+	}
+	return response, err
+}
+
+// respond drops every request for /rude, lacks /missing.js, and echoes on /socket.
+// An app names itself in a header, and in the cookie sid if the request has none.
+func (a *app) respond(r *http.Request) (*http.Response, error) {
 	if r.Body != nil {
 		defer func() { _ = r.Body.Close() }()
 	}
@@ -177,7 +188,7 @@ func (network) RoundTrip(r *http.Request) (*http.Response, error) {
 	if !isCheck {
 		a.requests.Add(1)
 	}
-	if handler := a.handler.Load(); handler != nil && f == none {
+	if handler := a.handler.Load(); handler != nil && (f == none || f == sick && !isCheck) {
 		return a.serve(*handler, r)
 	}
 	response := &http.Response{StatusCode: http.StatusOK, Proto: "HTTP/1.1", Header: http.Header{"App": {a.address}}, Body: http.NoBody}
@@ -200,6 +211,10 @@ func (network) RoundTrip(r *http.Request) (*http.Response, error) {
 		response.StatusCode, response.Body = http.StatusBadGateway, io.NopCloser(strings.NewReader("the gateway's own page"))
 	case f == buggy && !isCheck, f == sick && isCheck:
 		response.StatusCode = http.StatusInternalServerError
+	case r.URL.Path == "/missing.js":
+		response.StatusCode = http.StatusNotFound
+	case r.URL.Path == "/socket":
+		upgradeToEcho(response)
 	case !strings.Contains(r.Header.Get("Cookie"), "sid="):
 		response.Header.Set("Set-Cookie", "sid="+a.address+"-"+rand.Text())
 	}
@@ -245,23 +260,23 @@ type world struct {
 	config  string
 	handler atomic.Pointer[reverseproxy.Handler]
 	stop    context.CancelFunc
+	// seen has what is checked at the end of a test.
+	seen seen
+	// pinIdle, if it is set, replaces the idle time of every ring with pins.
+	pinIdle time.Duration
 }
 
 // worlds gives each its own addresses, by which Caddy keeps health for the whole process.
 var worlds atomic.Int32
 
 // inWorld starts three apps behind a proxy. lines is the proxy's block, where APP0 to APP2 stand for the addresses.
+// The test fails if its requests leave anything behind.
 func inWorld(t *testing.T, lines string, test func(*testing.T, *world)) {
 	t.Setenv("XDG_DATA_HOME", t.TempDir())
 	dataDir := caddy.AppDataDir()
 	synctest.Test(t, func(t *testing.T) {
-		w, number := &world{t: t}, worlds.Add(1)
+		w := newWorld(t, 3)
 		w.config = "reverse_proxy APP0 APP1 APP2 {\n" + lines + "\n}"
-		for i := range 3 {
-			a := &app{address: fmt.Sprintf("app%d.world%d.invalid:8080", i, number)}
-			apps.Store(a.address, a)
-			w.apps = append(w.apps, a)
-		}
 		w.reload()
 		defer func() {
 			w.stop()
@@ -270,7 +285,19 @@ func inWorld(t *testing.T, lines string, test func(*testing.T, *world)) {
 			_ = os.RemoveAll(dataDir)
 		}()
 		test(t, w)
+		w.checkNothingIsLeft()
 	})
+}
+
+// newWorld returns a world with so many apps, and no proxy yet.
+func newWorld(t *testing.T, size int) *world {
+	w, number := &world{t: t}, worlds.Add(1)
+	for i := range size {
+		a := &app{address: fmt.Sprintf("app%d.world%d.invalid:8080", i, number)}
+		apps.Store(a.address, a)
+		w.apps = append(w.apps, a)
+	}
+	return w
 }
 
 func (w *world) handlerJSON() json.RawMessage {
@@ -288,6 +315,10 @@ func (w *world) handlerJSON() json.RawMessage {
 		w.t.Fatal(err)
 	}
 	parsed.TransportRaw = json.RawMessage(`{"protocol": "` + protocol + `"}`)
+	if w.pinIdle > 0 {
+		balancing := parsed.LoadBalancing
+		balancing.SelectionPolicyRaw = w.withPinIdle(balancing.SelectionPolicyRaw)
+	}
 	return caddyconfig.JSON(parsed, nil)
 }
 
@@ -310,6 +341,7 @@ func (w *world) reload() {
 		w.stop()
 	}
 	w.stop = stop
+	w.seen.add(w.handler.Load())
 }
 
 // restart ends the config, and so its rings, before it loads the next.
@@ -365,9 +397,7 @@ func (w *world) send(u *user, method, path string) reply {
 	return w.sendBody(u, method, path, body)
 }
 
-func (w *world) sendBody(u *user, method, path string, body io.Reader) reply {
-	ctx, end := context.WithTimeout(context.Background(), cmp.Or(u.patience, time.Hour))
-	defer end()
+func (u *user) request(ctx context.Context, method, path string, body io.Reader) *http.Request {
 	r := selection.Prepare(httptest.NewRequestWithContext(ctx, method, path, body))
 	maps.Copy(r.Header, u.header)
 	if u.version != "" {
@@ -377,8 +407,14 @@ func (w *world) sendBody(u *user, method, path string, body io.Reader) reply {
 	for name, value := range u.cookies {
 		r.AddCookie(&http.Cookie{Name: name, Value: value})
 	}
+	return r
+}
+
+func (w *world) sendBody(u *user, method, path string, body io.Reader) reply {
+	ctx, end := context.WithTimeout(context.Background(), cmp.Or(u.patience, time.Hour))
+	defer end()
 	recorder := httptest.NewRecorder()
-	err := w.handler.Load().ServeHTTP(recorder, r, nil)
+	err := w.handler.Load().ServeHTTP(recorder, u.request(ctx, method, path, body), nil)
 	if failure, failed := errors.AsType[caddyhttp.HandlerError](err); failed {
 		return reply{status: failure.StatusCode}
 	}

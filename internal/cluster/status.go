@@ -190,6 +190,7 @@ func (c *Cluster) poolStatus(p *Picker, pins map[string]int) report.Pool {
 	if p.Queue != nil {
 		reading := p.Queue.Reading()
 		status.Queue = &report.Queue{Waiting: reading.Waiting, Waits: reading.Waits, Waited: reading.Waited.Seconds()}
+		status.Queue.Clients = reading.Clients
 	}
 	if p.Pin != nil {
 		p.describePins(&status, pins, now)

@@ -26,6 +26,8 @@ type QueueReading struct {
 	Waiting int
 	Waits   uint64
 	Waited  time.Duration
+	// Clients counts those with a request that waits or runs.
+	Clients int
 }
 
 type client struct {
@@ -118,7 +120,9 @@ func (q *Queue) Serve() {
 func (q *Queue) Reading() QueueReading {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return q.reading
+	reading := q.reading
+	reading.Clients = len(q.clients)
+	return reading
 }
 
 func (q *Queue) forgetIfIdle(id uint64) {

@@ -134,6 +134,8 @@ type Queue struct {
 	Waiting int     `json:"waiting"`
 	Waits   uint64  `json:"waits"`
 	Waited  float64 `json:"waited_seconds"`
+	// Clients counts those with a prompt that waits or runs. The admin API does not show it.
+	Clients int `json:"-"`
 }
 
 // Lingering is a member that has left the pool or fails active checks, and keeps its pins for now.
