@@ -188,7 +188,11 @@ func (t *Table) Holder(key ring.Key, away []bool) int {
 	}
 	preferences := []func(int) bool{func(member int) bool { return !away[member] }}
 	if t.Versions != nil {
-		own := t.VersionOf[t.Owner(key)]
+		owner := t.Owner(key)
+		if !away[owner] {
+			return owner
+		}
+		own := t.VersionOf[owner]
 		preferences = []func(int) bool{
 			func(member int) bool { return !away[member] && t.VersionOf[member] == own },
 			func(member int) bool { return !away[member] && !t.Versions[t.VersionOf[member]].Idle },
