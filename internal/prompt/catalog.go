@@ -121,7 +121,8 @@ func (i *Inquiry) End(status int, found Facts) (ready bool) {
 	refused := status/100 == 4 && status != http.StatusNotFound
 	if refused {
 		delayed = i.asker.Credentials
-	} else if i.WithSlots && !found.Away {
+	} else if i.WithSlots && (status == http.StatusOK || status == http.StatusNotFound) {
+		// A server that has erred has not been asked for its slots.
 		c.slotsAskedAt = now
 	}
 	if found.Models == nil {
