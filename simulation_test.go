@@ -3,181 +3,273 @@ package consistentring_test
 import (
 	"flag"
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"net/http"
+	"runtime/debug"
 	"slices"
+	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 )
 
-var schedules = flag.Int("schedules", 40, "how many schedules of faults the simulation draws")
+// The simulations draw schedules of faults, reloads, changes of membership, drains and versions. Their checks
+// know only what the operator and the apps did and what the users saw, and nothing of the ring's state.
+
+var schedules = flag.Int("schedules", 40, "how many schedules the simulation of sessions draws; the others draw a third as many")
 
 const (
-	scheduleLength = 4 * time.Minute
 	// step is how finely the checks read the apps' histories.
 	step = 100 * time.Millisecond
 	// noticeTime is how long a change may pass unnoticed: a port has to stay open for two seconds, and is probed once in a second.
 	noticeTime = 3500 * time.Millisecond
-	// patience is how long a user may stay on a dead backend while another serves.
-	patience = 2*hold + 15*time.Second
+	// recoveryTime is how long after a fault an app may still be avoided: fail_duration, and then a trial.
+	recoveryTime = 5*time.Second + noticeTime
+
+	showVersion = "header_down Version {http.reverse_proxy.ring.version}"
 )
 
-// TestSimulatedFaults draws schedules of faults, reloads and rude clients. The checks
-// know only what the apps did and what the users saw, and nothing of the ring's state.
-func TestSimulatedFaults(t *testing.T) {
-	moves := 0
-	for seed := range uint64(*schedules) {
+// simulation is one schedule.
+type simulation struct {
+	*operator
+	// random is for the test's own goroutine.
+	random *rand.Rand
+	end    time.Time
+	// changes is set if the operator does more than reload an unchanged config.
+	changes bool
+	clients sync.WaitGroup
+	events  *events
+}
+
+// events counts what the checks have seen in all schedules of a test.
+type events struct {
+	mu     sync.Mutex
+	counts map[string]int
+}
+
+func (e *events) count(event string) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.counts[event]++
+}
+
+// scenario is one kind of traffic.
+type scenario struct {
+	schedules int
+	length    time.Duration
+	// policies has the proxy's blocks to draw from, where OPTIONS stands for more of the ring's options.
+	policies []string
+	// extras has lines that each block may get.
+	extras []string
+	// play starts the clients, and calls run.
+	play func(*simulation)
+	// events has those that some schedule must bring about, or else a check has seen nothing.
+	events []string
+}
+
+func simulate(t *testing.T, c scenario) {
+	seen, played := &events{counts: map[string]int{}}, 0
+	for seed := range uint64(c.schedules) {
 		random := rand.New(rand.NewPCG(seed, 23))
-		policies := slices.Sorted(maps.Keys(sessionPolicies))
-		lines := sessionPolicies[policies[random.IntN(len(policies))]]
-		for _, extra := range []string{quickChecks, "fail_duration 5s", retryOn502} {
+		lines := c.policies[random.IntN(len(c.policies))] + "\n" + showVersion
+		for _, extra := range c.extras {
 			if random.IntN(3) == 0 {
 				lines += "\n" + extra
 			}
 		}
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			inWorld(t, lines, func(t *testing.T, w *world) {
-				moves += w.playSchedule(random)
-				if t.Failed() {
-					t.Log(lines)
-					for _, a := range w.apps {
-						t.Log(a.address, a.history)
-					}
-				}
+			played++
+			inWorld(t, strings.Replace(lines, "OPTIONS", "", 1), func(t *testing.T, w *world) {
+				s := &simulation{operator: newOperator(w, lines), random: random, events: seen}
+				s.end = time.Now().Add(c.length)
+				s.changes = seed%4 > 0
+				// With versions the ring samples keys at each change of health, which makes a schedule several times as slow.
+				s.hasVersions = seed%6 == 1
+				t.Cleanup(s.logIfFailed)
+				c.play(s)
 			})
 		})
 	}
-	if moves == 0 {
-		t.Error("no schedule has moved a user, so the checks have seen nothing")
+	t.Log(seen.counts)
+	for _, event := range c.events {
+		if played == c.schedules && seen.counts[event] == 0 {
+			t.Errorf("no schedule had the event %q, so its check has seen nothing", event)
+		}
 	}
 }
 
-func (c change) String() string { return c.at.Format("04:05.0=") + string(c.fault) }
+func (s *simulation) logIfFailed() {
+	if !s.t.Failed() {
+		return
+	}
+	s.t.Log(s.lines, s.setups[1:])
+	for _, a := range s.apps {
+		s.t.Log(a.address, a.history)
+	}
+}
+
+func clock(t time.Time) string { return t.Format("04:05.000") }
+
+func (c change) String() string { return clock(c.at) + "=" + string(c.fault) }
+
+func (s *simulation) errorf(format string, args ...any) {
+	s.t.Helper()
+	s.t.Errorf("%s: %s", clock(time.Now()), fmt.Sprintf(format, args...))
+}
 
 func between(random *rand.Rand, least, most time.Duration) time.Duration {
 	return least + time.Duration(random.Int64N(int64(most-least)))
 }
 
-func (w *world) playSchedule(random *rand.Rand) (moves int) {
-	users := w.logIn(5)
-	end := time.Now().Add(scheduleLength)
-	var all sync.WaitGroup
-	var moved atomic.Int32
-	for i, u := range slices.Concat(users[:]...) {
-		own := rand.New(rand.NewPCG(random.Uint64(), 0))
-		if i%5 == 0 && random.IntN(2) == 0 {
-			all.Go(func() { w.beRude(u, own, end) })
-		} else {
-			all.Go(func() { moved.Add(w.live(u, own, end)) })
+// repeat starts a client that acts until the schedule ends, with pauses of up to some length.
+func (s *simulation) repeat(maxPause time.Duration, act func(*rand.Rand)) {
+	random := rand.New(rand.NewPCG(s.random.Uint64(), 0))
+	s.clients.Go(func() {
+		defer s.reportPanic()
+		for time.Now().Before(s.end) {
+			act(random)
+			time.Sleep(between(random, maxPause/6, maxPause))
+		}
+	})
+}
+
+// reportPanic is deferred. It lets the other schedules run, and this one show its seed and history.
+func (w *world) reportPanic() {
+	if cause := recover(); cause != nil {
+		w.t.Errorf("%s: panic: %v\n%s", clock(time.Now()), cause, debug.Stack())
+	}
+}
+
+// run plays the faults and the operator, and returns when all clients have finished.
+func (s *simulation) run() {
+	for time.Now().Before(s.end) {
+		s.strike()
+		for range s.random.IntN(8) {
+			time.Sleep(between(s.random, time.Second, 10*time.Second))
+			switch draw := s.random.IntN(4); {
+			case draw == 0:
+				s.reload()
+			case draw == 1 && s.changes:
+				s.act(s.random)
+			}
 		}
 	}
+	s.clients.Wait()
+	// The report of what is left behind covers only the apps that are listed.
+	s.restore()
+}
+
+// strike gives a fault to one app or to all.
+func (s *simulation) strike() {
 	faults := []fault{refusing, refusing, closing, crashing, gateway, buggy, sick}
-	for time.Now().Before(end) {
-		f := faults[random.IntN(len(faults))]
-		length := between(random, time.Second, []time.Duration{hold, 2 * hold, patience + 2*hold}[random.IntN(3)])
-		struck := []*app{w.apps[random.IntN(3)]}
-		if random.IntN(4) == 0 {
-			struck = w.apps
-		}
-		for _, a := range struck {
-			if a.faultAt(time.Now()) == none {
-				a.suffer(f, length+between(random, 0, 2*time.Second))
-			}
-		}
-		for range random.IntN(8) {
-			time.Sleep(between(random, time.Second, 10*time.Second))
-			if random.IntN(4) == 0 {
-				w.reload()
-			}
+	f := faults[s.random.IntN(len(faults))]
+	longest := []time.Duration{hold, 2 * hold, patience + 2*hold}[s.random.IntN(3)]
+	length := between(s.random, time.Second, longest)
+	struck := []*app{s.apps[s.random.IntN(3)]}
+	if s.random.IntN(4) == 0 {
+		struck = s.apps
+	}
+	for _, a := range struck {
+		if a.faultAt(time.Now()) == none {
+			a.suffer(f, length+between(s.random, 0, 2*time.Second))
 		}
 	}
-	all.Wait()
-	return int(moved.Load())
-}
-
-func (w *world) beRude(u *user, random *rand.Rand, end time.Time) {
-	for time.Now().Before(end) {
-		w.send(u, []string{get, post}[random.IntN(2)], "/rude")
-		time.Sleep(between(random, step, 12*time.Second))
-	}
-}
-
-func (w *world) live(u *user, random *rand.Rand, end time.Time) (moves int32) {
-	// Some users only ever POST, and so can be moved only at their next request.
-	postShare := []float64{0, 0.3, 1}[random.IntN(3)]
-	lastAnswered := time.Now()
-	for time.Now().Before(end) {
-		method := get
-		if random.Float64() < postShare {
-			method = post
-		}
-		began := time.Now()
-		got := w.send(u, method, "/")
-		switch {
-		case got.status != http.StatusOK:
-			w.checkStay(u, began, lastAnswered)
-		case got.app != u.home:
-			w.checkMove(u, lastAnswered)
-			u.home, lastAnswered = got.app, time.Now()
-			moves++
-		default:
-			lastAnswered = time.Now()
-		}
-		time.Sleep(between(random, 500*time.Millisecond, 3*time.Second))
-	}
-	return moves
 }
 
 // always reports whether something held for an app's fault all through a time.
 func (a *app) always(from, to time.Time, holds func(fault) bool) bool {
-	for t := from; !t.After(to); t = t.Add(step) {
-		if !holds(a.faultAt(t)) {
-			return false
-		}
+	if !holds(a.faultAt(from)) {
+		return false
 	}
-	return true
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return !slices.ContainsFunc(a.history, func(c change) bool {
+		return c.at.After(from) && !c.at.After(to) && !holds(c.fault)
+	})
 }
 
-// checkMove is called when another backend has answered a user with no error, which is the fourth condition.
-func (w *world) checkMove(u *user, lastAnswered time.Time) {
-	now := time.Now()
-	harmless := func(f fault) bool { return f == none || f == buggy }
-	// 1. The user has met the trouble since their last answer.
-	if u.home.always(lastAnswered.Add(-noticeTime), now, harmless) {
-		w.t.Errorf("%s: %s left %s, with which nothing was wrong", now.Format("04:05.0"), u.name, u.home.address)
-		return
-	}
-	// 2. It has lasted hold, with no break that could be noticed. A 500 neither runs a clock nor resets it.
-	start := now
-	for t := now; t.After(start.Add(-noticeTime)) || t.After(lastAnswered); t = t.Add(-step) {
-		if u.home.faultAt(t) != none {
-			start = t
+func isNone(f fault) bool { return f == none }
+
+// isWell reports whether an app has had no fault for long enough that a request which began at some time could know.
+func (a *app) isWell(began time.Time) bool {
+	return a.always(began.Add(-recoveryTime), time.Now(), isNone)
+}
+
+// isTrusted is like isWell, but heeds that fail_duration takes an app out for one request that it has dropped.
+func (s *simulation) isTrusted(a *app, began time.Time) bool {
+	dropped := a.lastDrop.Load()
+	isBlamed := strings.Contains(s.lines, "fail_duration") && dropped != nil && began.Sub(*dropped) < recoveryTime
+	return a.isWell(began) && !isBlamed
+}
+
+// ready counts the apps that were well, listed and not drained all through a request.
+func (s *simulation) ready(began time.Time) (count int) {
+	for _, a := range s.apps {
+		if s.isTrusted(a, began) && s.stayed(a, began, isOpen) {
+			count++
 		}
 	}
-	if now.Sub(start) < hold-step {
-		w.t.Errorf("%s: %s left %s after %v", now.Format("04:05.0"), u.name, u.home.address, now.Sub(start))
-		return
-	}
-	// 3. Another backend was up for the length of hold. Probes cannot tell that to the second.
-	witnessed := slices.ContainsFunc(w.apps, func(other *app) bool {
-		return other != u.home && other.always(now.Add(-hold+1500*time.Millisecond), now.Add(-noticeTime), func(f fault) bool { return !f.closesPort() })
+	return count
+}
+
+// troubled returns the apps that a request may have met while they were not well.
+func (s *simulation) troubled(began time.Time) []*app {
+	return slices.DeleteFunc(slices.Clone(s.apps), func(a *app) bool {
+		return s.isTrusted(a, began) || s.stayed(a, began, isRemoved)
 	})
-	if !witnessed {
-		w.t.Errorf("%s: %s left %s though no other backend was up", now.Format("04:05.0"), u.name, u.home.address)
+}
+
+// checkAnswer applies to every response that has come from an app.
+func (s *simulation) checkAnswer(got reply, began time.Time) {
+	if got.app != nil && s.stayed(got.app, began, isRemoved) {
+		s.errorf("%s has answered, though it was removed before %s", got.app.address, clock(began))
 	}
 }
 
-// checkStay is called when a request has failed.
-func (w *world) checkStay(u *user, began, lastAnswered time.Time) {
-	from := began.Add(-patience)
-	dead := u.home.always(from, began, func(f fault) bool { return f.closesPort() || f == gateway })
-	served := slices.ContainsFunc(w.apps, func(other *app) bool {
-		return other.always(from, time.Now(), func(f fault) bool { return f == none })
-	})
-	if dead && served && lastAnswered.Before(from) {
-		w.t.Errorf("%s: %s is still on %s", began.Format("04:05.0"), u.name, u.home.address)
+// checkVersion applies to the responses that the app which the ring chose has given itself.
+func (s *simulation) checkVersion(got reply, began time.Time) {
+	if strings.Count(s.lines, "consistent_ring") > 1 {
+		// Placeholders describe the outer ring, and the versions are its fallback's.
+		return
+	}
+	version := got.header.Get("Version")
+	if !s.was(got.app, began, func(r role) bool { return r.version == version }) {
+		s.errorf("the placeholder says that %s is in version %q", got.app.address, version)
+	}
+	if version != "" {
+		s.events.count("a version answers")
+	}
+}
+
+// checkFreeChoice applies to a request that belongs to no app, and that may be sent again.
+func (s *simulation) checkFreeChoice(got reply, began time.Time) {
+	s.checkAnswer(got, began)
+	troubled := s.troubled(began)
+	if got.status == http.StatusOK {
+		s.checkVersion(got, began)
+	}
+	if s.ready(began) == 0 {
+		return
+	}
+	// One closed port is no reason to fail.
+	atMostRefused := func(f fault) bool { return f == none || f == refusing }
+	if len(troubled) == 0 || len(troubled) == 1 && troubled[0].always(began.Add(-recoveryTime), time.Now(), atMostRefused) {
+		s.events.count("a request has to succeed")
+		if got.status != http.StatusOK {
+			s.errorf("a request from %s got %d, though an app was ready for it", clock(began), got.status)
+		}
+	}
+	if len(troubled) > 0 || got.app == nil {
+		return
+	}
+	if slices.ContainsFunc(s.apps, func(a *app) bool { return s.stayed(a, began, isDrained) }) {
+		s.events.count("a drained app is passed over")
+	}
+	if s.stayed(got.app, began, isDrained) {
+		s.errorf("%s is drained, and got a new request from %s", got.app.address, clock(began))
+	}
+	hasNoShare := func(r role) bool { return r.version != "" && r.percent == 0 }
+	if s.ready(began) > 1 && s.stayed(got.app, began, hasNoShare) {
+		s.errorf("%s has no share, and got a new request from %s", got.app.address, clock(began))
 	}
 }

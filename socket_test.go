@@ -25,6 +25,7 @@ func upgradeToEcho(response *http.Response) {
 // socket is a user's end of an upgraded connection.
 type socket struct {
 	conn net.Conn
+	app  *app
 	// ended is closed once the proxy has finished the request.
 	ended chan struct{}
 }
@@ -54,10 +55,12 @@ func (w *world) openSocket(u *user) *socket {
 	go func() {
 		defer close(s.ended)
 		defer end()
+		defer w.reportPanic()
 		_ = handler.ServeHTTP(recorder, r, nil)
 	}()
 	select {
 	case <-recorder.hijacked:
+		s.app = appAt(recorder.Header().Get("App"))
 		return s
 	case <-s.ended:
 		return nil

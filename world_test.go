@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -38,6 +39,9 @@ import (
 // A world is Caddy's own reverse proxy, with its retries and health checks, on a network in memory and in virtual time.
 
 const hold = 10 * time.Second
+
+// These tests make much garbage on a small heap, and would spend a fifth of their time collecting it.
+func init() { debug.SetGCPercent(800) }
 
 // fault is what is wrong with an app. None of them loses a session.
 type fault string
@@ -86,6 +90,8 @@ type app struct {
 	history []change
 	// requests counts those that arrived, apart from health checks.
 	requests, connections atomic.Int32
+	// lastDrop is when it has last dropped a request for /rude.
+	lastDrop atomic.Pointer[time.Time]
 	// openBodies counts its responses that the proxy has yet to close.
 	openBodies atomic.Int32
 	// handler, if it is set, answers in place of an app that has no fault.
@@ -206,6 +212,7 @@ func (a *app) respond(r *http.Request) (*http.Response, error) {
 	time.Sleep(5 * time.Millisecond)
 	switch {
 	case r.URL.Path == "/rude":
+		a.lastDrop.Store(new(time.Now()))
 		return nil, io.EOF
 	case f == gateway:
 		response.StatusCode, response.Body = http.StatusBadGateway, io.NopCloser(strings.NewReader("the gateway's own page"))

@@ -1,0 +1,171 @@
+package consistentring_test
+
+import (
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+func TestSimulatedCopies(t *testing.T) {
+	policy := "lb_policy consistent_ring path {\nreplicas 2\nreplicate PUT DELETE\nbroadcast PURGE\nOPTIONS\n}"
+	simulate(t, scenario{
+		schedules: *schedules / 3,
+		length:    2 * time.Minute,
+		policies:  []string{policy, policy + "\nlb_retries 2", policy + "\nlb_try_duration 5s"},
+		extras:    []string{quickChecks, "fail_duration 5s", "header_up X-Previous {http.reverse_proxy.ring.previous}"},
+		play:      (*simulation).playCopies,
+		events: []string{
+			"a write needs two copies", "a read has to find its entry", "a purge succeeds", "a purge fails", "a client hangs up",
+		},
+	})
+}
+
+// caches has the entries of each app, by their paths.
+type caches map[*app]*sync.Map
+
+func (c caches) has(a *app, path string) bool {
+	_, has := c[a].Load(path)
+	return has
+}
+
+func (s *simulation) playCopies() {
+	all := caches{}
+	for _, a := range s.apps {
+		all[a] = a.serveEntries()
+	}
+	// Each entry has one client, who therefore knows what should have become of it.
+	for range 6 {
+		s.repeat(2*time.Second, func(random *rand.Rand) {
+			path := fmt.Sprint("/entry/", random.Uint64())
+			content := strings.Repeat(path, 1+random.IntN(200))
+			written := time.Now()
+			if s.write(all, path, content) {
+				time.Sleep(between(random, step, 3*time.Second))
+				s.read(path, content, written)
+			}
+			s.purge(all, []string{"PURGE", http.MethodDelete}[random.IntN(2)], path)
+		})
+	}
+	s.repeat(3*time.Second, func(random *rand.Rand) {
+		u := newUser()
+		u.patience = between(random, time.Millisecond, 2*cacheDelay)
+		began := time.Now()
+		s.send(u, []string{"PURGE", http.MethodPut, get}[random.IntN(3)], fmt.Sprint("/other/", random.Uint64()))
+		if time.Since(began) >= u.patience {
+			s.events.count("a client hangs up")
+		}
+	})
+	s.run()
+}
+
+// cacheDelay is how long a cache takes over each request.
+const cacheDelay = 200 * time.Millisecond
+
+// serveEntries makes an app a cache, and returns its entries.
+func (a *app) serveEntries() *sync.Map {
+	entries := new(sync.Map)
+	a.handle(func(out http.ResponseWriter, r *http.Request) {
+		time.Sleep(cacheDelay)
+		content, has := entries.Load(r.URL.Path)
+		switch {
+		case r.URL.Path == "/health":
+		case r.Method == http.MethodPut:
+			if sent, err := io.ReadAll(r.Body); err == nil {
+				entries.Store(r.URL.Path, string(sent))
+			} else {
+				out.WriteHeader(http.StatusBadRequest)
+			}
+		case !has:
+			out.WriteHeader(http.StatusNotFound)
+		case r.Method == get:
+			_, _ = io.WriteString(out, content.(string))
+		default:
+			entries.Delete(r.URL.Path)
+		}
+	})
+	return entries
+}
+
+func hasNoVersion(r role) bool { return r.version == "" }
+
+// write reports whether the client was told that the entry is stored.
+func (s *simulation) write(all caches, path, content string) bool {
+	began := time.Now()
+	got := s.sendBody(newUser(), http.MethodPut, path, strings.NewReader(content))
+	s.checkAnswer(got, began)
+	calm := len(s.troubled(began)) == 0
+	if got.status != http.StatusOK {
+		if calm {
+			s.errorf("a write got %d, with all apps well", got.status)
+		}
+		return false
+	}
+	copies, needed := 0, max(min(s.ready(began), 2), 1)
+	for _, a := range s.apps {
+		stored, has := all[a].Load(path)
+		if has {
+			copies++
+		}
+		if has && stored != content {
+			s.errorf("%s has stored other content than was written", a.address)
+		}
+		if !calm || !s.stayed(a, began, hasNoVersion) {
+			// A key's replicas are within its version, and among the apps that the ring takes to be up.
+			needed = 1
+		}
+	}
+	if needed == 2 {
+		s.events.count("a write needs two copies")
+	}
+	if copies < needed || copies > 2 {
+		s.errorf("a write from %s has succeeded with %d copies", clock(began), copies)
+	}
+	return true
+}
+
+// read has to find an entry unless the operator has changed something, or several apps were in trouble.
+func (s *simulation) read(path, content string, written time.Time) {
+	began := time.Now()
+	got := s.send(newUser(), get, path)
+	s.checkAnswer(got, began)
+	if got.status == http.StatusOK && got.body != content {
+		s.errorf("a read of %s got other content than was written", path)
+	}
+	for _, a := range s.apps {
+		if len(s.rolesSince(a, written)) > 1 || !s.stayed(a, written, hasNoVersion) {
+			return
+		}
+	}
+	if troubled := len(s.troubled(written)); troubled > 1 || troubled == 1 && s.ready(written) < 2 {
+		return
+	}
+	s.events.count("a read has to find its entry")
+	if got.status != http.StatusOK {
+		s.errorf("a read of what was written at %s got %d", clock(written), got.status)
+	}
+}
+
+// purge may fail, but must not succeed while a listed app has the entry.
+func (s *simulation) purge(all caches, method, path string) {
+	began := time.Now()
+	got := s.sendBody(newUser(), method, path, nil)
+	s.checkAnswer(got, began)
+	if got.status != http.StatusOK && got.status != http.StatusNotFound {
+		s.events.count("a purge fails")
+		if len(s.troubled(began)) == 0 {
+			s.errorf("a %s got %d, with all apps well", method, got.status)
+		}
+		return
+	}
+	s.events.count("a purge succeeds")
+	for _, a := range s.apps {
+		if all.has(a, path) && s.stayed(a, began, isListed) {
+			s.errorf("a %s got %d, and %s still has the entry", method, got.status, a.address)
+		}
+	}
+}
