@@ -48,9 +48,9 @@ func TestACanaryGetsItsShareAndNobodyFlipsBack(t *testing.T) {
 					u.home = now
 				}
 				// Browsers' ids are random, so the sample is large enough to make two points over four standard deviations.
-				const sample = 12_000
+				sample := map[int]int{0: 1000, 10: 4500, 50: 12_000}[percent]
 				users, onCanary := w.newcomers(sample)
-				if share := 100 * float64(onCanary) / sample; math.Abs(share-float64(percent)) > 2 || percent == 0 && onCanary > 0 {
+				if share := 100 * float64(onCanary) / float64(sample); math.Abs(share-float64(percent)) > 2 || percent == 0 && onCanary > 0 {
 					t.Errorf("%s: at %d%% the canary got %.1f%%", source, percent, share)
 				}
 				earlier = append(earlier, users[:300]...)
