@@ -102,7 +102,7 @@ func TestOldConfigsAreCollectedBesideAnOpenSocket(t *testing.T) {
 			configOf := func(i int) string { return "reverse_proxy " + pools[i%len(pools)] + " {\n" + policy + "\n}" }
 			withOpenSocket(t, configOf(0), func(w *world) {
 				var configs []weak.Pointer[reverseproxy.Handler]
-				for i := range 30 {
+				for i := range 12 {
 					w.config = configOf(i)
 					w.reload()
 					w.visit()

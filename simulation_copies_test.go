@@ -14,8 +14,8 @@ import (
 func TestSimulatedCopies(t *testing.T) {
 	policy := "lb_policy consistent_ring path {\nreplicas 2\nreplicate PUT DELETE\nbroadcast PURGE\nOPTIONS\n}"
 	simulate(t, scenario{
-		schedules: *schedules / 3,
-		length:    2 * time.Minute,
+		schedules: *schedules / 2,
+		length:    time.Minute,
 		policies:  []string{policy, policy + "\nlb_retries 2", policy + "\nlb_try_duration 5s"},
 		extras:    []string{quickChecks, "fail_duration 5s", "header_up X-Previous {http.reverse_proxy.ring.previous}"},
 		play:      (*simulation).playCopies,

@@ -17,7 +17,7 @@ const simulatedSlots = 2
 func TestSimulatedPrompts(t *testing.T) {
 	policy := byPrompt + " {\nOPTIONS\n}"
 	simulate(t, scenario{
-		schedules: *schedules / 3,
+		schedules: *schedules / 2,
 		length:    2 * time.Minute,
 		policies:  []string{policy, policy, policy + "\nlb_retries 2", policy + "\nlb_try_duration 5m"},
 		extras:    []string{quickChecks, "fail_duration 5s"},

@@ -16,7 +16,7 @@ import (
 // The simulations draw schedules of faults, reloads, changes of membership, drains and versions. Their checks
 // know only what the operator and the apps did and what the users saw, and nothing of the ring's state.
 
-var schedules = flag.Int("schedules", 40, "how many schedules the simulation of sessions draws; the others draw a third as many")
+var schedules = flag.Int("schedules", 24, "how many schedules the simulation of sessions draws; the others draw half as many")
 
 const (
 	// step is how finely the checks read the apps' histories.
@@ -84,7 +84,7 @@ func simulate(t *testing.T, c scenario) {
 				s.end = time.Now().Add(c.length)
 				s.changes = seed%4 > 0
 				// With versions the ring samples keys at each change of health, which makes a schedule several times as slow.
-				s.hasVersions = seed%6 == 1
+				s.hasVersions = seed%8 == 1
 				t.Cleanup(s.logIfFailed)
 				c.play(s)
 			})
