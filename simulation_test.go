@@ -142,6 +142,11 @@ func (w *world) reportPanic() {
 
 // run plays the faults and the operator, and returns when all clients have finished.
 func (s *simulation) run() {
+	if s.hasVersions {
+		roles := s.setups[0].roles
+		roles[s.random.IntN(3)] = role{listed: true, version: "first", percent: 50}
+		s.load(roles)
+	}
 	for time.Now().Before(s.end) {
 		s.strike()
 		for range s.random.IntN(8) {
