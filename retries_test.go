@@ -331,7 +331,10 @@ func TestAMissingModelIsNoPassiveFailure(t *testing.T) {
 			})
 		}
 		w.apps[0].set(refusing)
-		w.ask(chat("known", "", "hello"))
+		// A request with no key goes anywhere, and so finds out before long that the first server is away.
+		for w.passiveFailures() == 0 {
+			w.send(newUser(), get, "/")
+		}
 		before := w.passiveFailures()
 		if got := w.ask(chat("unknown", "", "hello")).status; got != http.StatusServiceUnavailable {
 			t.Errorf("status %d", got)
