@@ -45,6 +45,8 @@ type Balancer struct {
 	IdleVersion []bool
 	Hot         *HotKeys
 	Clock       func() time.Time
+
+	recent recentLoads
 }
 
 // Request is one attempt to place a key.
@@ -137,7 +139,7 @@ func (b *Balancer) Holders(r *Request, n int) []int {
 func (b *Balancer) Caps(upstreams []backend.Upstream) []int {
 	caps := make([]int, len(b.Members))
 	for version := range max(len(b.IdleVersion), 1) {
-		s := newSearch(b, &Request{Upstreams: upstreams, Version: version, InVersion: b.VersionOf != nil})
+		s := newSearch(b, &Request{Upstreams: upstreams, Version: version, InVersion: b.VersionOf != nil, DryRun: true})
 		s.rank = s.bestRank()
 		for i := range caps {
 			if b.Factor != 0 && s.inVersion(i) && s.available(i) {

@@ -213,11 +213,16 @@ func (s *search) progress(member int) float64 {
 	if !s.Members[member].Ramping() {
 		return 1
 	}
+	// Above zero, so that members that are all just starting can be compared.
+	return max(s.Progress(member, s.time()), 1e-9)
+}
+
+// time returns the time of the search. It reads the clock once.
+func (s *search) time() time.Time {
 	if s.now.IsZero() {
 		s.now = s.Clock()
 	}
-	// Above zero, so that members that are all just starting can be compared.
-	return max(s.Progress(member, s.now), 1e-9)
+	return s.now
 }
 
 func (s *search) load(member int) int { return s.Members[member].Load(s.Upstreams[member], s.Stream) }
@@ -231,14 +236,7 @@ func (s *search) underLimit(member int) bool {
 // fairLoad is balance_factor times the member's share, by weight, of the pool's load, rounded up.
 func (s *search) fairLoad(member int) int {
 	if s.loadPerWeight == 0 {
-		load, weight := 1, 0.0
-		for i := range s.Upstreams {
-			if s.available(i) {
-				load += s.load(i)
-				weight += s.effectiveWeight(i)
-			}
-		}
-		s.loadPerWeight = float64(load) / weight
+		s.loadPerWeight = s.poolLoad()
 	}
 	return max(roundUp(min(s.Factor*s.loadPerWeight*s.effectiveWeight(member), 1e9)), 1)
 }
