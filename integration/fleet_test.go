@@ -99,9 +99,13 @@ func TestAFleetFollowsMovesAndDrains(t *testing.T) {
 	if memberOf(f[2].status(), a[1]).State != "drained" || f[2].pinOf(moved.keyOf(a[1])) != a[1] {
 		t.Errorf("a Caddy that starts later has %+v", f[2].status().Members)
 	}
+	want := report.Drain{
+		Ring: "sessions", Sites: []string{"port-" + portOf(f[2].Site)},
+		Upstream: a[1], Drained: true, InFlight: 1, Pins: moved.counts()[a[1]],
+	}
 	eventually(t, "a drain counts the whole fleet", func() bool {
 		state := decode[report.Drain](t, f[2].steer("drain", a[1]).Body)
-		return reflect.DeepEqual(state, report.Drain{Ring: "sessions", Upstream: a[1], Drained: true, InFlight: 1, Pins: moved.counts()[a[1]]})
+		return reflect.DeepEqual(state, want)
 	})
 	backends.release()
 	f[2].ring("drain", a[1], "--now", "--wait")
