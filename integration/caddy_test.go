@@ -25,7 +25,7 @@ func TestMain(m *testing.M) {
 	rig.ActAsCaddy()
 	// These tests mostly wait for other processes. The command line can still say otherwise.
 	if !raceDetector {
-		_ = flag.Set("test.parallel", strconv.Itoa(2*runtime.GOMAXPROCS(0)))
+		_ = flag.Set("test.parallel", strconv.Itoa(4*runtime.GOMAXPROCS(0)))
 	}
 	os.Exit(m.Run())
 }
@@ -100,10 +100,13 @@ func replaced(t *testing.T, config, part, with string) string {
 // eventually allows far more time than anything needs, so that a busy machine fails no test.
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(20 * time.Millisecond) {
+	deadline := time.Now().Add(30 * time.Second)
+	// Most waits are over at once, so the first pauses are short.
+	for pause := 2 * time.Millisecond; !holds(); pause = min(2*pause, 20*time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting until %s", what)
 		}
+		time.Sleep(pause)
 	}
 }
 

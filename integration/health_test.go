@@ -155,16 +155,27 @@ func TestOutageLogsFewLinesAndNoKey(t *testing.T) {
 	backends.backends[0].sick.Store(true)
 	p := startProxy(t, ringOf(backends.addresses, "", activeChecks))
 	p.awaitLog(left, "unhealthy")
+	keys := make([]string, 2000)
+	for i := range keys {
+		keys[i] = keyName(i)
+	}
+	owned := expected(t, backends.addresses, keys...).counts()[backends.addresses[0]]
 	start := time.Now()
-	p.place(10_000)
+	p.place(len(keys))
 	moved := int(p.status().Requests.Outcomes["unhealthy"])
 	p.Stop()
 	entries, accounted := p.logged(reassigned), 0
 	for _, e := range entries {
 		accounted += 1 + e.Suppressed
 	}
-	if most := 7 + int(time.Since(start).Seconds()); len(entries) > most || moved < 4500 || accounted != moved {
-		t.Errorf("%d lines, at most %d allowed, account for %d of %d reassignments", len(entries), most, accounted, moved)
+	if moved != owned {
+		t.Errorf("%d requests were reassigned, but the sick backend owns %d of the keys", moved, owned)
+	}
+	if most := 7 + int(time.Since(start).Seconds()); len(entries) > most {
+		t.Errorf("%d lines, and at most %d are allowed", len(entries), most)
+	}
+	if accounted != moved {
+		t.Errorf("the lines account for %d of %d reassignments", accounted, moved)
 	}
 	if strings.Contains(p.Output(), "user-") || slices.ContainsFunc(entries, func(e entry) bool { return len(e.KeyHash) != 16 }) {
 		t.Errorf("want key hashes and no keys in %+v", entries)

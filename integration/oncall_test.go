@@ -121,6 +121,7 @@ func TestAPlaceholderSaysWhatBecameOfThePin(t *testing.T) {
 }
 
 func TestAPinIsUnconfirmedUntilTheStoreHasAnswered(t *testing.T) {
+	t.Parallel()
 	s := newStore(t)
 	p := s.caddy(ringOf(startPool(t, 3).addresses, "pin 1h {\nhold off\n}", showPin))
 	p.wantPin("unconfirmed", "X-Key", "ann")

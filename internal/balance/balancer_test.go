@@ -4,6 +4,8 @@ import (
 	"maps"
 	"math"
 	"math/rand/v2"
+	"os"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"testing"
@@ -17,6 +19,12 @@ import (
 )
 
 var defaults = balance.DefaultRule()
+
+// The simulations make much garbage and keep little, so the default would collect all the time.
+func TestMain(m *testing.M) {
+	debug.SetGCPercent(800)
+	os.Exit(m.Run())
+}
 
 type pool struct {
 	*workload.Simulation

@@ -3,6 +3,7 @@ package redisstore_test
 import (
 	"flag"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
 	"testing"
@@ -22,6 +23,12 @@ type server struct {
 }
 
 var storeProgram = flag.String("store", "redis-server", "the server to test with, such as valkey-server")
+
+func TestMain(m *testing.M) {
+	// Each test has its own server, and mostly waits for it. The command line can still say otherwise.
+	_ = flag.Set("test.parallel", strconv.Itoa(4*runtime.GOMAXPROCS(0)))
+	os.Exit(m.Run())
+}
 
 func startServer(t *testing.T, settings ...string) *server {
 	program, err := rig.Find(*storeProgram)
@@ -95,10 +102,12 @@ func settle(caddys ...caddy) (lost int) {
 }
 
 func TestContract(t *testing.T) {
+	t.Parallel()
 	storetest.Contract(t, func(t *testing.T) storetest.Opener { return startServer(t).open })
 }
 
 func TestTheFirstClaimStandsUnlessTheIDIsLearned(t *testing.T) {
+	t.Parallel()
 	s := startServer(t)
 	first, second := s.caddy(), s.caddy()
 	if first.claim(0, none, a, 0) != a || second.claim(0, none, b, 0) != a || second.claim(0, pin.Named("c:1"), b, 0) != a {
@@ -111,6 +120,7 @@ func TestTheFirstClaimStandsUnlessTheIDIsLearned(t *testing.T) {
 }
 
 func TestMovesRetirementsAndDrainsReachTheOthers(t *testing.T) {
+	t.Parallel()
 	s := startServer(t)
 	first, second := s.caddy(), s.caddy()
 	for n := range 3 {
@@ -139,6 +149,7 @@ func TestMovesRetirementsAndDrainsReachTheOthers(t *testing.T) {
 }
 
 func TestAStoreThatHasGoneBackInTimeIsNoticedAndRefilled(t *testing.T) {
+	t.Parallel()
 	s := startServer(t)
 	first, second := s.caddy(), s.caddy()
 	first.claim(0, none, a, pin.Learned)
@@ -167,6 +178,7 @@ func TestAStoreThatHasGoneBackInTimeIsNoticedAndRefilled(t *testing.T) {
 }
 
 func TestARefillDoesNotUndoAMoveFromTheOutage(t *testing.T) {
+	t.Parallel()
 	for _, moverFirst := range []bool{true, false} {
 		s := startServer(t, `save ""`)
 		mover, other := s.caddy(), s.caddy()
@@ -186,6 +198,7 @@ func TestARefillDoesNotUndoAMoveFromTheOutage(t *testing.T) {
 }
 
 func TestARefillDoesNotUndoARollbackFromTheOutage(t *testing.T) {
+	t.Parallel()
 	for _, operatorFirst := range []bool{true, false} {
 		s := startServer(t, `save ""`)
 		operator, other := s.caddy(), s.caddy()
@@ -212,6 +225,7 @@ func TestARefillDoesNotUndoARollbackFromTheOutage(t *testing.T) {
 }
 
 func TestARefillRevivesNoDrainThatACaddyKnowsToBeOver(t *testing.T) {
+	t.Parallel()
 	for _, fromSnapshot := range []bool{true, false} {
 		s := startServer(t, `save ""`)
 		operator, behind := s.caddy(), s.caddy()
@@ -235,6 +249,7 @@ func TestARefillRevivesNoDrainThatACaddyKnowsToBeOver(t *testing.T) {
 }
 
 func TestNoCountIsTrustedUntilAnEmptyStoreIsRefilled(t *testing.T) {
+	t.Parallel()
 	s := startServer(t, `save ""`)
 	first, second := s.caddy(), s.caddy()
 	second.claim(0, none, a, 0)
@@ -255,6 +270,7 @@ func TestNoCountIsTrustedUntilAnEmptyStoreIsRefilled(t *testing.T) {
 }
 
 func TestAFullStoreAnswersAndMakesRoomForLogins(t *testing.T) {
+	t.Parallel()
 	// Many applications answer a made-up cookie with a new id, which never comes back.
 	for _, junk := range []pin.Flags{0, pin.Learned} {
 		s := startServer(t, "maxmemory 3mb")
@@ -280,6 +296,7 @@ func TestAFullStoreAnswersAndMakesRoomForLogins(t *testing.T) {
 }
 
 func TestALowerIdleTimeCountsOnceEveryCaddyHasIt(t *testing.T) {
+	t.Parallel()
 	s := startServer(t)
 	first, second := s.caddy(), s.caddy()
 	for n := range 600 {
@@ -296,6 +313,7 @@ func TestALowerIdleTimeCountsOnceEveryCaddyHasIt(t *testing.T) {
 }
 
 func TestARefusedCommandIsNamed(t *testing.T) {
+	t.Parallel()
 	s := startServer(t)
 	s.do("ACL", "SETUSER", "default", "-zadd")
 	if _, err := storetest.Start(t, s.open, time.Hour).Round(); err == nil || !strings.Contains(err.Error(), "ZADD") || !strings.Contains(err.Error(), "allow the user") {
@@ -375,6 +393,7 @@ func TestEvictedPinsAreNoticedAndWrittenAgain(t *testing.T) {
 }
 
 func TestAUserWhoMayNotAskForINFOStillHasAStore(t *testing.T) {
+	t.Parallel()
 	s := startServer(t)
 	s.do("ACL", "SETUSER", "default", "-info")
 	if s.caddy().claim(0, none, a, 0) != a {
