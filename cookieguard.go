@@ -10,7 +10,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 )
 
 // cookieGuard keeps the browser cookie from backends and shared caches when other handlers take a request over from

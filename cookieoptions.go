@@ -9,9 +9,9 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 

@@ -200,7 +200,7 @@ func (c *copyOf) send() {
 	}
 	if c.hung.Load() {
 		c.discard()
-		c.outcome = outcome{err: errHung, result: backend.Cut}
+		c.outcome = outcome{err: errHung, result: backend.ConnectionLost}
 	}
 }
 

@@ -140,7 +140,7 @@ func (e *exchange) read(offered reverseproxy.UpstreamPool, vars map[string]any) 
 	} else {
 		e.readBrowser(offered)
 	}
-	e.Context, e.Call, e.Dice = r.Context(), e.key.Call, rand.Uint64()
+	e.Context, e.Call, e.Random = r.Context(), e.key.Call, rand.Uint64()
 	e.Stream = isMarkedAsStream(vars) || source.IsStream(r)
 	e.Caller, e.HasFallback, e.IsGet = e, s.fallback != nil, r.Method == http.MethodGet
 	if s.proxy != nil {
@@ -152,7 +152,7 @@ func (e *exchange) read(offered reverseproxy.UpstreamPool, vars map[string]any) 
 	text := e.key.Text
 	switch e.key.Source {
 	case source.NoSource:
-		e.Basis, text = route.ByChance, strconv.FormatUint(e.Dice, 36)
+		e.Basis, text = route.ByChance, strconv.FormatUint(e.Random, 36)
 	case s.keys.Browser:
 		e.Basis = route.ByCookie
 	case s.keys.Prompt:

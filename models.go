@@ -18,7 +18,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
@@ -107,7 +107,7 @@ func (e *exchange) learnModels(upstreams []backend.Upstream) {
 			return
 		}
 		if impatient == nil {
-			impatient = time.After(prompt.Patience)
+			impatient = time.After(prompt.ListWait)
 		}
 		for _, done := range running {
 			select {

@@ -31,9 +31,9 @@ func (e *exchange) awaitMemory() {
 	switch {
 	case held == nil:
 	case s.sessionInBody:
-		held.BePatient(time.Now().Add(s.revision.Pin.Hold + rand.N(5*time.Second)))
+		held.WaitForMemoryUntil(time.Now().Add(s.revision.Pin.Hold + rand.N(5*time.Second)))
 	case s.revision.Prompts:
-		held.BePatient(time.Now().Add(rand.N(5 * time.Second)))
+		held.WaitForMemoryUntil(time.Now().Add(rand.N(5 * time.Second)))
 	}
 }
 

@@ -147,13 +147,13 @@ func (p *proxy) blame(o outcome) backend.Result {
 func resultOf(r *http.Request, o outcome, brokenBody bool) backend.Result {
 	switch {
 	case o.rejected:
-		return backend.Unserved
+		return backend.GatewayError
 	case o.err == nil:
 		return backend.ResultOfResponse(o.response)
 	case r.Context().Err() != nil || brokenBody:
 		return backend.ClientsFault
 	case !o.failedHandshake && !isDialError(o.err):
-		return backend.Cut
+		return backend.ConnectionLost
 	case backend.IsShortage(o.err):
 		return backend.ProxysFault
 	}
@@ -166,7 +166,7 @@ func (p *proxy) describe(first, last *exchange, r *http.Request, o outcome) rout
 		Result:     o.result,
 		Throttled:  o.result == backend.Answered,
 		TimedOut:   isTimeout(o.err),
-		HasReplica: last.readsCopy() && o.result == backend.Cut,
+		HasReplica: last.readsCopy() && o.result == backend.ConnectionLost,
 	}
 	if last.Context.Err() != nil || !last.body.Whole() || !p.loopHasRoom(first) {
 		return f

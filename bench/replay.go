@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 )

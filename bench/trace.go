@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 )
 
 // llmRequest is a line of a trace. Equal ids of blocks mean equal prompts up to that block.

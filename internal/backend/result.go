@@ -16,12 +16,12 @@ type Result uint8
 const (
 	// Answered is a response with a status below 500.
 	Answered Result = iota
-	// Erred is a 5xx that the app itself may have meant, such as 500.
-	Erred
-	// Unserved is the kind of error that says that no app was there: 502, 503, 504, or a response that lb_retry_match rejects.
-	Unserved
-	// Cut is a request that may have arrived, and got no response.
-	Cut
+	// ServerError is a 5xx that the app itself may have meant, such as 500.
+	ServerError
+	// GatewayError is the kind of error that says that no app was there: 502, 503, 504, or a response that lb_retry_match rejects.
+	GatewayError
+	// ConnectionLost is a request that may have arrived, and got no response.
+	ConnectionLost
 	// Refused is a request of which no byte was written, because the dial or the handshake has failed.
 	Refused
 	// ProxysFault is a request for which Caddy itself has lacked a port, a descriptor or memory. It says nothing about the backend.
@@ -34,15 +34,15 @@ const (
 func ResultOfResponse(response *http.Response) Result {
 	switch status := response.StatusCode; {
 	case status >= http.StatusBadGateway && status <= http.StatusGatewayTimeout:
-		return Unserved
+		return GatewayError
 	case status >= http.StatusInternalServerError:
-		return Erred
+		return ServerError
 	}
 	switch response.Header.Get("Grpc-Status") {
 	case "14": // unavailable
-		return Unserved
+		return GatewayError
 	case "2", "13", "15": // unknown, internal, data loss
-		return Erred
+		return ServerError
 	}
 	return Answered
 }
@@ -64,9 +64,9 @@ type Counts struct{ Requests, Erred, Cut, Refused atomic.Uint64 }
 func (c *Counts) Count(result Result) {
 	c.Requests.Add(1)
 	switch result {
-	case Erred, Unserved:
+	case ServerError, GatewayError:
 		c.Erred.Add(1)
-	case Cut:
+	case ConnectionLost:
 		c.Cut.Add(1)
 	case Refused:
 		c.Refused.Add(1)

@@ -71,8 +71,8 @@ type Request struct {
 	HasSlot bool
 	// MovesPin is set if the key's pin will follow the request.
 	MovesPin bool
-	// Dice is a random number, for sampling and for ties between replicas.
-	Dice uint64
+	// Random is a random number, for sampling and for ties between replicas.
+	Random uint64
 	// DryRun leaves no trace, so that a lookup does not count as traffic.
 	DryRun bool
 }

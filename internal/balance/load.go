@@ -26,7 +26,7 @@ func (b *Balancer) Begin(r *Request, choice Choice) (v Load) {
 	}
 	if choice.Outcome != Keyless {
 		if len(r.Tried) == 0 {
-			b.Hot.Count(r.Key, r.Dice)
+			b.Hot.Count(r.Key, r.Random)
 		}
 		v.busy = b.Hot.find(r.Key.Hash())
 	}

@@ -129,7 +129,7 @@ func (s *search) find(r *ring.Ring, owner int) int {
 // leastLoaded starts at a random place, so that an idle pool shares a key too.
 func (s *search) leastLoaded(members []int) int {
 	best, bestLoad := ring.None, 0.0
-	next := int(s.Dice >> 32 * uint64(len(members)) >> 32)
+	next := int(s.Random >> 32 * uint64(len(members)) >> 32)
 	for range members {
 		member := members[next]
 		next = (next + 1) % len(members)

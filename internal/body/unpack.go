@@ -33,7 +33,7 @@ func Unpack(r *http.Request, limit int) (free func()) {
 	packed := Peek(r, limit)
 	plain := &Body{ctx: r.Context()}
 	packed.mu.Lock()
-	plain.search.patientUntil = packed.search.patientUntil
+	plain.search.waitUntil = packed.search.waitUntil
 	packed.mu.Unlock()
 	var err error
 	plain.source, err = open(packed, plain)

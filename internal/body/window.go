@@ -23,17 +23,17 @@ var (
 // search is the state of the search for a body's key.
 type search struct {
 	begun bool
-	// patientUntil is how long it waits for memory.
-	patientUntil time.Time
+	// waitUntil is how long it waits for memory.
+	waitUntil time.Time
 	// unread is the limit that has ended it.
 	unread error
 }
 
-// BePatient has the search wait for memory, up to a time. It is for a request that must not lose its key.
-func (b *Body) BePatient(until time.Time) {
+// WaitForMemoryUntil has the search wait for memory, up to a time. It is for a request that must not lose its key.
+func (b *Body) WaitForMemoryUntil(until time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.search.patientUntil = until
+	b.search.waitUntil = until
 }
 
 // ReadAhead returns the request's body if a source has read from it, or nil, and the limit that has ended the search, if one has.
@@ -110,9 +110,9 @@ func (w Window) held(offset int) (piece []byte, size int, err error) {
 func (b *Body) untilThereIsRoom(try func() (room bool)) bool {
 	for !try() {
 		b.mu.Lock()
-		patient := time.Now().Before(b.search.patientUntil)
+		mayWait := time.Now().Before(b.search.waitUntil)
 		b.mu.Unlock()
-		if !patient || b.ctx.Err() != nil {
+		if !mayWait || b.ctx.Err() != nil {
 			b.GiveUp(ErrNoMemory)
 			return false
 		}

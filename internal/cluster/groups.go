@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/filestore"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 )
 
 // group is the rings of one config that use one ledger: the unnamed browser

@@ -10,8 +10,8 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 )
 
 func pinned(d *Definition) {

@@ -12,8 +12,8 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 )
 
 func TestSuspicionEndsDespiteConstantReloads(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 

@@ -10,8 +10,8 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -67,9 +67,9 @@ func TestWhatFollowsEachResult(t *testing.T) {
 		result          backend.Result
 		sends, backends int
 	}{
-		{hashed, false, backend.Refused, 3, 3}, {hashed, true, backend.Cut, 1, 1}, {hashed, true, backend.Unserved, 1, 1},
-		{free, true, backend.Cut, 2, 2}, {free, true, backend.Unserved, 2, 2}, {free, true, backend.Erred, 1, 1}, {free, false, backend.Cut, 1, 1},
-		{pinned, true, backend.Cut, 2, 1}, {pinned, false, backend.Cut, 1, 1}, {pinned, true, backend.Unserved, 1, 1}, {pinned, true, backend.ClientsFault, 1, 1},
+		{hashed, false, backend.Refused, 3, 3}, {hashed, true, backend.ConnectionLost, 1, 1}, {hashed, true, backend.GatewayError, 1, 1},
+		{free, true, backend.ConnectionLost, 2, 2}, {free, true, backend.GatewayError, 2, 2}, {free, true, backend.ServerError, 1, 1}, {free, false, backend.ConnectionLost, 1, 1},
+		{pinned, true, backend.ConnectionLost, 2, 1}, {pinned, false, backend.ConnectionLost, 1, 1}, {pinned, true, backend.GatewayError, 1, 1}, {pinned, true, backend.ClientsFault, 1, 1},
 	} {
 		p, basis := newPool(nil), ByKey
 		switch c.kind {
@@ -94,7 +94,7 @@ func TestAUsersOwnClockTakesThreeFailuresAndHold(t *testing.T) {
 			for request := 1; request <= movesAt; request++ {
 				time.Sleep(pause)
 				went := send(p, ByKey, true, func(to string) backend.Result {
-					return map[bool]backend.Result{true: backend.Unserved, false: backend.Answered}[to == home]
+					return map[bool]backend.Result{true: backend.GatewayError, false: backend.Answered}[to == home]
 				})
 				if left := went[len(went)-1] != home; left != (request == movesAt) {
 					t.Errorf("every %v: request %d went to %v", pause, request, went)

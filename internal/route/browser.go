@@ -6,7 +6,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -221,7 +221,7 @@ func (a *Attempt) NeedsCookie(appSetsCookie bool) bool {
 	switch {
 	case a.Basis != ByCookie && !v.IsNew() && !atHome:
 		return false
-	case a.result != backend.Answered && a.Outcome != balance.Pinned && (a.result != backend.Erred || !appSetsCookie || a.MovesPin):
+	case a.result != backend.Answered && a.Outcome != balance.Pinned && (a.result != backend.ServerError || !appSetsCookie || a.MovesPin):
 		return false
 	}
 	return appSetsCookie || !atHome || !v.current || a.Pool.Browser.Due(v.Cookie, a.Arrival())

@@ -94,7 +94,7 @@ func (b *Budget) Record(f Failure, on *backend.Backend, others int) {
 		return
 	case backend.ProxysFault, backend.ClientsFault:
 		return
-	case backend.Cut:
+	case backend.ConnectionLost:
 		b.lost++
 		others = 1
 	}

@@ -43,7 +43,7 @@ func (c *Counters) Count(a *Attempt) {
 	if !c.active.Load() {
 		c.active.Store(true)
 	}
-	stripe := &c.stripes[a.Dice>>8%Stripes]
+	stripe := &c.stripes[a.Random>>8%Stripes]
 	stripe.selections[a.Outcome].Add(1)
 	if hash := a.Key.Hash(); a.Outcome != balance.Keyless && stripe.lastKey.Swap(hash) == hash {
 		stripe.repeats.Add(1)

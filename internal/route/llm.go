@@ -7,7 +7,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -218,10 +218,10 @@ func (a *Attempt) nextForCall(f Failure) Direction {
 		return Done
 	}
 	// Servers close kept connections at any time, so one that has cut the call deserves another try.
-	if f.Result == backend.Cut {
+	if f.Result == backend.ConnectionLost {
 		a.awaitProbe()
 	}
-	if f.Result == backend.Cut && !a.backend.Has(backend.Refusing) {
+	if f.Result == backend.ConnectionLost && !a.backend.Has(backend.Refusing) {
 		return Again
 	}
 	if mayLeave && a.cutBy != "" && slices.Contains(a.Tried, a.cutBy) {

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )

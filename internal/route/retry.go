@@ -37,7 +37,7 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 	b, key := a.backend, a.Key.Hash()
 	if a.Basis == ByPrompt {
 		// Many clients may send the same prompt.
-		key = a.Dice
+		key = a.Random
 	}
 	if b == nil || result == backend.ClientsFault || result == backend.ProxysFault {
 		return
@@ -61,11 +61,11 @@ func (a *Attempt) Report(result backend.Result, began time.Time) {
 	} else {
 		b.Failed(key)
 	}
-	if result == backend.Erred {
+	if result == backend.ServerError {
 		return
 	}
 	a.failedOn, a.failedAt = b, time.Now()
-	if result == backend.Cut {
+	if result == backend.ConnectionLost {
 		a.cutBy = cmp.Or(a.cutBy, address)
 	}
 	switch {
@@ -112,7 +112,7 @@ func (a *Attempt) isHeld(f Failure) bool {
 // direction is what the ring does of its own accord.
 func (a *Attempt) direction(f Failure) Direction {
 	switch {
-	case a.backend == nil, !a.Pool.FailsOver(), f.Result == backend.ClientsFault, f.Result == backend.Erred:
+	case a.backend == nil, !a.Pool.FailsOver(), f.Result == backend.ClientsFault, f.Result == backend.ServerError:
 		return Done
 	case f.Result == backend.ProxysFault:
 		// Ports run out for one destination at a time, so a request that has no home can still be served.
@@ -124,13 +124,13 @@ func (a *Attempt) direction(f Failure) Direction {
 	case f.Throttled:
 		return Done
 	}
-	if f.Result == backend.Cut {
+	if f.Result == backend.ConnectionLost {
 		a.awaitProbe()
 	}
 	if a.isAtHome() {
 		return a.nextAtHome(f)
 	}
-	isAway := f.Result == backend.Refused || f.Result == backend.Cut && a.backend.Has(backend.Refusing)
+	isAway := f.Result == backend.Refused || f.Result == backend.ConnectionLost && a.backend.Has(backend.Refusing)
 	hasNoHome := a.Free || f.HasReplica || a.flags.Has(pin.Unanswered)
 	return a.elsewhereIf(f.Repeatable && (isAway || hasNoHome))
 }
@@ -184,13 +184,13 @@ func (a *Attempt) nextAtHome(f Failure) Direction {
 			a.backend.SendAway(a.Key.Hash())
 		}
 		return Done
-	case r.leave != "", r.futile, !mayRepeat, f.Result == backend.Unserved:
+	case r.leave != "", r.futile, !mayRepeat, f.Result == backend.GatewayError:
 		return Done
 	case !r.wait.until.IsZero():
 		return Again
 	case f.Result == backend.Refused && a.Pool.VariesByRequest(a.Upstream.String()):
 		return Done
-	case f.Result == backend.Cut && (!a.Budget.MayResend() || f.TimedOut || f.CaddyRetries):
+	case f.Result == backend.ConnectionLost && (!a.Budget.MayResend() || f.TimedOut || f.CaddyRetries):
 		return Done
 	}
 	return Again

@@ -5,8 +5,8 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/intern"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 )
 
 // DigestOf returns where the table has a key's pin.

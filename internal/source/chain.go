@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 )
 
 // Options applies to all sources of a chain.

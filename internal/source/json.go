@@ -8,7 +8,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 )
 
 func hasBody(r *http.Request) bool {

@@ -12,7 +12,7 @@ import (
 	"testing/iotest"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 )
 
 // notes has "+id" for each id that was learned, and "-id" for each that was retired.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 )
 
 // issuedID is an id as a response gives it.

@@ -46,7 +46,7 @@ func NewSimulation(rule balance.Rule, workers int, weights ...float64) *Simulati
 
 // Request prepares an attempt for a key.
 func (s *Simulation) Request(key string, tried ...string) *balance.Request {
-	return &balance.Request{Upstreams: s.Upstreams, Tried: tried, Key: ring.NewKey(key), Dice: s.dice.Uint64()}
+	return &balance.Request{Upstreams: s.Upstreams, Tried: tried, Key: ring.NewKey(key), Random: s.dice.Uint64()}
 }
 
 // Send routes a request now. work says how long each backend would need for it.

@@ -13,8 +13,8 @@ import (
 const (
 	// askInterval is how often a server is asked for its models at most.
 	askInterval = 3 * time.Second
-	// Patience is how long a request waits for that. A server that has taken longer is not waited for the next time.
-	Patience = 500 * time.Millisecond
+	// ListWait is how long a request waits for that. A server that has taken longer is not waited for the next time.
+	ListWait = 500 * time.Millisecond
 	// A server that has told no slots is asked for them again after slotsInterval.
 	slotsInterval = 5 * time.Minute
 	// maxRefusals bounds the memory of the askers that a server has refused.
@@ -97,7 +97,7 @@ func (c *Catalog) Inquire(a Asker, now time.Time) (own *Inquiry, done <-chan str
 		c.asking, c.askedAt = make(chan struct{}), now
 		own = &Inquiry{c, a, c.Slots() > 0 || c.known().Away || now.Sub(c.slotsAskedAt) > slotsInterval}
 	}
-	if c.slow || now.Sub(c.askedAt) >= Patience {
+	if c.slow || now.Sub(c.askedAt) >= ListWait {
 		return own, nil
 	}
 	return own, c.asking
@@ -133,7 +133,7 @@ func (i *Inquiry) End(status int, found Facts) (ready bool) {
 	if c.delayed == nil {
 		c.delayed = map[uint64]time.Time{}
 	}
-	c.delayed[delayed], c.slow = now.Add(askInterval), now.Sub(c.askedAt) > Patience
+	c.delayed[delayed], c.slow = now.Add(askInterval), now.Sub(c.askedAt) > ListWait
 	close(c.asking)
 	c.asking = nil
 	return before.Away && !found.Away
