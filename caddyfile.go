@@ -88,7 +88,7 @@ func (s *Selection) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		}
 	}
 	// Refusing here keeps a bad reload from reaching the running Caddy at all.
-	if _, _, err := s.compile(); err != nil {
+	if _, err := s.compile(); err != nil {
 		return lines.Locate(err)
 	}
 	origin.Remember(s.digest(), lines)
@@ -265,4 +265,24 @@ func parseFactor(text string) (json.RawMessage, error) {
 // digest is the same for a policy that was parsed and for the one loaded from its JSON.
 func (s *Selection) digest() string {
 	return string(caddyconfig.JSONModuleObject(s, "policy", "consistent_ring", nil))
+}
+
+const versionUsage = `write "version <name> [<percent>%] <upstream>..."`
+
+func parseVersion(args []string) (v Version, err error) {
+	if len(args) < 2 {
+		return v, errors.New(versionUsage)
+	}
+	v.Name, v.Upstreams = args[0], args[1:]
+	number, marked := strings.CutSuffix(strings.TrimSpace(args[1]), "%")
+	percent, err := parseFloat(number)
+	switch {
+	case marked && err != nil:
+		return v, err
+	case marked:
+		v.Percent, v.Upstreams = &percent, args[2:]
+	case err == nil:
+		return v, fmt.Errorf("the share %s lacks its sign; write %[1]s%%", number)
+	}
+	return v, nil
 }

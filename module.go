@@ -5,27 +5,23 @@ package consistentring
 import (
 	"encoding/json"
 	"fmt"
-	"slices"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/caddyhost"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cli"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session"
 )
 
 func init() {
 	caddy.RegisterModule(new(Selection))
-	caddy.RegisterModule(new(learner))
+	caddy.RegisterModule(new(session.Learn))
 	caddy.RegisterModule(admin.API{})
-	httpcaddyfile.RegisterHandlerDirective("ring_learn", parseLearner)
+	httpcaddyfile.RegisterHandlerDirective("ring_learn", session.ParseLearn)
 	// That is inside encode, and ahead of every directive that can hold a proxy.
 	httpcaddyfile.RegisterDirectiveOrder("ring_learn", httpcaddyfile.After, "templates")
 	cli.Register(defineFromJSON)
@@ -105,25 +101,9 @@ type Selection struct {
 	// How long browsers keep that cookie: a duration, or `"session"`. By default it outlasts the app's own cookies.
 	CookieAge json.RawMessage `json:"cookie_age,omitempty"`
 
-	keys   source.Chain
-	copies copyOptions
-	// learner is nil for a ring without pins.
-	learner *source.Learner
-	// sessionInBody is set if the ring has pins, and a source that may find their key in a body.
-	sessionInBody bool
-	// transportNamesPrevious is set if the proxy's transport tells backends of a key's previous one.
-	transportNamesPrevious bool
-	// fallback is nil unless one is configured.
-	fallback   reverseproxy.Selector
-	generation *generation
-	revision   *cluster.Revision
-	// proxy is nil for a policy that is provisioned outside one.
-	proxy *proxy
-
-	// listed is the handler's own list of upstreams.
-	listed reverseproxy.UpstreamPool
-	// scope holds the placeholders in a dynamic source.
-	scope []string
+	policy caddyhost.Policy
+	// config is nil until the policy is provisioned.
+	config *caddyhost.Config
 }
 
 // KeySource is one place to look for a request's key.
@@ -152,6 +132,18 @@ type KeySource struct {
 	Prefix string `json:"prefix,omitempty"`
 }
 
+// Version is a group of upstreams that run one version of the app.
+type Version struct {
+	// The name, for `ring_version`, commands and metrics.
+	Name string `json:"name"`
+
+	// The part of the keys, or with pins of the newcomers, that the version gets, from 0 to 100.
+	// Versions without one, and upstreams that are in no version, share the rest by weight.
+	Percent *float64 `json:"percent,omitempty"`
+
+	Upstreams []string `json:"upstreams"`
+}
+
 // UnmarshalJSON lets headroom be "auto", which is the same as leaving it out.
 func (s *Selection) UnmarshalJSON(text []byte) error {
 	type options Selection
@@ -175,135 +167,6 @@ func (*Selection) CaddyModule() caddy.ModuleInfo {
 		ID:  "http.reverse_proxy.selection_policies.consistent_ring",
 		New: func() caddy.Module { return new(Selection) },
 	}
-}
-
-// Provision checks the options and builds the ring. It leaves the running config's state alone.
-func (s *Selection) Provision(ctx caddy.Context) error {
-	written, parent := s.digest(), parentProxy(ctx)
-	err := s.provision(ctx, parent)
-	if err == nil {
-		return nil
-	}
-	if parent != nil {
-		// The failed handler would release hosts that it never took, and the
-		// running config would lose its counts of requests in flight.
-		parent.Upstreams = nil
-	}
-	defer origin.Forget()
-	return origin.Locate(written, err)
-}
-
-func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) error {
-	if err := metrics.Register(ctx.GetMetricsRegistry()); err != nil {
-		return err
-	}
-	definition, err := s.define(parent)
-	if err != nil {
-		return err
-	}
-	if definition.Pin != nil {
-		if err := expandPin(definition.Pin); err != nil {
-			return err
-		}
-		s.learner = source.NewLearner(s.keys.Sources, func(finding source.Finding) { s.revision.Note(warningsOfLearning[finding]) })
-	}
-	if s.generation, err = generationOf(ctx); err != nil {
-		return err
-	}
-	wrapsProxy := false
-	if parent != nil {
-		if wrapsProxy, err = s.attach(ctx, parent, &definition); err != nil {
-			return err
-		}
-	}
-	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
-		s.describeServer(server, &definition)
-		if s.proxy != nil {
-			if err := s.proxy.protectErrorRoutes(ctx, server, definition.InNamedRoute); err != nil {
-				return err
-			}
-		}
-	}
-	s.planPrevious(ctx, parent, &definition)
-	if s.keys.Browser != source.NoSource {
-		if err := guardCookie(ctx, parent, definition.InNamedRoute); err != nil {
-			return err
-		}
-	}
-	if s.FallbackRaw != nil {
-		module, err := ctx.LoadModule(s, "FallbackRaw")
-		if err != nil {
-			return fmt.Errorf("fallback: %w", err)
-		}
-		s.fallback = module.(reverseproxy.Selector)
-	}
-	if wrapsProxy {
-		// This comes last, since a ring that is this one's fallback reads the source's config too.
-		if err := s.proxy.wrapSource(ctx); err != nil {
-			return err
-		}
-	}
-	return s.join(ctx, definition)
-}
-
-// attach wraps the proxy's transport, and gives the proxy the defaults that the ring needs. What the operator has written wins.
-func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *cluster.Definition) (isFirst bool, err error) {
-	s.proxy, isFirst, err = wrapTransport(ctx, parent)
-	if err != nil {
-		return false, err
-	}
-	d.Dialer, d.VariesByRequest = s.proxy.dialer, variesByRequest
-	d.Transport = s.proxy.transportDigest()
-	if d.Pin != nil {
-		s.proxy.keepSockets()
-	}
-	if s.proxy.keepsSockets {
-		s.generation.keepers = append(s.generation.keepers, s.proxy)
-	}
-	if !isFirst {
-		return false, nil
-	}
-	anyResponse, err := s.generation.anyResponse(ctx)
-	if err != nil {
-		return false, err
-	}
-	ancestors := ctx.Modules()
-	return true, s.proxy.borrowLoop(ctx, anyResponse, ancestors[len(ancestors)-2] == caddy.Module(parent))
-}
-
-// define checks the options against the parent's pool. The parent may be nil.
-func (s *Selection) define(parent *reverseproxy.Handler) (cluster.Definition, error) {
-	definition, sources, err := s.compile()
-	if err != nil {
-		return definition, err
-	}
-	s.keys = source.Compile(sources, source.Options{Verbatim: definition.Placement.Layout != "native", MaxBody: s.maxBody()})
-	definition.NoKeyCause, definition.OneKeyCause = s.keys.NoKeyCause(), s.keys.OneKeyCause()
-	definition.CookiesOnly, definition.Prompts = len(sources) == 1 && s.keys.Browser == 0, s.keys.Prompt != source.NoSource
-	s.sessionInBody = definition.Pin != nil && slices.ContainsFunc(sources, source.Source.InBody)
-	err = s.describePool(parent, &definition)
-	return definition, err
-}
-
-// defineFromJSON lets "caddy ring plan" check a policy without provisioning it.
-func defineFromJSON(policy json.RawMessage, parent *reverseproxy.Handler) (cluster.Definition, error) {
-	s := new(Selection)
-	if err := caddy.StrictUnmarshalJSON(policy, s); err != nil {
-		return cluster.Definition{}, err
-	}
-	definition, err := s.define(parent)
-	if err != nil {
-		return definition, origin.Locate(s.digest(), err)
-	}
-	return definition, nil
-}
-
-// Cleanup lets go of the ring. Requests that are still running can go on using it.
-func (s *Selection) Cleanup() error {
-	if s.generation == nil {
-		return nil
-	}
-	return s.generation.leave()
 }
 
 var (

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -15,8 +16,11 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/copies"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -29,46 +33,87 @@ const (
 	defaultMaxBody = body.Memory / 2
 )
 
+// options is a policy's options, checked and with their defaults.
+type options struct {
+	// definition lacks what only the proxy and the server can say.
+	definition cluster.Definition
+	sources    []source.Source
+	// sessions is nil for a ring without pins.
+	sessions *session.Config
+	cookie   cookie.Options
+	copies   copies.Methods
+}
+
 // compile checks every option as far as that takes no pool, and fills in the defaults.
-func (s *Selection) compile() (d cluster.Definition, sources []source.Source, err error) {
-	d.Name, d.LogKeys, d.Rule = strings.TrimSpace(s.Name), s.LogKeys, balance.DefaultRule()
-	d.Rule.AutoHeadroom = s.Headroom == nil
-	d.Placement.Layout = cmp.Or(strings.ToLower(strings.TrimSpace(s.Layout)), "native")
-	var failures [12]error
-	if s.Name != "" {
-		if _, err := cleanText(s.Name); err != nil {
-			failures[0] = &placement.OptionError{Option: "name", Err: err}
-		}
+func (s *Selection) compile() (o options, err error) {
+	d := &o.definition
+	d.Name = strings.TrimSpace(s.Name)
+	d.LogKeys = s.LogKeys
+	if _, err := cleanText(s.Name); s.Name != "" && err != nil {
+		return o, &placement.OptionError{Option: "name", Err: err}
 	}
-	sources, failures[1] = s.sources()
-	d.Placement.VNodes, failures[2] = inRange("vnodes", s.VNodes, 0, 1, ring.MaxPoints)
-	d.Rule.Headroom, failures[3] = inRange("headroom", s.Headroom, d.Rule.Headroom, 0, maxHeadroom)
-	d.Rule.Replicas, failures[4] = inRange("replicas", s.Replicas, 1, 1, ring.MaxMembers)
-	d.Rule.Factor, failures[5] = balanceFactor(s.BalanceFactor)
-	d.Rule.SlowStart, failures[6] = durationOrOff("slow_start", s.SlowStart)
-	d.Placement.Weight, failures[7] = byUpstream("weight", s.Weight, cleanWeight)
-	d.Placement.Identity, failures[8] = byUpstream("identity", s.Identity, cleanText)
-	d.Placement.Backup, failures[9] = backups(s.Backup)
-	_, failures[10] = inRange("max_body", s.MaxBody, 0, 1, body.Memory/2)
-	d.Pin, failures[11] = s.pinOptions(sources, d.Rule.Replicas)
-	if err := cmp.Or(failures[:]...); err != nil {
-		return d, nil, err
+	if o.sources, err = s.sources(); err != nil {
+		return o, err
 	}
-	if d.Cookie, err = s.cookieOptions(d.Pin, sources); err != nil {
-		return d, nil, err
+	if d.Rule, err = s.rule(); err != nil {
+		return o, err
 	}
-	if d.Placement.Versions, err = s.versions(); err != nil {
-		return d, nil, err
+	if d.Placement, err = s.placement(o.sources, d.Rule.Replicas); err != nil {
+		return o, err
 	}
-	if s.copies, err = s.copyOptions(d.Pin != nil); err != nil {
-		return d, nil, err
+	if _, err = inRange("max_body", s.MaxBody, 0, 1, body.Memory/2); err != nil {
+		return o, err
 	}
-	d.MoveOnPageLoad = s.Pin != nil && isWord(s.Pin.Move, "page_load")
-	d.Placement.Replicas = d.Rule.Replicas
+	if o.sessions, err = s.sessionConfig(o.sources, d.Rule.Replicas); err != nil {
+		return o, err
+	}
+	if o.cookie, err = s.cookieOptions(o.sources); err != nil {
+		return o, err
+	}
+	if o.copies, err = copies.ParseMethods(s.Broadcast, s.Replicate, o.sessions != nil); err != nil {
+		return o, err
+	}
+	return o, d.Placement.Check()
+}
+
+// rule returns the options that decide when a request leaves its owner.
+func (s *Selection) rule() (rule balance.Rule, err error) {
+	rule = balance.DefaultRule()
+	rule.AutoHeadroom = s.Headroom == nil
+	if rule.Headroom, err = inRange("headroom", s.Headroom, rule.Headroom, 0, maxHeadroom); err != nil {
+		return rule, err
+	}
+	if rule.Replicas, err = inRange("replicas", s.Replicas, 1, 1, ring.MaxMembers); err != nil {
+		return rule, err
+	}
+	if rule.Factor, err = balanceFactor(s.BalanceFactor); err != nil {
+		return rule, err
+	}
+	rule.SlowStart, err = durationOrOff("slow_start", s.SlowStart)
+	return rule, err
+}
+
+// placement returns the options that decide which backend owns a key.
+func (s *Selection) placement(sources []source.Source, replicas int) (spec placement.Spec, err error) {
+	spec.Layout = cmp.Or(strings.ToLower(strings.TrimSpace(s.Layout)), "native")
+	spec.Replicas = replicas
 	for _, source := range sources {
-		d.Placement.Key = append(d.Placement.Key, source.String())
+		spec.Key = append(spec.Key, source.String())
 	}
-	return d, sources, d.Placement.Check()
+	if spec.VNodes, err = inRange("vnodes", s.VNodes, 0, 1, ring.MaxPoints); err != nil {
+		return spec, err
+	}
+	if spec.Weight, err = byUpstream("weight", s.Weight, cleanWeight); err != nil {
+		return spec, err
+	}
+	if spec.Identity, err = byUpstream("identity", s.Identity, cleanText); err != nil {
+		return spec, err
+	}
+	if spec.Backup, err = backups(s.Backup); err != nil {
+		return spec, err
+	}
+	spec.Versions, err = s.versions()
+	return spec, err
 }
 
 func (s *Selection) sources() (sources []source.Source, err error) {
@@ -178,4 +223,23 @@ func byUpstream[V string | float64](option string, typed map[string]V, clean fun
 		}
 	}
 	return values, nil
+}
+
+var versionName = regexp.MustCompile(`^\w[\w.+-]{0,63}$`)
+
+func (s *Selection) versions() (versions []placement.Version, err error) {
+	for _, v := range s.Version {
+		clean := placement.Version{Name: strings.ToLower(strings.TrimSpace(v.Name)), Percent: v.Percent}
+		if !versionName.MatchString(clean.Name) {
+			return nil, placement.Refuse("version", "%q cannot be a name; %s, with a name of up to 64 letters, digits, dots and dashes", v.Name, versionUsage)
+		}
+		for _, upstream := range v.Upstreams {
+			clean.Upstreams = append(clean.Upstreams, placement.Expand(upstream)...)
+		}
+		if len(clean.Upstreams) == 0 || len(clean.Upstreams) > ring.MaxMembers {
+			return nil, placement.Refuse("version", "%s needs 1 to %d upstreams; %s", clean.Name, ring.MaxMembers, versionUsage)
+		}
+		versions = append(versions, clean)
+	}
+	return versions, nil
 }

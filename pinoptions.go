@@ -5,16 +5,18 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
@@ -89,15 +91,16 @@ func (p *Pin) UnmarshalJSON(text []byte) error {
 	return cmp.Or(badHold, badLinger)
 }
 
-// pinOptions returns nil for a ring without pins.
-func (s *Selection) pinOptions(sources []source.Source, replicas int) (*keeper.Options, error) {
-	o, p := &keeper.Options{Idle: defaultIdle, Hold: defaultHold, Secret: s.Secret}, cmp.Or(s.Pin, new(Pin))
+// sessionConfig returns nil for a ring without pins.
+func (s *Selection) sessionConfig(sources []source.Source, replicas int) (*session.Config, error) {
+	o := &keeper.Options{Idle: defaultIdle, Hold: defaultHold, Secret: s.Secret}
+	p := cmp.Or(s.Pin, new(Pin))
 	for _, source := range sources {
 		if source.Source == "browser" && o.Cookie != "" {
 			return nil, placement.Refuse("key", "browser is repeated; keep one")
 		}
 		if source.Source == "browser" {
-			o.Idle, o.Cookie = browserIdle, cmp.Or(source.Name, cookie.NameFor(cmp.Or(strings.TrimSpace(s.Name), cluster.PinnedName)))
+			o.Idle, o.Cookie = browserIdle, cmp.Or(source.Name, cookie.NameFor(cmp.Or(strings.TrimSpace(s.Name), session.DefaultName)))
 		}
 	}
 	if s.Secret != "" && o.Cookie == "" {
@@ -118,7 +121,7 @@ func (s *Selection) pinOptions(sources []source.Source, replicas int) (*keeper.O
 	if err != nil {
 		return nil, &placement.OptionError{Option: "pin", Err: err}
 	}
-	return o, nil
+	return &session.Config{Options: *o, MoveOnPageLoad: isWord(p.Move, "page_load"), CountsOnly: o.Cookie != ""}, nil
 }
 
 func (p *Pin) applyRules(o *keeper.Options) (err error) {
@@ -186,6 +189,109 @@ func expandPin(o *keeper.Options) error {
 	if o.Store == "redis" {
 		if err := o.Check(); err != nil {
 			return &placement.OptionError{Option: "pin", Err: err}
+		}
+	}
+	return nil
+}
+
+// cookieOptions returns what the config says about the cookie of the browser source.
+func (s *Selection) cookieOptions(sources []source.Source) (o cookie.Options, err error) {
+	hasBrowser := slices.ContainsFunc(sources, func(s source.Source) bool { return s.Source == "browser" })
+	for option, written := range map[string]bool{"cookie_domain": s.CookieDomain != "", "cookie_age": s.CookieAge != nil} {
+		if written && !hasBrowser {
+			return o, placement.Refuse(option, "is for the cookie of the browser source, which the ring does not have; add that, or remove %s", option)
+		}
+	}
+	o.DefaultName = slices.ContainsFunc(sources, func(s source.Source) bool { return s.Source == "browser" && s.Name == "" })
+	o.Domain = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(s.CookieDomain)), ".")
+	if (&http.Cookie{Name: "ring", Domain: o.Domain}).Valid() != nil {
+		return o, placement.Refuse("cookie_domain", "%q is no domain; write one like example.com, with no scheme or port", s.CookieDomain)
+	}
+	o.Session = isWord(string(s.CookieAge), "session")
+	if s.CookieAge == nil || o.Session {
+		return o, nil
+	}
+	var age caddy.Duration
+	if json.Unmarshal(s.CookieAge, &age) != nil || time.Duration(age) < time.Second {
+		return o, placement.Refuse("cookie_age", "%s is not a duration of 1s or more; use one like 30d, or session", s.CookieAge)
+	}
+	o.Age = time.Duration(age)
+	return o, nil
+}
+
+var errPinUsage = errors.New(`its block takes "hold <duration>|off", "linger <duration>|off", "strict", "move idle|page_load", "place ring|fewest", "max <n>", ` +
+	`and "store memory", "store file [<folder>]" or "store redis <url>"`)
+
+// unmarshal never repeats a store's arguments, which may hold a password.
+func (p *Pin) unmarshal(d *caddyfile.Dispenser) error {
+	if args := d.RemainingArgs(); len(args) > 0 {
+		idle, err := caddy.ParseDuration(strings.ToLower(strings.TrimSpace(args[0])))
+		if err != nil || idle <= 0 || len(args) > 1 {
+			return d.Errf(`pin: takes only an idle time, as in "pin 30m"; its other options go in its block`)
+		}
+		p.Idle = caddy.Duration(idle)
+	}
+	seen := map[string]bool{}
+	for nesting := d.Nesting(); d.NextBlock(nesting); {
+		option, args := strings.ToLower(d.Val()), d.RemainingArgs()
+		if seen[option] {
+			return d.Errf("pin: %s %w", option, errRepeated)
+		}
+		seen[option] = true
+		if err := p.setOption(option, args); err != nil {
+			return d.Errf("pin: %w", err)
+		}
+		if err := p.unmarshalTLS(d, option); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *Pin) setOption(option string, args []string) (err error) {
+	switch {
+	case option == "max" && len(args) == 1:
+		if p.Max, err = parseInt(args[0]); err != nil {
+			return fmt.Errorf("max: %w", err)
+		}
+	case (option == "hold" || option == "linger") && len(args) == 1:
+		text, _ := json.Marshal(strings.ToLower(strings.TrimSpace(args[0])))
+		duration, err := durationOrOff(option, text)
+		if option == "hold" {
+			p.Hold = new(caddy.Duration(duration))
+		} else {
+			p.Linger = caddy.Duration(duration)
+		}
+		return err
+	case option == "strict" && len(args) == 0:
+		p.Strict = true
+	case option == "move" && len(args) == 1:
+		p.Move = strings.ToLower(args[0])
+	case option == "place" && len(args) == 1:
+		p.Place = strings.ToLower(args[0])
+	case option == "store" && len(args) == 1:
+		p.Store = strings.ToLower(args[0])
+	case option == "store" && len(args) == 2 && isWord(args[0], "file"):
+		p.Store, p.Folder = "file", args[1]
+	case option == "store" && len(args) == 2 && isWord(args[0], "redis"):
+		p.Store, p.URL = "redis", args[1]
+	default:
+		return errPinUsage
+	}
+	return nil
+}
+
+func (p *Pin) unmarshalTLS(d *caddyfile.Dispenser, within string) error {
+	for nesting := d.Nesting(); d.NextBlock(nesting); {
+		option := strings.ToLower(d.Val())
+		args := d.RemainingArgs()
+		switch {
+		case within == "store" && option == "tls_ca" && len(args) == 1 && p.TLSCA == "":
+			p.TLSCA = args[0]
+		case within == "store" && option == "tls_client" && len(args) == 2 && p.TLSClient[0] == "":
+			p.TLSClient = [2]string(args)
+		default:
+			return d.Err(`pin: only "store redis" has a block, with "tls_ca <file>" and "tls_client <certificate file> <key file>" once each`)
 		}
 	}
 	return nil

@@ -2,147 +2,231 @@ package consistentring
 
 import (
 	"cmp"
-	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/caddyhost"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/metrics"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/origin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 // Select returns the upstream for a request, or nil if none is available.
 func (s *Selection) Select(pool reverseproxy.UpstreamPool, r *http.Request, w http.ResponseWriter) *reverseproxy.Upstream {
-	vars, _ := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
-	s.revision.Ready()
-	e, isRetry := s.exchangeOf(pool, r, w, vars)
-	e.passes++
-	e.sent, e.isStale = false, false
-	if isRetry && !e.beginRetry() {
-		return e.giveUp()
-	}
-	e.holdBody()
-	e.delegated, e.offered = false, pool
-	if e.outer != nil {
-		// The outer ring has narrowed the pool, which must not be taken for a change of membership.
-		e.outer.delegated, e.offered, e.Excluded = true, e.outer.offered, e.outer.excluded
-	}
-	e.choose()
-	s.revision.Counters.Count(&e.Attempt)
-	if e.respond != nil {
-		// Only the transport can give the client a response. This upstream takes the counts that no backend should.
-		return standIn(cmp.Or(e.standsFor, noAddress))
-	}
-	if !isRetry {
-		e.noteKeys()
-	}
-	selected, _ := e.Upstream.(*reverseproxy.Upstream)
-	if selected == nil {
-		e.End()
-		return e.findNone()
-	}
-	if e.HoldsPlace() && s.proxy != nil {
-		// Caddy may give up before it sends the request.
-		e.keep = context.AfterFunc(e.Context, e.End)
-	}
-	e.usesStandIn = e.overdrawn > 0 && s.proxy.hasPassiveChecks()
-	if e.usesStandIn {
-		return standIn(selected.Dial)
-	}
-	return selected
+	return s.policy.Select(pool, r, w)
 }
 
-// noAddress is the dial address of a stand-in for no backend at all.
-const noAddress = "none.invalid:0"
-
-// beginRetry ends the last try and waits for lb_try_interval. It reports false if the request cannot go on.
-func (e *exchange) beginRetry() bool {
-	if e.gaveBlank {
-		e.gaveBlank = false
-		forgetBlankResponse(replacerOf(e.Context))
-	}
-	if e.isOver || !e.isKept() || e.respond != nil || !e.body.Whole() {
-		return false
-	}
-	if p := e.policy.proxy; p != nil && p.interval > 0 && e.outer == nil && !e.step.IsOwn {
-		select {
-		case <-time.After(p.interval):
-		case <-e.Context.Done():
-			return false
-		}
-	}
-	e.policy.revision.Counters.CountRetry(&e.Attempt)
-	e.Retry()
-	return true
-}
-
-// findNone is for a pass in which no backend is available. Caddy asks again if the operator's limits allow that.
-func (e *exchange) findNone() *reverseproxy.Upstream {
-	p := e.policy.proxy
-	if p == nil || e.outer != nil {
+// Provision checks the options and builds the ring. It leaves the running config's state alone.
+func (s *Selection) Provision(ctx caddy.Context) error {
+	written := s.digest()
+	parent := caddyhost.ParentProxy(ctx)
+	err := s.provision(ctx, parent)
+	if err == nil {
 		return nil
 	}
-	// Caddy too stops waiting for a backend when its config ends.
-	isCutShort := e.Context.Err() != nil || p.interval > 0 && p.retired()
-	if !p.limits.AreWritten() || !e.Budget.HasRetry() || isCutShort || !p.loopHasRoom(e) {
-		return e.giveUp()
+	if parent != nil {
+		// The failed handler would release hosts that it never took, and the
+		// running config would lose its counts of requests in flight.
+		parent.Upstreams = nil
 	}
-	e.Budget.Spend()
-	e.goesOn, e.step = true, route.Step{}
+	defer origin.Forget()
+	return origin.Locate(written, err)
+}
+
+// provision takes nil for a policy outside a reverse proxy.
+func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) error {
+	if err := metrics.Register(ctx.GetMetricsRegistry()); err != nil {
+		return err
+	}
+	o, err := s.define(parent)
+	if err != nil {
+		return err
+	}
+	if s.config, err = caddyhost.JoinConfig(ctx); err != nil {
+		return err
+	}
+	isFirstRing := false
+	s.policy.Ring.Settings = new(proxy.Settings)
+	if parent != nil {
+		if isFirstRing, err = s.attach(ctx, parent, &o.definition); err != nil {
+			return err
+		}
+	}
+	caddyhost.DescribeServer(ctx, s.policy.Ring.Keys.Headers(), &o.definition)
+	if err := s.addFeatures(ctx, parent, &o); err != nil {
+		return err
+	}
+	if err := s.loadFallback(ctx); err != nil {
+		return err
+	}
+	if isFirstRing {
+		if err := s.policy.Proxy.Finish(ctx); err != nil {
+			return err
+		}
+	}
+	if s.policy.Ring.Revision, err = s.config.Add(ctx, o.definition); err != nil {
+		return err
+	}
+	s.composeRing(o)
 	return nil
 }
 
-// giveUp ends Caddy's loop. That takes one more pass through the transport, since Caddy would ask again after nil.
-func (e *exchange) giveUp() *reverseproxy.Upstream {
-	if e.policy.proxy == nil || e.outer != nil {
+// attach fits the ring into its reverse proxy, and reports whether it is the first there.
+func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *cluster.Definition) (isFirst bool, err error) {
+	host, isFirst, err := caddyhost.Attach(ctx, parent, s.config)
+	if err != nil {
+		return false, err
+	}
+	s.policy.Proxy = host
+	s.policy.Ring.Settings = &host.Settings
+	d.Dialer = host.Dialer
+	d.VariesByRequest = caddyhost.VariesByRequest
+	d.Transport = digest(host.DescribeTransport())
+	if d.KeepsKeys {
+		host.KeepSockets(s.config)
+	}
+	return isFirst, host.ProtectErrorRoutes(ctx)
+}
+
+func (s *Selection) loadFallback(ctx caddy.Context) error {
+	if s.FallbackRaw == nil {
 		return nil
 	}
-	e.isOver = true
-	if e.sentAt.IsZero() {
-		return standIn(noAddress)
+	module, err := ctx.LoadModule(s, "FallbackRaw")
+	if err != nil {
+		return fmt.Errorf("fallback: %w", err)
 	}
-	last, _ := replacerOf(e.Context).GetString(proxyPrefix + "upstream.address")
-	return standIn(last)
+	s.policy.Fallback = module.(reverseproxy.Selector)
+	s.policy.Ring.HasFallback = true
+	return nil
 }
 
-// isKept takes back the end that Select has arranged for a try that holds a place. It is false if that has come, since the client has gone.
-func (e *exchange) isKept() bool {
-	if e.keep != nil && e.keep() {
-		e.keep = nil
+// Cleanup lets go of the ring. Requests that are still running can go on using it.
+func (s *Selection) Cleanup() error {
+	if s.config == nil {
+		return nil
 	}
-	return e.keep == nil
+	return s.config.Leave()
 }
 
-// choose routes the try, or has the ring respond in a backend's place.
-func (e *exchange) choose() {
-	if e.respond != nil {
-		e.Choice = balance.NoChoice
-		return
+// define checks the options against the parent's pool. The parent may be nil.
+func (s *Selection) define(parent *reverseproxy.Handler) (options, error) {
+	o, err := s.compile()
+	if err != nil {
+		return o, err
 	}
-	view := e.policy.view(&e.offered, e.request)
-	if view == nil {
-		e.Route(nil, nil)
-		return
+	d := &o.definition
+	keys := source.Compile(o.sources, source.Options{Verbatim: d.Placement.Layout != "native", MaxBody: s.maxBody()})
+	s.policy.Ring.Keys = keys
+	d.NoKeyCause = keys.NoKeyCause()
+	d.OneKeyCause = keys.OneKeyCause()
+	if o.sessions != nil {
+		o.sessions.Describe(d)
 	}
-	defer view.Release()
-	e.Pool = view.Pool
-	e.planCopies(view.Upstreams)
-	e.planList(view.Upstreams)
-	if e.respond == nil {
-		e.learnModels(view.Upstreams)
-		e.Route(view.Pool, view.Upstreams)
+	if parent == nil {
+		d.Ordered = true
+		return o, nil
 	}
-	// The browser's other requests may have overruled a fallback ring.
-	e.delegated = e.delegated && (e.inner.Upstream == e.Upstream || e.inner.respond != nil)
+	d.Signature = s.signature(o, parent)
+	d.Checks = checksOf(parent)
+	err = s.describePool(parent, d)
+	return o, err
 }
 
-// streamVar is the request variable with which an operator marks streams.
-const streamVar = "ring_stream"
+// defineFromJSON lets "caddy ring plan" check a policy without provisioning it.
+func defineFromJSON(policy json.RawMessage, parent *reverseproxy.Handler) (cluster.Definition, error) {
+	s := new(Selection)
+	if err := caddy.StrictUnmarshalJSON(policy, s); err != nil {
+		return cluster.Definition{}, err
+	}
+	o, err := s.define(parent)
+	if err != nil {
+		return o.definition, origin.Locate(s.digest(), err)
+	}
+	return o.definition, nil
+}
 
-func isMarkedAsStream(vars map[string]any) bool {
-	marked := vars[streamVar]
-	return marked != nil && isWord(caddy.ToString(marked), "true")
+// signature covers what decides where a ring sends requests, and nothing else of the handler.
+// It hashes the names of Go fields, and decides the names of some rings, so its values must not change.
+func (s *Selection) signature(o options, parent *reverseproxy.Handler) string {
+	var pins *keeper.Options
+	movesOnPageLoad := false
+	if o.sessions != nil {
+		pins = &o.sessions.Options
+		movesOnPageLoad = o.sessions.MoveOnPageLoad
+	}
+	d := o.definition
+	signature := digest(d.Placement, d.Rule, d.LogKeys, pins, s.MaxBody, s.FallbackRaw,
+		parent.Upstreams, parent.DynamicUpstreamsRaw, parent.HealthChecks, parent.CBRaw)
+	if s.CookieDomain != "" || s.CookieAge != nil {
+		signature = digest(signature, o.cookie)
+	}
+	if movesOnPageLoad || s.Broadcast != nil || s.Replicate != nil {
+		signature = digest(signature, movesOnPageLoad, s.Broadcast, s.Replicate)
+	}
+	return signature
+}
+
+// describePool adds what the parent says about its upstreams. Of these only Dial can be read so far.
+func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Definition) (err error) {
+	s.policy.Listed = parent.Upstreams
+	if source := parent.DynamicUpstreamsRaw; source != nil {
+		s.policy.Scope = caddyhost.RequestPlaceholders(source)
+		d.Scope = strings.Join(s.policy.Scope, " ")
+		d.Source = digest(source)
+		d.Refresh, d.Grace = sourceTimes(source)
+		if activeChecks(parent) != nil {
+			d.Cautions = append(d.Cautions,
+				"active health checks do not cover dynamic upstreams; remove them, since the ring finds a backend that is down by itself")
+		}
+		return d.Placement.CheckDynamic()
+	}
+	if len(parent.Upstreams) == 0 {
+		return nil
+	}
+	var dials []string
+	for _, upstream := range parent.Upstreams {
+		dials = append(dials, upstream.Dial)
+		d.Upstreams = append(d.Upstreams, upstream)
+	}
+	d.Static, err = d.Placement.Static(dials)
+	return err
+}
+
+// digest is equal for parts of a config that differ only in the order of their fields.
+func digest(parts ...any) string {
+	text, _ := json.Marshal(parts)
+	var sorted any
+	_ = json.Unmarshal(text, &sorted)
+	text, _ = json.Marshal(sorted)
+	return fmt.Sprintf("%.16x", sha256.Sum256(text))
+}
+
+// sourceTimes returns the longest refresh and grace_period of a dynamic source and of those in it.
+func sourceTimes(raw json.RawMessage) (refresh, grace time.Duration) {
+	var source struct {
+		Refresh caddy.Duration    `json:"refresh"`
+		Grace   caddy.Duration    `json:"grace_period"`
+		Sources []json.RawMessage `json:"sources"`
+	}
+	// Caddy refuses a source that this cannot read.
+	_ = json.Unmarshal(raw, &source)
+	if source.Sources == nil {
+		return cmp.Or(time.Duration(source.Refresh), time.Minute), time.Duration(source.Grace)
+	}
+	for _, inner := range source.Sources {
+		innerRefresh, innerGrace := sourceTimes(inner)
+		refresh, grace = max(refresh, innerRefresh), max(grace, innerGrace)
+	}
+	return refresh, grace
 }

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
@@ -71,9 +72,15 @@ func timeBody(parsed source.Source, body string) (string, error) {
 	for range 2e8 / len(body) {
 		ctx, end := context.WithCancel(context.Background())
 		r, start := httptest.NewRequestWithContext(ctx, http.MethodPost, "/", strings.NewReader(body)), time.Now()
-		found := chain.Find(r, "", func(string) bool { return false })
-		if found.Prompt != nil {
-			job := servers[prompt.Pick(pool.Balancer, servers, found.Prompt, pool.Request(found.Text)).Member].Start(found.Prompt, "")
+		var call prompt.Call
+		var given source.Given
+		if chain.Prompt != source.NoSource {
+			call = llm.ReadCall(r, len(body))
+			given.PromptKey = call.Prompt.Key
+		}
+		found := chain.Find(r, given)
+		if call.Prompt != nil {
+			job := servers[prompt.Pick(pool.Balancer, servers, call.Prompt, pool.Request(found.Text)).Member].Start(call.Prompt, "")
 			job.End()
 		}
 		times = append(times, time.Since(start).Seconds())

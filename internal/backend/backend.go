@@ -73,8 +73,7 @@ type Backend struct {
 	Pins   atomic.Int64
 	Counts Counts
 	// LastUser is when it last had a request, in Unix seconds. Only a ring with versions keeps that.
-	LastUser  atomic.Int64
-	Uncounted Uncounted
+	LastUser atomic.Int64
 	Record
 
 	flags     atomic.Uint32

@@ -30,6 +30,9 @@ const (
 	ClientsFault
 )
 
+// IsAboutBackend reports whether the result says anything about the backend.
+func (r Result) IsAboutBackend() bool { return r != ProxysFault && r != ClientsFault }
+
 // ResultOfResponse sorts a response by its status, or by a grpc-status in its head, where gRPC servers put an error that comes at once.
 func ResultOfResponse(response *http.Response) Result {
 	switch status := response.StatusCode; {
@@ -134,6 +137,14 @@ func (b *Backend) UpSince(port, canBeProbed bool, now time.Time) time.Time {
 // Later returns the later of two times.
 func Later(a, b time.Time) time.Time {
 	if a.After(b) {
+		return a
+	}
+	return b
+}
+
+// Earlier returns the earlier of two times.
+func Earlier(a, b time.Time) time.Time {
+	if a.Before(b) {
 		return a
 	}
 	return b

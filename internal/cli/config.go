@@ -36,11 +36,7 @@ func findRings(config []byte, define Definer) (rings, stock []plan.Side, err err
 		return nil, nil, err
 	}
 	for _, r := range f.stage.Named() {
-		side := plan.Side{Traits: r.Traits(), Spec: r.Placement, Dynamic: r.Source != ""}
-		if r.Pin != nil {
-			side.Linger = r.Pin.Linger
-		}
-		rings = append(rings, side)
+		rings = append(rings, plan.Side{Traits: r.Traits(), Spec: r.Placement, Dynamic: r.Source != "", Linger: r.Linger})
 	}
 	return rings, f.stock, nil
 }

@@ -11,25 +11,24 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 )
 
 // Cluster is the state of one ring.
 type Cluster struct {
-	registry             *Registry
-	counters             route.Counters
-	signs                [signKinds]atomic.Uint64
-	sockets              sockets
-	copies, failedCopies atomic.Uint64
-	pinCounts            keeper.Counts
+	registry *Registry
+	counters route.Counters
+	sockets  sockets
+	// occurrences counts, by the index of each warning, how often it was noted.
+	occurrences []atomic.Uint64
+	// states has what features keep through reloads, by type.
+	states sync.Map
 	// hasDeadline is set while a drain has one ahead.
 	hasDeadline atomic.Bool
 
-	// These are guarded by the registry's turn.
+	// These are guarded by the registry's watchMu.
 	moveLog                                                 moveLog
 	awakeUntil, lastRound, socketsChecked, deadlinesChecked time.Time
 	// unsettled is set while a backend is in a state that ends by itself.
@@ -47,8 +46,7 @@ type Cluster struct {
 	// staged is a revision that may serve requests already and is not committed yet.
 	staged *Revision
 	// ledger is that of the current revision.
-	ledger *ledger
-	peers  fleet.Peers
+	ledger *Ledger
 	// bySource lets counts run on through reloads.
 	bySource map[string]*atomic.Uint64
 	history  history
@@ -57,7 +55,12 @@ type Cluster struct {
 }
 
 func newCluster(registry *Registry) *Cluster {
-	return &Cluster{registry: registry, builders: make(chan struct{}, 2)}
+	return &Cluster{
+		registry:    registry,
+		builders:    make(chan struct{}, 2),
+		occurrences: make([]atomic.Uint64, len(allWarnings)),
+		warnings:    warnings{states: map[*Warning]*warningState{}},
+	}
 }
 
 // Name returns the ring's name in the running config.
@@ -71,6 +74,9 @@ func (c *Cluster) attach(r *Revision) {
 	r.cluster = c
 	r.Counters = &c.counters
 	r.log = r.Logger.With(zap.String("ring", r.Name))
+	for _, feature := range r.features {
+		feature.Bind(r)
+	}
 }
 
 // stage lets a revision serve requests beside the current one. It builds nothing and logs nothing.
@@ -83,7 +89,7 @@ func (c *Cluster) stage(r *Revision) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.ledger = cmp.Or(c.ledger, r.group.ledger)
+	c.ledger = cmp.Or(c.ledger, r.Group.Ledger)
 	counts := map[string]*atomic.Uint64{}
 	for _, source := range r.Placement.Key {
 		counts[source] = cmp.Or(c.bySource[source], new(atomic.Uint64))
@@ -91,7 +97,7 @@ func (c *Cluster) stage(r *Revision) {
 	}
 	c.bySource = counts
 	if r.Static != nil {
-		r.static = &View{Picker: c.publish(r, c.poolFor(""), r.Static, r.Upstreams), Upstreams: r.Upstreams}
+		r.static = &View{Snapshot: c.publish(r, c.poolFor(""), r.Static, r.Upstreams), Upstreams: r.Upstreams}
 	}
 }
 
@@ -102,26 +108,24 @@ func (c *Cluster) commit(r *Revision) {
 		// Active checks may have reached a verdict since the revision was staged.
 		c.rememberHealth(r)
 	}
-	var outdated []*Picker
+	var outdated []*Snapshot
 	c.mu.Lock()
 	c.current.Store(r)
 	c.staged = nil
-	if c.ledger != r.group.ledger || r.group.isShared() {
-		c.ledger, c.peers = r.group.ledger, fleet.Peers{}
-	}
+	c.ledger = r.Group.Ledger
 	if r.static != nil {
-		c.poolFor("").guest.Store(r.static.Picker)
+		c.poolFor("").staged.Store(r.static.Snapshot)
 	}
 	for _, p := range c.allPools() {
-		switch picker := p.pickerOf(r); {
-		case picker != nil:
-			p.replace(picker)
-		case p.picker.Load() == nil || r.Static != nil || old.Scope != r.Scope:
+		switch snapshot := p.snapshotOf(r); {
+		case snapshot != nil:
+			p.replace(snapshot)
+		case p.snapshot.Load() == nil || r.Static != nil || old.Scope != r.Scope:
 			c.pools.Delete(p.id)
 		default:
-			outdated = append(outdated, p.picker.Load())
+			outdated = append(outdated, p.snapshot.Load())
 		}
-		p.guest.Store(nil)
+		p.staged.Store(nil)
 	}
 	c.ledger.noteChange()
 	c.applyDrains()
@@ -132,7 +136,7 @@ func (c *Cluster) commit(r *Revision) {
 		table := r.build(earlier.Table.Dials)
 		v := new(View)
 		c.mu.Lock()
-		if arrange(v, table, earlier.Upstreams()) && earlier.pool.picker.Load() == earlier {
+		if arrange(v, table, earlier.Upstreams()) && earlier.pool.snapshot.Load() == earlier {
 			c.publish(r, earlier.pool, table, v.Upstreams)
 		}
 		c.mu.Unlock()
@@ -157,8 +161,8 @@ func (c *Cluster) drop(r *Revision) {
 		c.staged = nil
 	}
 	for _, p := range c.allPools() {
-		p.guest.Store(nil)
-		if p.picker.Load() == nil {
+		p.staged.Store(nil)
+		if p.snapshot.Load() == nil {
 			c.pools.Delete(p.id)
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -28,11 +27,26 @@ type Definition struct {
 	Transport string
 
 	Placement placement.Spec
-	// The ring's Pins, Browser and Counters are set when it joins a config.
-	route.Ring
-	Cookie cookie.Options
-	// CookiesOnly is set if browser is the ring's only source.
-	CookiesOnly bool
+	// Its Counters are set when the ring joins a config.
+	route.Config
+
+	// Features set the rest of this block.
+	features []Feature
+	Stewards []Steward
+	// Users is nil unless the ring keeps its keys.
+	Users Users
+	// DefaultName, if it is set, is the name of a ring that has none, whatever other rings there are.
+	// With NamedBySite only the first such ring gets it, and the others are called after their sites.
+	DefaultName string
+	NamedBySite bool
+	// Share is set if the ring, unless it has a name, shares one ledger with the others that have the same Share.
+	Share Share
+	// HiddenOptions has those that tell two rings apart and must not be shown, and so are not in the signature.
+	HiddenOptions string
+	// Linger is how long a backend that has left keeps its users.
+	Linger time.Duration
+	// IssuesAllKeys is set if the ring makes up every key itself, so that no key looks like a hash from the log.
+	IssuesAllKeys bool
 
 	// Static and Upstreams are nil unless the pool is listed in the config.
 	Static    *placement.Table
@@ -44,8 +58,6 @@ type Definition struct {
 	// Refresh is how long Caddy keeps a dynamic source's answer, and Grace the source's grace_period.
 	Refresh, Grace time.Duration
 
-	// NewUpstream is for a backend that lingers and that only the store knows.
-	NewUpstream func(dial string) backend.Upstream
 	// Retired reports whether the config has been cancelled, which wipes Caddy's passive failures.
 	Retired func() bool
 
@@ -64,17 +76,17 @@ type Revision struct {
 	// Name is the configured name or a generated one.
 	Name string
 
-	stage *Stage
-	// label is set only for an unnamed ring with the browser source. It is the name
+	Stage *Stage
+	// Label is set only for an unnamed ring that is named by its site. It is the name
 	// of its first site, with a number if that site has several such rings.
-	label string
+	Label string
 	// transports is nil unless the ring's proxies differ in theirs.
 	transports transports
-	// predecessor is the revision that it follows, or nil. It is cleared once the stage is committed.
-	predecessor *Revision
+	// Predecessor is the revision that it follows, or nil. It is cleared once the stage is committed.
+	Predecessor *Revision
 	// These are set when the stage is bound, and never change.
 	cluster *Cluster
-	group   *group
+	Group   *Group
 	// bySource counts the requests that each key source has decided.
 	bySource []*atomic.Uint64
 	static   *View

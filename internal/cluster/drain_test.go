@@ -7,13 +7,12 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
 func TestADrainWhileConfigsOverlapHoldsInBoth(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		old, next := p.load(fakes("a:1", "b:1")...), p.provision(fakes("a:1", "b:1", "c:1")...)
-		next.stage.Start()
+		next.Stage.Start()
 		p.drain("a:1")
 		if placed := slices.Concat(place(old.Listed()), place(next.Listed()), place(p.finish(next).Listed())); slices.Contains(placed, "a:1") {
 			t.Error("the drained member got a request")
@@ -55,19 +54,6 @@ func TestRemovalFromTheConfigEndsADrain(t *testing.T) {
 	})
 }
 
-func TestAStoresDrainReachesAMemberThatOnlyTheIncomingConfigHas(t *testing.T) {
-	inBubble(t, func(t *testing.T, p *process) {
-		p.load(fakes("b:1")...)
-		next := p.provision(fakes("a:1", "b:1")...)
-		next.stage.Start()
-		next.cluster.ledger.Hear(pin.News{Drains: map[string]fleet.Drain{"a:1": {}}}, 0, true)
-		if slices.Contains(place(next.Listed()), "a:1") {
-			t.Error("the drained member got a request")
-		}
-		p.finish(next)
-	})
-}
-
 func TestTheLastUsableMemberIsNotDrained(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		upstreams := fakes("a:1", "b:1", "c:1")
@@ -76,24 +62,6 @@ func TestTheLastUsableMemberIsNotDrained(t *testing.T) {
 		upstreams[1].sick.Store(true)
 		if _, err := p.registry.Drain(orderFor("c:1")); !errors.Is(err, ErrNoneRemains) {
 			t.Error(err)
-		}
-	})
-}
-
-func TestADrainKeepsPinsUnlessToldToDropThem(t *testing.T) {
-	inBubble(t, func(t *testing.T, p *process) {
-		p.edit = pinned
-		r := p.load(fakes("a:1", "b:1")...)
-		home := send(r.Listed(), "k")
-		for _, now := range []bool{false, true} {
-			state, err := p.registry.Drain(Order{Names: []string{home}, Now: now})
-			if moved := send(r.Listed(), "k") != home; err != nil || state.Done() != now || moved != now {
-				t.Errorf("with now %v: %+v, %v, and the key moved: %v", now, state, err, moved)
-			}
-		}
-		// Of three requests, one went to the owner and one to its pin.
-		if share := p.status().Requests.OwnerShare; share != 2.0/3 {
-			t.Errorf("a share of %v stayed put", share)
 		}
 	})
 }

@@ -57,7 +57,7 @@ type process struct {
 func newProcess(t *testing.T) *process {
 	core, logs := observer.New(zap.InfoLevel)
 	p := &process{t: t, logger: zap.New(core), logs: logs, edit: func(*Definition) {}}
-	t.Cleanup(func() { p.running.stage.Close() })
+	t.Cleanup(func() { p.running.Stage.Close() })
 	return p
 }
 
@@ -69,7 +69,7 @@ func inBubble(t *testing.T, test func(*testing.T, *process)) {
 func (p *process) provision(upstreams ...*fakeUpstream) *Revision {
 	d := Definition{
 		Placement: placement.Spec{Layout: "native", VNodes: 64, Replicas: 1},
-		Ring: route.Ring{
+		Config: route.Config{
 			Rule: balance.DefaultRule(), Checks: backend.Checks{Window: verdict},
 			Exiting: func() bool { return false }, Dialer: func(string) backend.Dialer { return nil },
 			VariesByRequest: func(string) bool { return false },
@@ -93,9 +93,9 @@ func (p *process) provision(upstreams ...*fakeUpstream) *Revision {
 
 // finish starts a config and cleans up the one before.
 func (p *process) finish(r *Revision) *Revision {
-	r.stage.Start()
+	r.Stage.Start()
 	if p.running != nil {
-		p.running.stage.Close()
+		p.running.Stage.Close()
 	}
 	p.running = r
 	return r
@@ -138,22 +138,21 @@ func (p *process) status() report.Status {
 	return status
 }
 
-type patientCaller struct{ route.Caller }
+type quietCaller struct{ route.Caller }
 
-func (patientCaller) AskServers([]backend.Upstream) []<-chan struct{} { return nil }
-func (patientCaller) IsForAsset() bool                                { return false }
-func (patientCaller) Waiting() <-chan struct{}                        { return nil }
+func (quietCaller) IsForAsset() bool               { return false }
+func (quietCaller) PrepareToWait() <-chan struct{} { return nil }
 
-func (patientCaller) Client() (host, address string) { return "", "" }
+func (quietCaller) Client() (host, address string) { return "", "" }
 
-func attemptOf(ctx context.Context, key string, tried ...string) *route.Attempt {
-	a := new(route.Attempt)
-	a.Caller, a.Context, a.Key, a.Tried = patientCaller{}, ctx, ring.NewKey(key), tried
+func attemptOf(ctx context.Context, key string, tried ...string) *route.Try {
+	a := &route.Try{Request: new(route.Request)}
+	a.Caller, a.Context, a.Key, a.Tried = quietCaller{}, ctx, ring.NewKey(key), tried
 	return a
 }
 
 // open routes a request, has it answered and leaves it open. It returns the backend's address, or "".
-func open(v *View, key string, tried ...string) (string, *route.Attempt) {
+func open(v *View, key string, tried ...string) (string, *route.Try) {
 	a := attemptOf(context.Background(), key, tried...)
 	a.Route(v.Pool, v.Upstreams)
 	v.Counters.Count(a)

@@ -9,7 +9,7 @@ import (
 )
 
 // poll is done without the mutex, since a circuit breaker is another module's code.
-func (p *Picker) poll() []backend.Finding {
+func (p *Snapshot) poll() []backend.Finding {
 	findings := make([]backend.Finding, len(p.Backends))
 	for i, u := range p.Upstreams() {
 		findings[i] = p.Checks.Poll(u)
@@ -19,21 +19,21 @@ func (p *Picker) poll() []backend.Finding {
 
 // rememberHealth keeps the backends that are unhealthy now off the ring until the next revision's checks can have judged them.
 func (c *Cluster) rememberHealth(next *Revision) {
-	for _, picker := range c.lockedPickers() {
-		for i, finding := range picker.poll() {
-			picker.Backends[i].Reload(finding, &next.Checks, time.Now())
+	for _, snapshot := range c.lockedSnapshots() {
+		for i, finding := range snapshot.poll() {
+			snapshot.Backends[i].Reload(finding, &next.Checks, time.Now())
 		}
 	}
 }
 
-// round is the watcher's work on one cluster. The caller has the registry's turn, as for all that follows.
+// round is the watcher's work on one cluster. The caller has the registry's watchMu, as for all that follows.
 func (c *Cluster) round(now time.Time) {
 	r := c.current.Load()
-	for _, picker := range c.lockedPickers() {
-		p := picker.pool
-		p.usualDelay = picker.Balancer.Judge(picker.Upstreams(), p.usualDelay)
+	for _, snapshot := range c.lockedSnapshots() {
+		p := snapshot.pool
+		p.usualDelay = snapshot.Balancer.Judge(snapshot.Upstreams(), p.usualDelay)
 		if r.Exiting() {
-			picker.ReplaceWith(nil)
+			snapshot.ReplaceWith(nil)
 		}
 		touched := p.touched.Swap(false)
 		c.mu.Lock()
@@ -42,8 +42,8 @@ func (c *Cluster) round(now time.Time) {
 		} else if p.id != "" && now.Sub(p.lastUsed) > idlePoolLife {
 			c.pools.Delete(p.id)
 		}
-		if guest := p.guest.Load(); guest != nil && guest.revision != c.staged {
-			p.guest.Store(nil)
+		if staged := p.staged.Load(); staged != nil && staged.Revision != c.staged {
+			p.staged.Store(nil)
 		}
 		p.churn.note(now, r.Refresh, touched, p.switches > 0)
 		c.mu.Unlock()
@@ -51,6 +51,9 @@ func (c *Cluster) round(now time.Time) {
 	c.observe()
 	c.checkDeadlines(r, now)
 	c.reportReassignments(r, now, false)
+	for _, feature := range r.features {
+		feature.Round(c.lockedSnapshots(), now)
+	}
 	c.checkWarnings(r, now)
 	if now.Sub(c.socketsChecked) >= socketInterval {
 		c.closeOrphanedSockets(now)
@@ -77,71 +80,69 @@ func (c *Cluster) needsRound(now time.Time) bool {
 func (c *Cluster) observe() {
 	r, now := c.current.Load(), time.Now()
 	c.unsettled = false
-	for _, picker := range c.lockedPickers() {
-		findings, p := picker.poll(), picker.pool
+	for _, snapshot := range c.lockedSnapshots() {
+		findings, p := snapshot.poll(), snapshot.pool
 		retired := r.Retired()
 		c.mu.Lock()
 		var slowed []int
 		// While configs change over, the outgoing one's findings say nothing about the next.
 		settled := c.staged == nil && !retired
 		if settled {
-			picker.Observe(findings, now)
+			snapshot.observe(findings, now)
 		}
-		if picker.Pin != nil {
-			// The keeper does this too, but not for a ledger that rings share.
-			c.holdBack(picker, now)
+		if users := snapshot.Revision.Users; users != nil {
+			users.Update(snapshot, settled, now)
 		}
-		if settled {
-			c.keepSightings(picker, now)
-		}
-		for i, m := range picker.Backends {
-			if settled {
-				picker.judge(i, findings[i])
-			}
+		for i, m := range snapshot.Backends {
 			m.Update(r.Rule.SlowStart, now)
 			c.unsettled = c.unsettled || m.Troubled() || m.Ramping() || m.Waiting() > 0
 			if slow := m.Has(backend.Slow); slow != m.LoggedSlow {
 				m.LoggedSlow, slowed = slow, append(slowed, i)
 			}
 		}
-		c.unsettled = c.unsettled || len(picker.Lingering(now)) > 0
-		last, next := p.reported, picker.standings()
-		flickers, refused := p.switches > 1, picker.Table.Err != nil && len(picker.Backends) > 0
+		last, next := p.reported, snapshot.standings()
+		flickers, refused := p.switches > 1, snapshot.Table.Err != nil && len(snapshot.Backends) > 0
 		p.switches = 0
 		if !flickers && !refused {
 			p.reported = next
 		}
 		c.mu.Unlock()
 
-		if picker.Queue != nil {
-			picker.Queue.Serve()
-			c.unsettled = c.unsettled || picker.Queue.Reading().Waiting > 0
+		for _, part := range snapshot.Parts {
+			c.unsettled = part.Round(now) || c.unsettled
 		}
 		switch {
 		case refused:
-			c.complain(r, picker, now)
+			c.complain(r, snapshot, now)
 		case !flickers:
 			c.reportChanges(r, last, next, now)
 		}
 		for _, i := range slowed {
-			reportSpeed(r, picker, i)
+			reportSpeed(r, snapshot, i)
 		}
 	}
-	if !r.group.isShared() {
-		r.group.ledger.expireDrains(now)
+	if !r.Group.IsShared() {
+		r.Group.Ledger.expireDrains(now)
 	}
 }
 
-func (p *Picker) judge(member int, finding backend.Finding) {
-	b := p.Backends[member]
-	wasSick := b.Sick
-	b.Sick = finding != backend.Healthy || b.Has(backend.Suspect|backend.Refusing)
-	if b.Sick && !wasSick && p.Servers != nil {
-		p.Servers[member].Forget()
+// observe tells each backend what Caddy's checks say of it.
+func (p *Snapshot) observe(findings []backend.Finding, now time.Time) {
+	for member, b := range p.Backends {
+		b.Observe(findings[member], &p.Checks, now)
+		b.Sick = findings[member] != backend.Healthy || b.Has(backend.Suspect|backend.Refusing)
+		if !p.KeepsKeys {
+			// A reload may have taken away the feature that has set these.
+			b.Set(backend.HeldBack|backend.NotInFleet, false)
+		}
+	}
+	for _, d := range p.Lingering(now) {
+		// No check covers it any more.
+		d.Observe(backend.Healthy, &p.Checks, now)
 	}
 }
 
-func reportSpeed(r *Revision, p *Picker, member int) {
+func reportSpeed(r *Revision, p *Snapshot, member int) {
 	m := p.Backends[member]
 	fields := []zap.Field{
 		optional("pool", p.ID), optional("upstream", p.Table.Addresses[member]), optional("identity", p.Table.Alias(member)),

@@ -8,18 +8,17 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 )
 
-// ledger is one set of drains and pins. Most rings have their own, and a group of unnamed browser rings shares one.
+// Ledger is one set of drains, with the store that keeps them. Most rings have their own, and a group may share one.
 // It lives on through reloads, for as long as a config uses it.
-type ledger struct {
-	drains *fleet.Drains
-	// pins is nil for a ring without pins.
-	pins *keeper.Keeper
+type Ledger struct {
+	Drains *fleet.Drains
+	// Store is nil if the drains are kept only in memory. A steward sets it when the ledger is new.
+	Store Store
 
 	// group is the rings that use it in the running config, or in the only one that has had it.
-	group atomic.Pointer[group]
+	group atomic.Pointer[Group]
 	// configs counts the stages that are bound to it.
 	configs atomic.Int32
 	// meetingDeadline is set while the other backends are tried for a drain's deadline.
@@ -30,24 +29,25 @@ type ledger struct {
 	index   atomic.Pointer[backendIndex]
 }
 
-func (l *ledger) rings() []*Revision { return l.group.Load().rings }
+func (l *Ledger) rings() []*Revision { return l.group.Load().Rings }
 
-func (l *ledger) isShared() bool { return l.group.Load().isShared() }
+// IsShared reports whether several rings may use the ledger.
+func (l *Ledger) IsShared() bool { return l.group.Load().IsShared() }
 
 // backendIndex has the pools that list a backend, or that it has left, under each of its names.
 type backendIndex struct {
 	changes uint64
-	pools   map[pin.Member][]*Picker
+	pools   map[pin.Member][]*Snapshot
 }
 
-// poolsWith returns the pools that have a backend, given its address or the name in a pin. It takes no lock.
-func (l *ledger) poolsWith(name pin.Member) []*Picker {
+// PoolsWith returns the pools that have a backend, given its address or the name in a pin. It takes no lock.
+func (l *Ledger) PoolsWith(name pin.Member) []*Snapshot {
 	changes, index := l.changes.Load(), l.index.Load()
 	if index == nil || index.changes != changes {
-		index = &backendIndex{changes, map[pin.Member][]*Picker{}}
+		index = &backendIndex{changes, map[pin.Member][]*Snapshot{}}
 		for _, r := range l.rings() {
 			for _, p := range r.cluster.allPools() {
-				index.add(p.picker.Load())
+				index.add(p.snapshot.Load())
 			}
 		}
 		l.index.Store(index)
@@ -55,31 +55,29 @@ func (l *ledger) poolsWith(name pin.Member) []*Picker {
 	return index.pools[name]
 }
 
-func (index *backendIndex) add(p *Picker) {
+func (index *backendIndex) add(p *Snapshot) {
 	if p == nil {
 		return
 	}
-	for name := range p.ByName {
-		index.pools[name] = append(index.pools[name], p)
-	}
-	for _, d := range p.Departed() {
-		for _, name := range d.Names {
-			index.pools[pin.Named(name)] = append(index.pools[pin.Named(name)], p)
+	if roster := route.PartOf[Roster](p.Pool); roster != nil {
+		for name := range roster.AllNames() {
+			index.pools[name] = append(index.pools[name], p)
 		}
 	}
 }
 
 // noteChange is called after a pool of one of the rings has gained or lost a backend.
-func (l *ledger) noteChange() {
+func (l *Ledger) noteChange() {
 	l.changes.Add(1)
 	// The index must not keep the pools of an old config alive.
 	l.index.Store(nil)
 }
 
-func (l *ledger) hasBackend(name pin.Member) bool { return l.poolsWith(name) != nil }
+// HasBackend reports whether any of the ledger's rings has a backend. It takes no lock.
+func (l *Ledger) HasBackend(name pin.Member) bool { return l.PoolsWith(name) != nil }
 
-// eachRing calls visit with the mutex of each ring in turn.
-func (l *ledger) eachRing(visit func(*Cluster)) {
+// eachCluster calls visit with the mutex of each ring in turn.
+func (l *Ledger) eachCluster(visit func(*Cluster)) {
 	for _, r := range l.rings() {
 		r.cluster.mu.Lock()
 		// During a reload, a ring may have yet to join the ledger, or have left it.
@@ -90,73 +88,34 @@ func (l *ledger) eachRing(visit func(*Cluster)) {
 	}
 }
 
-// Local implements keeper.Ring.
-func (l *ledger) Local(withPeer bool) (own pin.Local, lastEdit int) {
-	// In this order, an edit in between is told again in the next round.
-	own.Edited, lastEdit = l.drains.Edits()
-	own.Drains = l.drains.Active()
-	if withPeer {
-		l.eachRing(func(c *Cluster) { own.Peer = c.presence(time.Now()) })
-		own.Undrained = l.drains.Undrained()
-	}
-	return own, lastEdit
+// EachRing calls visit with the pools of each of the ledger's rings, and with that ring's mutex.
+func (l *Ledger) EachRing(visit func(pools []*Snapshot)) {
+	l.eachCluster(func(c *Cluster) { visit(c.snapshots()) })
 }
 
-// Hear implements keeper.Ring.
-func (l *ledger) Hear(news pin.News, lastEdit int, answered bool) (cleared, peers []string) {
-	now, changed := time.Now(), false
-	if news.Drains != nil {
-		cleared, changed = l.drains.Mirror(news.Drains, lastEdit)
-	}
-	if changed {
-		l.eachRing(func(c *Cluster) {
-			c.applyDrains()
-			for _, p := range c.pickers() {
-				c.keepSightings(p, now)
-			}
-		})
-	}
-	// A group's store is a file, which has no other Caddys.
-	if !l.isShared() {
-		l.eachRing(func(c *Cluster) {
-			c.peers.Hear(news.Peers, answered, now)
-			c.judgeFleet(now)
-			peers = c.peers.Names()
-		})
-	}
-	return cleared, peers
-}
-
-// CountPins implements keeper.Ring.
-func (l *ledger) CountPins(pins *keeper.Keeper) {
-	byName := pins.ByMember()
-	for _, r := range l.rings() {
-		for _, p := range r.cluster.lockedPickers() {
-			p.countPins(byName)
-		}
-	}
-}
+// ApplyDrains has the rings follow a change of the drains.
+func (l *Ledger) ApplyDrains() { l.eachCluster((*Cluster).applyDrains) }
 
 // expireDrains ends the drains of members that none of the rings lists, on this Caddy or any other of its fleet.
-func (l *ledger) expireDrains(now time.Time) {
-	drains := l.drains.All()
+func (l *Ledger) expireDrains(now time.Time) {
+	drains := l.Drains.All()
 	if len(drains) == 0 || l.configs.Load() > 1 {
 		return
 	}
 	census := fleet.Census{Listed: map[string]fleet.Listed{}, InUse: map[string]bool{}, Configured: true}
-	l.eachRing(func(c *Cluster) { c.addToCensus(&census, drains, now) })
-	l.drains.Expire(census, now)
+	l.eachCluster(func(c *Cluster) { c.addToCensus(&census, drains, now) })
+	l.Drains.Expire(census, now)
 }
 
 // addToCensus says what the ring knows of the drained backends. It needs mu.
 func (c *Cluster) addToCensus(census *fleet.Census, drains map[string]fleet.Drained, now time.Time) {
-	r, pickers := c.current.Load(), c.pickers()
+	r, snapshots := c.current.Load(), c.snapshots()
 	census.Configured = census.Configured && r.Static != nil
 	// A Caddy that has a stored drain and has had no request yet does not know its pool.
-	census.Incomplete = census.Incomplete || len(pickers) == 0 && r.Pins != nil
+	census.Incomplete = census.Incomplete || len(snapshots) == 0 && c.ledger.Store != nil
 	for address, drain := range drains {
-		inUse := census.InUse[address] || c.peers.List(drain.Names)
-		for _, p := range pickers {
+		inUse := census.InUse[address] || c.ledger.Store != nil && c.ledger.Store.ListedElsewhere(drain.Names)
+		for _, p := range snapshots {
 			if i := slices.Index(p.Table.Canonicals, address); i >= 0 {
 				census.Listed[address] = fleet.Listed{Load: p.Upstreams()[i], Configured: r.Static != nil}
 			}
@@ -168,26 +127,30 @@ func (c *Cluster) addToCensus(census *fleet.Census, drains map[string]fleet.Drai
 
 // concerns reports whether a drain in the ring's ledger is not just one of the other rings'. It needs mu.
 func (c *Cluster) concerns(address string) bool {
-	if !c.ledger.isShared() {
+	if !c.ledger.IsShared() {
 		return true
 	}
 	name := pin.Named(address)
-	return c.has(name) || !c.ledger.hasBackend(name)
+	return c.has(name) || !c.ledger.HasBackend(name)
 }
 
 // has reports whether one of the ring's pools has a backend. It takes no lock.
 func (c *Cluster) has(name pin.Member) bool {
 	return slices.ContainsFunc(c.allPools(), func(p *pool) bool {
-		picker := p.picker.Load()
-		return picker != nil && picker.Has(name)
+		snapshot := p.snapshot.Load()
+		if snapshot == nil {
+			return false
+		}
+		roster := route.PartOf[Roster](snapshot.Pool)
+		return roster != nil && roster.Has(name)
 	})
 }
 
 // drainedAddresses lists the ring's part of the ledger's drains. It needs mu.
 func (c *Cluster) drainedAddresses() (addresses []string) {
 	// Only a dynamic pool may get a backend back that nobody lists.
-	listedOnly := c.ledger.isShared() && c.current.Load().Static != nil
-	for _, address := range c.ledger.drains.Addresses() {
+	listedOnly := c.ledger.IsShared() && c.current.Load().Static != nil
+	for _, address := range c.ledger.Drains.Addresses() {
 		if c.has(pin.Named(address)) || !listedOnly && c.concerns(address) {
 			addresses = append(addresses, address)
 		}
@@ -196,8 +159,8 @@ func (c *Cluster) drainedAddresses() (addresses []string) {
 }
 
 // reach returns what an order about some backends means in each of the ledger's rings that has one of them.
-func (l *ledger) reach(addresses []string) (parts []part) {
-	l.eachRing(func(c *Cluster) {
+func (l *Ledger) reach(addresses []string) (parts []part) {
+	l.eachCluster(func(c *Cluster) {
 		p := part{Cluster: c}
 		for _, address := range addresses {
 			p.add(slices.DeleteFunc(c.find(address), func(s subject) bool { return !s.listed || s.address != address }))

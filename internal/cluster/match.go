@@ -23,7 +23,7 @@ type Traits struct {
 
 // Traits returns the revision's.
 func (r *Revision) Traits() Traits {
-	t := Traits{Name: r.Name, Named: r.Definition.Name != "", Pinned: r.Pin != nil, Signature: r.Signature, Source: r.Source, Key: r.Placement.Key}
+	t := Traits{Name: r.Name, Named: r.Definition.Name != "", Pinned: r.KeepsKeys, Signature: r.Signature, Source: r.Source, Key: r.Placement.Key}
 	t.Sites = r.Sites
 	if r.Static != nil {
 		t.Dials = r.Static.Dials

@@ -15,7 +15,7 @@ const (
 	// Each reason gets a log entry every logInterval, after a burst of logBurst.
 	logInterval = time.Second
 	logBurst    = 5
-	// A pin that moves may be a user who is logged out, so each gets an entry: a thousand a second, after a backlog of route.MaxMovedPins.
+	// A pin that moves may be a user who is logged out, so each gets an entry: a thousand a second, after a backlog of route.MaxMoves.
 	movedPinsPerRound = int(1000 * balance.Round / time.Second)
 )
 
@@ -29,9 +29,9 @@ type moveLog struct {
 func (c *Cluster) reportReassignments(r *Revision, now time.Time, last bool) {
 	t, limit := &c.moveLog, movedPinsPerRound
 	if last {
-		limit = route.MaxMovedPins
+		limit = route.MaxMoves
 	}
-	entries, leftOut := c.counters.MovedPins.Take(limit)
+	entries, leftOut := c.counters.Moves.Take(limit)
 	for _, entry := range entries {
 		c.logMove(r, entry, leftOut)
 		t.logged[entry.Reason]++
@@ -64,10 +64,10 @@ func (c *Cluster) lastMoveOf(keyHash string) (report.Move, bool) {
 
 func (c *Cluster) logMove(r *Revision, entry *route.Reassignment, suppressed uint64) {
 	// With pins, the other entries are about newcomers, who had nothing to lose.
-	if entry.Cause != "" || r.Pin == nil {
+	if entry.Cause != "" || !r.KeepsKeys {
 		c.mu.Lock()
 		c.moves = append(c.moves[max(len(c.moves)+1-keptMoves, 0):], report.Move{
-			Time: entry.Time, From: entry.From, To: entry.To, Reason: entry.Reason.String(), Cause: string(entry.Cause),
+			Time: entry.Time, From: entry.From, To: entry.To, Reason: entry.Reason.String(), Cause: entry.Cause,
 			KeyHash: report.FormatHash(entry.KeyHash), Host: entry.Host, Client: entry.Client,
 		})
 		c.mu.Unlock()
@@ -82,7 +82,7 @@ func (c *Cluster) logMove(r *Revision, entry *route.Reassignment, suppressed uin
 		fields = append(fields, optional("key", entry.Key))
 	}
 	if entry.Cause != "" {
-		fields = append(fields, zap.Bool("pin_moved", true), zap.String("cause", string(entry.Cause)))
+		fields = append(fields, zap.Bool("pin_moved", true), zap.String("cause", entry.Cause))
 	}
 	r.log.Info("request reassigned", fields...)
 }

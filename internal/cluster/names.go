@@ -1,12 +1,9 @@
 package cluster
 
 import (
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 )
 
 // SiteNames returns what a site goes by, in order: the hosts that it matches, or else the port that its server listens at.
@@ -38,72 +35,32 @@ func Choose(rings []Traits, text string) (chosen []int) {
 	return chosen
 }
 
-// site returns the first name of the ring's first site.
-func (d *Definition) site() string {
+// Site returns the first name of the ring's first site.
+func (d *Definition) Site() string {
 	if len(d.Sites) == 0 {
 		return ""
 	}
 	return d.Sites[0]
 }
 
-func (d *Definition) hasBrowser() bool { return d.Pin != nil && d.Pin.Cookie != "" }
-
-// nameBrowserRings calls the first unnamed ring with the browser source "sessions", and the others after their sites.
-func (s *Stage) nameBrowserRings() {
-	s.labels = map[string]bool{}
-	for _, r := range s.revisions {
-		if !r.hasBrowser() || r.Name != "" {
+// nameBySites gives the first unnamed ring that is named by its site the default name, and calls the others after their sites.
+func (s *Stage) nameBySites() {
+	s.Labels = map[string]bool{}
+	for _, r := range s.Revisions {
+		if !r.NamedBySite || r.Name != "" {
 			continue
 		}
-		r.label = r.site()
-		for number := 2; s.byID[r.label] != nil || s.labels[r.label]; number++ {
-			r.label = r.site() + "-" + strconv.Itoa(number)
+		r.Label = r.Site()
+		for number := 2; s.byID[r.Label] != nil || s.Labels[r.Label]; number++ {
+			r.Label = r.Site() + "-" + strconv.Itoa(number)
 		}
-		s.labels[r.label] = true
-		r.Name = r.label
-		if s.byID[PinnedName] == nil {
-			r.Name = PinnedName
+		s.Labels[r.Label] = true
+		r.Name = r.Label
+		if s.byID[r.DefaultName] == nil {
+			r.Name = r.DefaultName
 		}
 		s.byID[r.Name] = r
 	}
-}
-
-// nameCookies gives each ring with the browser source its cookie. Unnamed rings
-// before the same backends share one, since one login may serve all their hosts.
-func (s *Stage) nameCookies() {
-	byBackends := map[string][]*Revision{}
-	for _, r := range s.revisions {
-		switch {
-		case !r.hasBrowser():
-		case r.Cookie.DefaultName && r.Definition.Name == "":
-			backends := fmt.Sprint(r.Pin.Secret, r.Source, slices.Sorted(slices.Values(r.Traits().Dials)))
-			byBackends[backends] = append(byBackends[backends], r)
-		default:
-			r.useCookie(r.Pin.Cookie)
-		}
-	}
-	for _, rings := range byBackends {
-		name := sharedCookieName(rings)
-		for _, r := range rings {
-			r.useCookie(name)
-		}
-	}
-}
-
-func (r *Revision) useCookie(name string) {
-	r.Cookie.Name = name
-	r.Browser = cookie.NewBrowser(r.Cookie, r.Pin.Secret, r.Pin.Idle)
-}
-
-// sharedCookieName names a cookie after the first of its rings, unless that would show a host to the visitors of another.
-func sharedCookieName(rings []*Revision) string {
-	first := rings[0]
-	isOtherSite := func(site string) bool { return !strings.HasSuffix("."+site, "."+first.site()) }
-	servesOtherSite := func(r *Revision) bool { return slices.ContainsFunc(r.Sites, isOtherSite) }
-	if first.Name != PinnedName && slices.ContainsFunc(rings, servesOtherSite) {
-		return cookie.OpaqueNameFor(first.Name, first.Pin.Secret)
-	}
-	return cookie.NameFor(first.Name)
 }
 
 // withoutRepeats keeps the first of each name, in their order.

@@ -81,14 +81,14 @@ type subject struct {
 	listed bool
 }
 
-func (p *Picker) subject(member int) subject {
+func (p *Snapshot) subject(member int) subject {
 	return subject{p.Table.Addresses[member], p.Table.Canonicals[member], p.Table.PinNames(member), p.Upstreams()[member], true}
 }
 
 // find returns the members of a version, or the one with an address or identity. It needs mu.
 func (c *Cluster) find(text string) (found []subject) {
 	typed := placement.Canonical(text)
-	for _, p := range c.pickers() {
+	for _, p := range c.snapshots() {
 		if member, listed := p.Table.Find(text); listed {
 			return []subject{p.subject(member)}
 		}
@@ -103,7 +103,7 @@ func (c *Cluster) find(text string) (found []subject) {
 			}
 		}
 	}
-	for address, d := range c.ledger.drains.All() {
+	for address, d := range c.ledger.Drains.All() {
 		if found == nil && (placement.Means(typed, address) || slices.Contains(d.Names, text)) && c.concerns(address) {
 			return []subject{{address, address, d.Names, d.Load, false}}
 		}
@@ -115,7 +115,7 @@ func (c *Cluster) find(text string) (found []subject) {
 func errUnknown(rings []*Cluster, name string) error {
 	var known []string
 	for _, c := range rings {
-		for _, p := range c.lockedPickers() {
+		for _, p := range c.lockedSnapshots() {
 			for member, address := range p.Table.Addresses {
 				known = append(known, address, cmp.Or(p.Table.VersionName(member), address))
 			}
@@ -188,11 +188,11 @@ func (g *Registry) resolve(o Order) ([]part, error) {
 
 // widen extends an order to every ring that shares its drains with one of the parts, and has one of its backends.
 func widen(parts []part) (widened []part) {
-	var ledgers []*ledger
+	var ledgers []*Ledger
 	// byLedger has one of each ledger's rings, with the subjects of them all.
-	byLedger := map[*ledger]*part{}
+	byLedger := map[*Ledger]*part{}
 	for _, p := range parts {
-		l := p.current.Load().group.ledger
+		l := p.current.Load().Group.Ledger
 		if byLedger[l] == nil {
 			ledgers, byLedger[l] = append(ledgers, l), &part{Cluster: p.Cluster}
 		}
@@ -200,7 +200,7 @@ func widen(parts []part) (widened []part) {
 	}
 	for _, l := range ledgers {
 		first := *byLedger[l]
-		if l.isShared() {
+		if l.IsShared() {
 			widened = append(widened, l.reach(addressesOf(first.subjects))...)
 			// One ring is enough to answer for the backends that none of them lists any more.
 			first.subjects = slices.DeleteFunc(first.subjects, func(s subject) bool { return s.listed })
@@ -232,14 +232,14 @@ func (g *Registry) Drain(o Order) (report.Drain, error) {
 	for _, p := range parts {
 		p.steer(p.subjects, func(s subject) (dropPins bool) {
 			if s.listed && !p.isDrained(s.address) {
-				p.ledger.drains.Add(s.address, s.pinNames, s.load)
+				p.ledger.Drains.Add(s.address, s.pinNames, s.load)
 			}
 			switch {
-			case !p.ledger.drains.Knows(s.address):
+			case !p.ledger.Drains.Knows(s.address):
 			case o.Now:
-				p.ledger.drains.Clear(s.address, now)
+				p.ledger.Drains.Clear(s.address, now)
 			case o.Within > 0:
-				p.ledger.drains.SetDeadline(s.address, now.Add(o.Within))
+				p.ledger.Drains.SetDeadline(s.address, now.Add(o.Within))
 			}
 			return o.Now
 		})
@@ -254,7 +254,7 @@ func (g *Registry) Undrain(o Order) (report.Drain, error) {
 	parts, err := g.resolve(o)
 	for _, p := range parts {
 		p.steer(p.subjects, func(s subject) (dropPins bool) {
-			p.ledger.drains.Remove(s.address)
+			p.ledger.Drains.Remove(s.address)
 			return false
 		})
 	}
@@ -288,25 +288,24 @@ func (c *Cluster) steer(subjects []subject, change func(subject) (dropPins bool)
 	}
 	l := c.ledger
 	c.mu.Unlock()
-	l.eachRing((*Cluster).applyDrains)
-	if l.pins != nil {
-		l.pins.EndByDrain(cleared)
-		l.pins.Wake()
+	l.ApplyDrains()
+	if l.Store != nil {
+		l.Store.DrainsChanged(cleared)
 	}
-	c.registry.turn.Lock()
-	defer c.registry.turn.Unlock()
+	c.registry.watchMu.Lock()
+	defer c.registry.watchMu.Unlock()
 	c.observe()
 	c.closeOrphanedSockets(time.Now())
 }
 
-// mostTried is how many of a pool's remaining backends are tried at once.
-const mostTried = 32
+// maxTried is how many of a pool's remaining backends are tried at once.
+const maxTried = 32
 
 // checkRemaining requires of each pool with one of the subjects that another of its backends takes a connection now.
 // With answering, one whose app errs will not do.
 func (c *Cluster) checkRemaining(subjects []subject, answering bool) error {
 	leaving := addressesOf(subjects)
-	for _, p := range c.lockedPickers() {
+	for _, p := range c.lockedSnapshots() {
 		if !slices.ContainsFunc(p.Table.Canonicals, func(address string) bool { return slices.Contains(leaving, address) }) {
 			continue
 		}
@@ -320,7 +319,7 @@ func (c *Cluster) checkRemaining(subjects []subject, answering bool) error {
 }
 
 // obstaclesOfOthers returns nil if one of the members that are not leaving is usable.
-func (p *Picker) obstaclesOfOthers(leaving []string, answering bool) (obstacles []string) {
+func (p *Snapshot) obstaclesOfOthers(leaving []string, answering bool) (obstacles []string) {
 	name := func(member int) string {
 		return report.WithVersion(p.Table.Addresses[member], p.Table.VersionName(member))
 	}
@@ -343,7 +342,7 @@ func (p *Picker) obstaclesOfOthers(leaving []string, answering bool) (obstacles 
 		}
 	}
 	tried := slices.Concat(likely, unlikely)
-	tried = tried[:min(len(tried), mostTried)]
+	tried = tried[:min(len(tried), maxTried)]
 	accepted := make(chan bool, len(tried))
 	for _, member := range tried {
 		obstacles = append(obstacles, name(member)+" is not listening")

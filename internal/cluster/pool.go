@@ -23,8 +23,8 @@ const (
 // pool is the changing membership behind one name.
 type pool struct {
 	id string
-	// picker is the current revision's, and guest that of a revision which overlaps with it. Either may be nil.
-	picker, guest atomic.Pointer[Picker]
+	// snapshot is the current revision's, and staged that of a revision which overlaps with it. Either may be nil.
+	snapshot, staged atomic.Pointer[Snapshot]
 	// touched is raised by a request and lowered by the watcher.
 	touched atomic.Bool
 	// emptySince is when answers turned empty in a grace period, else nil.
@@ -37,31 +37,31 @@ type pool struct {
 	switches int
 	reported *standings
 
-	// Guarded by the registry's turn.
+	// Guarded by the registry's watchMu.
 	usualDelay time.Duration
 	churn      churn
 }
 
-// replace makes a picker the current one. The caller holds the cluster's mutex.
-func (p *pool) replace(next *Picker) {
-	if earlier := p.picker.Swap(next); earlier != nil && earlier != next {
+// replace makes a snapshot the current one. The caller holds the cluster's mutex.
+func (p *pool) replace(next *Snapshot) {
+	if earlier := p.snapshot.Swap(next); earlier != nil && earlier != next {
 		earlier.ReplaceWith(next.Pool)
 	}
 }
 
-func (p *pool) pickerOf(r *Revision) *Picker {
-	for _, slot := range [...]*atomic.Pointer[Picker]{&p.picker, &p.guest} {
-		if picker := slot.Load(); picker != nil && picker.revision == r {
-			return picker
+func (p *pool) snapshotOf(r *Revision) *Snapshot {
+	for _, slot := range [...]*atomic.Pointer[Snapshot]{&p.snapshot, &p.staged} {
+		if snapshot := slot.Load(); snapshot != nil && snapshot.Revision == r {
+			return snapshot
 		}
 	}
 	return nil
 }
 
-// Picker is a snapshot of a pool, with the revision and the pool that it belongs to.
-type Picker struct {
+// Snapshot is a pool's members at one time, with the revision and the pool that they belong to.
+type Snapshot struct {
 	*route.Pool
-	revision *Revision
+	Revision *Revision
 	pool     *pool
 	// shares saves each report a pass over all points.
 	shares atomic.Pointer[shares]
@@ -90,53 +90,52 @@ func (c *Cluster) allPools() (pools []*pool) {
 	return pools
 }
 
-// pickers returns the current picker of each pool, the most recently used first. The caller holds mu.
-func (c *Cluster) pickers() (pickers []*Picker) {
-	var used []*Picker
+// snapshots returns the current snapshot of each pool, the most recently used first. The caller holds mu.
+func (c *Cluster) snapshots() (snapshots []*Snapshot) {
+	var used []*Snapshot
 	for _, p := range c.allPools() {
-		if picker := p.picker.Load(); picker != nil && p.touched.Load() {
-			used = append(used, picker)
-		} else if picker != nil {
-			pickers = append(pickers, picker)
+		if snapshot := p.snapshot.Load(); snapshot != nil && p.touched.Load() {
+			used = append(used, snapshot)
+		} else if snapshot != nil {
+			snapshots = append(snapshots, snapshot)
 		}
 	}
-	for _, group := range [...][]*Picker{used, pickers} {
-		slices.SortFunc(group, func(a, b *Picker) int { return b.pool.lastUsed.Compare(a.pool.lastUsed) })
+	for _, group := range [...][]*Snapshot{used, snapshots} {
+		slices.SortFunc(group, func(a, b *Snapshot) int { return b.pool.lastUsed.Compare(a.pool.lastUsed) })
 	}
-	return append(used, pickers...)
+	return append(used, snapshots...)
 }
 
-func (c *Cluster) lockedPickers() []*Picker {
+func (c *Cluster) lockedSnapshots() []*Snapshot {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.pickers()
+	return c.snapshots()
 }
 
 // publish makes a table the pool's membership under a revision. The caller holds mu.
-func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstreams []backend.Upstream) *Picker {
-	earlier := cmp.Or(p.pickerOf(r), p.picker.Load())
+func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstreams []backend.Upstream) *Snapshot {
+	earlier := cmp.Or(p.snapshotOf(r), p.snapshot.Load())
 	var sources []*route.Pool
-	// A request with an older answer can switch back for a moment; the reported picker still has those backends.
+	// A request with an older answer can switch back for a moment; the reported snapshot still has those backends.
 	if p.reported != nil {
-		sources = append(sources, p.reported.picker.Pool)
+		sources = append(sources, p.reported.snapshot.Pool)
 	}
 	if earlier != nil {
 		sources = append(sources, earlier.Pool)
 	}
-	next := &Picker{Pool: route.NewPool(&r.Ring, p.id, table, upstreams, r.Static == nil, sources...), revision: r, pool: p}
-	if r.Pin != nil {
-		c.holdBack(next, time.Now())
+	next := &Snapshot{Pool: route.NewPool(&r.Config, p.id, table, upstreams, r.Static == nil, sources...), Revision: r, pool: p}
+	if r.Users != nil {
+		r.Users.Update(next, true, time.Now())
 	}
 	c.markDrained(next)
 
 	if c.current.Load() != r {
-		p.guest.Store(next)
+		p.staged.Store(next)
 		return next
 	}
-	c.keepSightings(next, time.Now())
 	p.replace(next)
 	c.ledger.noteChange()
-	if earlier != nil && earlier.revision == r {
+	if earlier != nil && earlier.Revision == r {
 		p.switches++
 	}
 	return next
@@ -144,19 +143,19 @@ func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstream
 
 // trim drops the pools that have been idle longest until the rest are within the limits. The caller holds mu.
 func (c *Cluster) trim(keep *pool) {
-	pickers, bytes, counted := c.pickers(), 0, map[*ring.Ring]bool{}
-	for kept, picker := range pickers {
+	snapshots, bytes, counted := c.snapshots(), 0, map[*ring.Ring]bool{}
+	for kept, snapshot := range snapshots {
 		// The sizes are upper estimates.
-		bytes += 8192 + 2560*len(picker.Backends)
-		for _, r := range [...]*ring.Ring{picker.Table.Ring, picker.Table.Backups} {
+		bytes += 8192 + 2560*len(snapshot.Backends)
+		for _, r := range [...]*ring.Ring{snapshot.Table.Ring, snapshot.Table.Backups} {
 			if r != nil && !counted[r] {
 				counted[r], bytes = true, bytes+10*r.Points()
 			}
 		}
-		if p := picker.pool; (bytes > maxPoolBytes || kept >= maxPools) && p != keep && p.id != "" {
+		if p := snapshot.pool; (bytes > maxPoolBytes || kept >= maxPools) && p != keep && p.id != "" {
 			c.pools.Delete(p.id)
 			if time.Since(p.lastUsed) < signalLife {
-				c.signs[crowdedOut].Add(1)
+				c.current.Load().Note(crowdedOut)
 			}
 		}
 	}

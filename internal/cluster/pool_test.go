@@ -14,13 +14,15 @@ func TestWaitingRequestsShareOneBuild(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		r := p.load()
 		for _, dials := range [][]string{{"a:1", "b:1"}, {"a:1", "b:1", "c:1"}} {
-			pickers := make([]*Picker, 64)
+			snapshots := make([]*Snapshot, 64)
 			var requests sync.WaitGroup
-			for i := range pickers {
-				requests.Go(func() { pickers[i] = ViewOf(r, "", fakes(append(slices.Clone(dials[i%2:]), dials...)...), true).Picker })
+			for i := range snapshots {
+				requests.Go(func() {
+					snapshots[i] = ViewOf(r, "", fakes(append(slices.Clone(dials[i%2:]), dials...)...), true).Snapshot
+				})
 			}
-			if requests.Wait(); len(slices.Compact(pickers)) != 1 || len(pickers[0].Backends) != len(dials) {
-				t.Errorf("several pickers for %v", dials)
+			if requests.Wait(); len(slices.Compact(snapshots)) != 1 || len(snapshots[0].Backends) != len(dials) {
+				t.Errorf("several snapshots for %v", dials)
 			}
 		}
 	})
@@ -68,8 +70,8 @@ func TestPoolsAreCappedAndIdleOnesFreed(t *testing.T) {
 		}
 		p.want(time.Second, "pools in use are dropped")
 		r.cluster.mu.Lock()
-		for _, picker := range r.cluster.pickers()[1:] {
-			picker.pool.lastUsed = time.Now().Add(-idlePoolLife)
+		for _, snapshot := range r.cluster.snapshots()[1:] {
+			snapshot.pool.lastUsed = time.Now().Add(-idlePoolLife)
 		}
 		r.cluster.mu.Unlock()
 		if p.want(2 * signalLife); len(p.status().Pools) != 1 || len(p.status().Warnings) > 0 {

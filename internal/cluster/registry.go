@@ -19,19 +19,19 @@ type Registry struct {
 
 	// orders lets one drain at a time be checked and made, so that two cannot take all backends between them.
 	orders sync.Mutex
-	// turn lets one goroutine at a time commit, watch or report, so that the log tells things in order.
+	// watchMu lets one goroutine at a time commit, watch or report, so that the log tells things in order.
 	// It is held during log writes, and neither a request nor a read ever takes it.
-	turn      sync.Mutex
+	watchMu   sync.Mutex
 	successor *Stage
-	// saving has the waits for the last saves of pins that were stopped in this turn.
+	// saving has the waits for the last saves of stores that were closed while watchMu was held.
 	saving []func()
 }
 
-// endTurn waits for last saves only once it has let go, so that a slow store holds up no other ring.
-func (g *Registry) endTurn() {
+// unlockWatch waits for last saves only once it has let go, so that a slow store holds up no other ring.
+func (g *Registry) unlockWatch() {
 	saving := g.saving
 	g.saving = nil
-	g.turn.Unlock()
+	g.watchMu.Unlock()
 	for _, saved := range saving {
 		saved()
 	}
@@ -43,7 +43,7 @@ var Process Registry
 // Live returns the running config's rings.
 func (g *Registry) Live() (clusters []*Cluster) {
 	if s := g.live.Load(); s != nil {
-		for _, r := range s.revisions {
+		for _, r := range s.Revisions {
 			clusters = append(clusters, r.cluster)
 		}
 	}
@@ -57,12 +57,12 @@ func (g *Registry) Live() (clusters []*Cluster) {
 // and is committed only when the config before it is cleaned up.
 type Stage struct {
 	registry  *Registry
-	revisions []*Revision
+	Revisions []*Revision
 	byID      map[string]*Revision
-	// labels has those of the unnamed browser rings.
-	labels map[string]bool
-	// groups is set when the stage is bound, and so is inherited, which has the drains for the rings that it adds.
-	groups    []*group
+	// Labels has those of the rings that are named by their sites.
+	Labels map[string]bool
+	// Groups is set when the stage is bound, and so is inherited, which has the drains for the rings that it adds.
+	Groups    []*Group
 	inherited map[string]commonDrain
 	// alone is set for a policy outside any config, which nothing but its first request can start.
 	alone  bool
@@ -83,27 +83,21 @@ func NewLoneStage() *Stage {
 	return s
 }
 
-// PinnedName is the name of an unnamed ring with pins, which belong to a name and must not depend on other rings.
-const PinnedName = "sessions"
-
+// fixedName returns the ring's name if that does not depend on the other rings, or else "".
 func (d *Definition) fixedName() string {
-	if d.Name == "" && d.Pin != nil && d.Pin.Cookie == "" {
-		return PinnedName
+	if d.NamedBySite {
+		return d.Name
 	}
-	return d.Name
+	return cmp.Or(d.Name, d.DefaultName)
 }
 
 // Add returns the revision for a definition. Handlers that define the same ring, as a site on two ports does, share it.
 func (s *Stage) Add(d Definition) (*Revision, error) {
 	name := d.fixedName()
-	id := cmp.Or(name, "\x00"+d.Signature)
-	if name == "" && d.Pin != nil {
-		// The signature is shown, and so leaves the secret out.
-		id += d.Pin.Secret
-	}
+	id := cmp.Or(name, "\x00"+d.Signature+d.HiddenOptions)
 	switch r := s.byID[id]; {
 	case r == nil:
-	case r.Signature == d.Signature && (d.Pin == nil || *r.Pin == *d.Pin):
+	case r.Signature == d.Signature && r.HiddenOptions == d.HiddenOptions:
 		r.addTransport(&d)
 		if d.Server >= r.Server {
 			r.Sites = append(r.Sites, d.Sites...)
@@ -112,7 +106,7 @@ func (s *Stage) Add(d Definition) (*Revision, error) {
 		// It takes its place among the rings of the first server, whichever Caddy provisions first.
 		r.Server, r.InNamedRoute = d.Server, d.InNamedRoute
 		r.Sites = slices.Concat(d.Sites, r.Sites)
-		s.revisions = append(slices.DeleteFunc(s.revisions, func(other *Revision) bool { return other == r }), r)
+		s.Revisions = append(slices.DeleteFunc(s.Revisions, func(other *Revision) bool { return other == r }), r)
 		return r, nil
 	case d.Name == "" || r.Definition.Name == "":
 		return nil, errors.New(`an unnamed ring with pins is called "sessions", and a different ring has that name already; if both lead to the same backends, ` +
@@ -120,8 +114,8 @@ func (s *Stage) Add(d Definition) (*Revision, error) {
 	default:
 		return nil, fmt.Errorf("%q also names a ring with other options, upstreams or health checks; give each its own", name)
 	}
-	r := &Revision{Definition: d, Name: name, stage: s}
-	s.byID[id], s.revisions = r, append(s.revisions, r)
+	r := &Revision{Definition: d, Name: name, Stage: s}
+	s.byID[id], s.Revisions = r, append(s.Revisions, r)
 	return r, nil
 }
 
@@ -135,15 +129,14 @@ func (s *Stage) Named() []*Revision {
 		}
 		return ""
 	}
-	slices.SortStableFunc(s.revisions, func(a, b *Revision) int {
+	slices.SortStableFunc(s.Revisions, func(a, b *Revision) int {
 		return cmp.Or(cmp.Compare(a.Server, b.Server), cmp.Compare(place(a), place(b)))
 	})
-	for _, r := range s.revisions {
+	for _, r := range s.Revisions {
 		r.Sites = withoutRepeats(r.Sites)
 	}
-	s.nameBrowserRings()
-	s.nameCookies()
-	unnamed, number := slices.DeleteFunc(slices.Clone(s.revisions), func(r *Revision) bool { return r.Name != "" }), 0
+	s.nameBySites()
+	unnamed, number := slices.DeleteFunc(slices.Clone(s.Revisions), func(r *Revision) bool { return r.Name != "" }), 0
 	for _, r := range unnamed {
 		if len(unnamed) == 1 {
 			r.Name = "default"
@@ -153,7 +146,7 @@ func (s *Stage) Named() []*Revision {
 			r.Name = "ring-" + strconv.Itoa(number)
 		}
 	}
-	return s.revisions
+	return s.Revisions
 }
 
 // bind ties each revision to the cluster that it revises, or to a new one. Further calls cost one atomic load.
@@ -163,30 +156,43 @@ func (s *Stage) bind() {
 		if live := s.registry.live.Load(); live != nil && !s.closed.Load() {
 			running = live
 		}
-		s.attach(running.revisions)
+		s.attach(running.Revisions)
 		s.formGroups()
-		s.describeFolders(running.groups)
-		s.takeOverLedgers(running.groups)
-		for _, g := range s.groups {
+		s.takeOverLedgers(running.Groups)
+		for _, g := range s.Groups {
 			g.bind()
 		}
-		s.inherited = commonDrains(s.revisions)
-		for _, r := range s.revisions {
-			if r.group.isNew {
+		for _, steward := range s.stewards() {
+			steward.Bind(s, running)
+		}
+		s.inherited = commonDrains(s.Revisions)
+		for _, r := range s.Revisions {
+			if r.Group.IsNew {
 				r.inheritDrains()
-				r.bringPins()
 			}
 			r.cluster.stage(r)
 		}
-		for _, g := range s.groups {
-			if g.isNew && g.ledger.pins != nil && !s.closed.Load() {
-				g.ledger.pins.Run()
+		for _, g := range s.Groups {
+			if g.IsNew && g.Ledger.Store != nil && !s.closed.Load() {
+				g.Ledger.Store.Start()
 			}
 		}
 		if s.alone {
 			go s.Start()
 		}
 	})
+}
+
+// stewards returns those of the stage's rings, each once.
+func (s *Stage) stewards() (all []Steward) {
+	for _, r := range s.Revisions {
+		for _, steward := range r.Stewards {
+			if !slices.Contains(all, steward) {
+				all = append(all, steward)
+			}
+		}
+	}
+	return all
 }
 
 // attach gives each revision the cluster of the old one that it matches, or a new one.
@@ -197,7 +203,7 @@ func (s *Stage) attach(olds []*Revision) {
 			newCluster(s.registry).attach(news[n])
 			continue
 		}
-		news[n].predecessor = olds[o]
+		news[n].Predecessor = olds[o]
 		olds[o].cluster.attach(news[n])
 	}
 }
@@ -206,8 +212,8 @@ func (s *Stage) attach(olds []*Revision) {
 func (s *Stage) Start() {
 	s.bind()
 	g := s.registry
-	g.turn.Lock()
-	defer g.endTurn()
+	g.watchMu.Lock()
+	defer g.unlockWatch()
 	switch {
 	case s.closed.Load():
 	case g.live.Load() == nil:
@@ -224,8 +230,8 @@ func (s *Stage) Close() {
 	}
 	s.bind()
 	g := s.registry
-	g.turn.Lock()
-	defer g.endTurn()
+	g.watchMu.Lock()
+	defer g.unlockWatch()
 	close(s.stop)
 	successor, wasLive := g.successor, g.live.Load() == s
 	g.successor = nil
@@ -238,10 +244,10 @@ func (s *Stage) Close() {
 	default:
 		g.live.Store(nil)
 	}
-	for _, r := range s.revisions {
+	for _, r := range s.Revisions {
 		r.cluster.drop(r)
 	}
-	for _, group := range s.groups {
+	for _, group := range s.Groups {
 		g.saving = append(g.saving, group.leave(wasLive && successor != nil))
 	}
 	if live := g.live.Load(); live != nil {
@@ -251,22 +257,27 @@ func (s *Stage) Close() {
 }
 
 func (s *Stage) commit() {
-	for _, r := range s.revisions {
-		if !r.group.isNew {
+	for _, r := range s.Revisions {
+		if !r.Group.IsNew {
 			r.inheritDrains()
 		}
 		r.bringDrains()
-		r.bringPins()
 	}
-	for _, g := range s.groups {
+	for _, steward := range s.stewards() {
+		steward.Prepare(s)
+	}
+	for _, g := range s.Groups {
 		g.commit()
 	}
-	for _, r := range s.revisions {
+	for _, r := range s.Revisions {
 		r.cluster.commit(r)
-		r.predecessor = nil
+		r.Predecessor = nil
 	}
 	if before := s.registry.live.Load(); before != nil {
-		s.adoptOrphans(before)
+		for _, steward := range s.stewards() {
+			steward.Committed(s, before)
+		}
+		s.adoptSockets(before)
 	}
 	s.inherited = nil
 	s.registry.live.Store(s)
@@ -274,9 +285,9 @@ func (s *Stage) commit() {
 }
 
 func (s *Stage) expireDrains() {
-	for _, g := range s.groups {
-		if !g.isShared() {
-			g.ledger.expireDrains(time.Now())
+	for _, g := range s.Groups {
+		if !g.IsShared() {
+			g.Ledger.expireDrains(time.Now())
 		}
 	}
 	expireSharedDrains(s.sharedGroups(), time.Now())
@@ -294,20 +305,20 @@ func (s *Stage) watch() {
 		case <-ticker.C:
 		}
 		now := time.Now()
-		for _, r := range s.revisions {
-			s.registry.turn.Lock()
+		for _, r := range s.Revisions {
+			s.registry.watchMu.Lock()
 			if !s.closed.Load() && r.cluster.needsRound(now) {
 				r.cluster.round(time.Now())
 			}
-			s.registry.turn.Unlock()
+			s.registry.watchMu.Unlock()
 		}
 		if now.Sub(expiredAt) >= time.Second {
 			expiredAt = now
-			s.registry.turn.Lock()
+			s.registry.watchMu.Lock()
 			if !s.closed.Load() {
 				expireSharedDrains(shared, now)
 			}
-			s.registry.turn.Unlock()
+			s.registry.watchMu.Unlock()
 		}
 	}
 }

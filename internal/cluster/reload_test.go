@@ -11,9 +11,6 @@ import (
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
-
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session/keeper"
 )
 
 func TestSuspicionEndsDespiteConstantReloads(t *testing.T) {
@@ -46,7 +43,7 @@ func TestASickMemberGetsNothingFromAConfigThatOverlaps(t *testing.T) {
 				t.Fatal("the sick member got a request")
 			}
 		}
-		next.stage.Close()
+		next.Stage.Close()
 	})
 }
 
@@ -57,9 +54,9 @@ func TestConfigThatFailsAfterStartingChangesNothing(t *testing.T) {
 		p.drain("a:1")
 		p.want(0, "a:1 drained")
 		failed := p.provision(fakes("c:1")...)
-		failed.stage.Start()
+		failed.Stage.Start()
 		p.want(time.Second)
-		failed.stage.Close()
+		failed.Stage.Close()
 		upstreams[1].sick.Store(true)
 		if p.want(time.Second, "b:1 unhealthy"); !slices.Equal(p.status().Drains, []string{"a:1"}) {
 			t.Errorf("drains %v", p.status().Drains)
@@ -77,7 +74,7 @@ func TestAReloadAppliesToADynamicPoolBeforeAnyRequest(t *testing.T) {
 	})
 }
 
-// In a bubble, a request's patience with a build cannot run out on a busy machine.
+// In a bubble, a request's buildWait with a build cannot run out on a busy machine.
 func TestRequestsAndReadsDoNotWaitForTheLog(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		entered, release := make(chan struct{}), make(chan struct{})
@@ -151,7 +148,7 @@ func TestMatch(t *testing.T) {
 		t.Name, t.Named = name, true
 		return t
 	}
-	x, y, sessions := static("x", "a:1"), static("y", "b:1"), Traits{Name: PinnedName, Pinned: true, Signature: "s"}
+	x, y, sessions := static("x", "a:1"), static("y", "b:1"), Traits{Name: "sessions", Pinned: true, Signature: "s"}
 	for name, c := range map[string]struct {
 		olds, news []Traits
 		want       []int
@@ -164,7 +161,7 @@ func TestMatch(t *testing.T) {
 		"the same list wins":       {[]Traits{x, y}, []Traits{static("z", "a:1", "c:1"), static("w", "a:1")}, []int{-1, 0}},
 		"two could be it":          {[]Traits{x, y}, []Traits{static("z", "a:1", "c:1"), static("w", "a:1", "d:1")}, []int{-1, -1}},
 		"a dynamic source":         {[]Traits{x, {Signature: "d", Source: "dns"}}, []Traits{{Signature: "e", Source: "dns"}, y}, []int{1, -1}},
-		"pins":                     {[]Traits{x, sessions}, []Traits{{Name: PinnedName, Pinned: true, Signature: "t"}, y}, []int{1, -1}},
+		"pins":                     {[]Traits{x, sessions}, []Traits{{Name: "sessions", Pinned: true, Signature: "t"}, y}, []int{1, -1}},
 		"a generated name":         {[]Traits{{Name: "ring-1", Signature: "x"}, y}, []Traits{{Name: "ring-1", Signature: "z"}, static("w")}, []int{-1, -1}},
 	} {
 		if got := Match(c.olds, c.news); !slices.Equal(got, c.want) {
@@ -177,7 +174,7 @@ func TestNamesDoNotDependOnTheOrderOfProvisioning(t *testing.T) {
 	definitions := []Definition{
 		{Signature: "z", Server: "srv0"}, {Signature: "shared", Server: "srv0"}, {Signature: "shared", Server: "srv1"},
 		{Signature: "b", Server: "srv1", InNamedRoute: true}, {Signature: "a", Server: "srv1", InNamedRoute: true},
-		{Signature: "n", Server: "srv2", Name: "ring-2"}, {Signature: "p", Server: "srv2", Ring: route.Ring{Pin: new(keeper.Options)}},
+		{Signature: "n", Server: "srv2", Name: "ring-2"}, {Signature: "p", Server: "srv2", DefaultName: "sessions"},
 	}
 	for _, order := range [][]int{{0, 1, 2, 3, 4, 5, 6}, {5, 6, 2, 4, 3, 0, 1}} {
 		stage, got := new(Registry).NewStage(), ""
@@ -186,7 +183,7 @@ func TestNamesDoNotDependOnTheOrderOfProvisioning(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		for _, clash := range []Definition{{Signature: "q", Ring: route.Ring{Pin: new(keeper.Options)}}, {Signature: "m", Name: "ring-2"}} {
+		for _, clash := range []Definition{{Signature: "q", DefaultName: "sessions"}, {Signature: "m", Name: "ring-2"}} {
 			if _, err := stage.Add(clash); err == nil {
 				t.Errorf("%+v was accepted", clash)
 			}

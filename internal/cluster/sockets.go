@@ -29,8 +29,8 @@ type socket struct {
 
 // WatchSocket has a stream closed when its backend's users are to move now. With outlivesConfig
 // it is also closed once its config is over and the ring no longer has its backend. forget is called at its end.
-func (r *Revision) WatchSocket(a *route.Attempt, outlivesConfig bool, closeSocket func()) (forget func()) {
-	kept := &socket{revision: r, address: placement.Canonical(a.Upstream.String()), backend: a.Backend(), kept: outlivesConfig, close: closeSocket}
+func (r *Revision) WatchSocket(t *route.Try, outlivesConfig bool, closeSocket func()) (forget func()) {
+	kept := &socket{revision: r, address: placement.Canonical(t.Upstream.String()), backend: t.Backend, kept: outlivesConfig, close: closeSocket}
 	if kept.backend != nil && kept.backend.Has(backend.Cleared) {
 		// It has come here for want of another backend.
 		kept.backend = nil
@@ -60,8 +60,8 @@ func (open *socket) forget() {
 	}
 }
 
-// handOn moves each socket to the pool that heirOf returns for its backend, if there is one. It needs the registry's turn.
-func (s *sockets) handOn(heirOf func(address string) *Picker) {
+// handOn moves each socket to the pool that heirOf returns for its backend, if there is one. It needs the registry's watchMu.
+func (s *sockets) handOn(heirOf func(address string) *Snapshot) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for open := range s.open {
@@ -73,7 +73,7 @@ func (s *sockets) handOn(heirOf func(address string) *Picker) {
 			open.backend = heir.Backends[member]
 		}
 		delete(s.open, open)
-		heir.revision.cluster.sockets.add(open)
+		heir.Revision.cluster.sockets.add(open)
 	}
 }
 
@@ -91,13 +91,13 @@ func (s *sockets) closeIf(over func(*socket) bool) {
 // socketInterval is how often the sockets are looked through, besides at a reload.
 const socketInterval = time.Second
 
-// closeOrphanedSockets needs the registry's turn.
+// closeOrphanedSockets needs the registry's watchMu.
 func (c *Cluster) closeOrphanedSockets(now time.Time) {
 	c.socketsChecked = now
 	current := c.current.Load()
 	listed := sync.OnceValue(func() map[string]bool {
 		addresses := map[string]bool{}
-		for _, p := range c.lockedPickers() {
+		for _, p := range c.lockedSnapshots() {
 			for _, address := range p.Table.Canonicals {
 				addresses[address] = true
 			}
@@ -108,6 +108,6 @@ func (c *Cluster) closeOrphanedSockets(now time.Time) {
 		return addresses
 	})
 	c.sockets.closeIf(func(s *socket) bool {
-		return s.backend != nil && s.backend.Has(backend.Cleared) || s.kept && s.revision.stage.closed.Load() && (current.Pin == nil || !listed()[s.address])
+		return s.backend != nil && s.backend.Has(backend.Cleared) || s.kept && s.revision.Stage.closed.Load() && (!current.KeepsKeys || !listed()[s.address])
 	})
 }

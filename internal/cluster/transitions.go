@@ -26,12 +26,12 @@ type history struct {
 
 // standings is what the log says about a pool at one time. It is immutable.
 type standings struct {
-	picker *Picker
-	of     []backend.Standing
+	snapshot *Snapshot
+	of       []backend.Standing
 }
 
 // standings needs the cluster's mutex.
-func (p *Picker) standings() *standings {
+func (p *Snapshot) standings() *standings {
 	s := &standings{p, make([]backend.Standing, len(p.Backends))}
 	for i, m := range p.Backends {
 		s.of[i] = m.Standing
@@ -49,22 +49,21 @@ func (s *standings) away() []bool {
 
 // reportChanges reports a change of membership first, then one of health or drains.
 func (c *Cluster) reportChanges(r *Revision, last, next *standings, now time.Time) {
-	if last == nil || last.picker != next.picker {
-		between := &standings{next.picker, make([]backend.Standing, len(next.of))}
-		if table, id := next.picker.Table, next.picker.ID; last != nil {
+	if last == nil || last.snapshot != next.snapshot {
+		between := &standings{next.snapshot, make([]backend.Standing, len(next.of))}
+		if table, id := next.snapshot.Table, next.snapshot.ID; last != nil {
 			c.reportMembership(r, last, between, now)
 		} else if table.Ring != nil && id == "" {
-			r.log.Info("ring ready", describe(next.picker)...)
+			r.log.Info("ring ready", describe(next.snapshot)...)
 		} else if table.Ring != nil {
 			// Clients decide how many such pools there are.
-			r.log.Debug("ring ready", describe(next.picker)...)
+			r.log.Debug("ring ready", describe(next.snapshot)...)
 		}
 		last = between
 	}
 	if slices.Equal(last.of, next.of) {
 		return
 	}
-	next.picker.NoteChange(last.picker.Table, last.away())
 	m := measureMoves(last, next, now)
 	for member, is := range next.of {
 		switch was := last.of[member]; {
@@ -78,13 +77,13 @@ func (c *Cluster) reportChanges(r *Revision, last, next *standings, now time.Tim
 	}
 }
 
-func describe(p *Picker) []zap.Field {
+func describe(p *Snapshot) []zap.Field {
 	return []zap.Field{optional("pool", p.ID), zap.String("fingerprint", p.Table.Fingerprint), zap.Int("members", len(p.Backends))}
 }
 
 // reportMembership also carries the standings of those who stay over to next.
 func (c *Cluster) reportMembership(r *Revision, last, next *standings, now time.Time) {
-	from, to := last.picker.Table, next.picker.Table
+	from, to := last.snapshot.Table, next.snapshot.Table
 	stayers, stays := to.Stayers(from), make([]bool, len(from.Members))
 	for i, before := range stayers {
 		if before != ring.None {
@@ -108,9 +107,9 @@ func (c *Cluster) reportMembership(r *Revision, last, next *standings, now time.
 	switch from.Fingerprint {
 	case to.Fingerprint:
 	case "":
-		r.log.Info("ring ready", describe(next.picker)...)
+		r.log.Info("ring ready", describe(next.snapshot)...)
 	default:
-		r.log.Info("ring changed", append(describe(next.picker), zap.String("previous", from.Fingerprint), zap.Float64("moved", m.moved))...)
+		r.log.Info("ring changed", append(describe(next.snapshot), zap.String("previous", from.Fingerprint), zap.Float64("moved", m.moved))...)
 	}
 }
 
@@ -125,7 +124,7 @@ type moves struct {
 
 func measureMoves(last, next *standings, now time.Time) *moves {
 	m := &moves{
-		from: last.picker.Table, to: next.picker.Table, template: report.Transition{Time: now, Pool: next.picker.ID},
+		from: last.snapshot.Table, to: next.snapshot.Table, template: report.Transition{Time: now, Pool: next.snapshot.ID},
 		outflows: map[int][]ring.Flow{}, inflow: map[int]float64{},
 	}
 	predecessors := m.to.Predecessors(m.from)

@@ -9,9 +9,9 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
-// View is the pool of one attempt, in the order of a picker's members.
+// View is the pool of one attempt, in the order of a snapshot's members.
 type View struct {
-	*Picker
+	*Snapshot
 	// Upstreams hides the method of the same name, which gives those that the watcher reads.
 	Upstreams []backend.Upstream
 	// guesses has the member that stood at each place of the last pool that this view was used for.
@@ -22,26 +22,25 @@ var spareViews = sync.Pool{New: func() any { return new(View) }}
 
 // Release hands a view back for another attempt.
 func (v *View) Release() {
-	if v != v.revision.static {
-		v.Picker = nil
+	if v != v.Revision.static {
+		v.Snapshot = nil
 		spareViews.Put(v)
 	}
 }
 
 // Ready binds the config, and waits for a store's first load, before which no key can be placed safely.
 func (r *Revision) Ready() {
-	r.stage.bind()
-	// Cookies need a store only for backends that linger. But a file is read at once, and has the drains.
-	if r.Pins != nil && (!r.CookiesOnly || r.Pin.Store == "file" || r.Pin.Linger > 0) {
-		r.Pins.AwaitLoad()
+	r.Stage.bind()
+	if r.Users != nil {
+		r.Users.AwaitLoad(false)
 	}
 }
 
 // readyForOperator also waits where requests need not, since drains are in the store.
 func (r *Revision) readyForOperator() {
-	r.stage.bind()
-	if r.Pins != nil {
-		r.Pins.AwaitLoad()
+	r.Stage.bind()
+	if r.Users != nil {
+		r.Users.AwaitLoad(true)
 	}
 }
 
@@ -58,20 +57,20 @@ func ViewOf[U backend.Upstream](r *Revision, poolID string, upstreams []U, trust
 	r.Ready()
 	v, p := spareViews.Get().(*View), r.cluster.findPool(poolID)
 	if r.static != nil {
-		v.Picker, trusted = r.static.Picker, false
+		v.Snapshot, trusted = r.static.Snapshot, false
 	} else if p != nil {
-		v.Picker = p.pickerOf(r)
+		v.Snapshot = p.snapshotOf(r)
 	}
-	switch exact := v.Picker != nil && arrange(v, v.Table, upstreams); {
+	switch exact := v.Snapshot != nil && arrange(v, v.Table, upstreams); {
 	case exact && trusted:
 		if !p.touched.Load() {
 			p.touched.Store(true)
 			p.emptySince.Store(nil)
 			v.SetUpstreams(slices.Clone(v.Upstreams))
 		}
-	case v.Picker == nil && len(upstreams) == 0:
+	case v.Snapshot == nil && len(upstreams) == 0:
 		return nil
-	case trusted || v.Picker == nil:
+	case trusted || v.Snapshot == nil:
 		follow(r, v, poolID, upstreams)
 	}
 	return v
@@ -106,40 +105,40 @@ func arrange[U backend.Upstream](v *View, table *placement.Table, upstreams []U)
 	return allKnown && placed == len(addresses)
 }
 
-// patience is how long after its start requests wait for a build. Then they go on with the earlier ring and
+// buildWait is how long after its start requests wait for a build. Then they go on with the earlier ring and
 // pass over the members that have left. That places every key as the new ring will, but for those of new members.
-const patience = 5 * time.Millisecond
+const buildWait = 5 * time.Millisecond
 
-// build is a picker in the making, which all requests that need it share.
+// build is a snapshot in the making, which all requests that need it share.
 type build struct {
-	start  time.Time
-	done   chan struct{}
-	picker *Picker
+	start    time.Time
+	done     chan struct{}
+	snapshot *Snapshot
 }
 
 // follow makes upstreams the pool's membership, and arranges the view.
 func follow[U backend.Upstream](r *Revision, v *View, poolID string, upstreams []U) {
-	// A pin to a newcomer would be taken for a pin to a member that has gone.
-	canGoOn := v.Picker != nil && v.Table.Ring != nil && r.Pin == nil && slices.ContainsFunc(v.Upstreams, backend.Upstream.Healthy)
+	// A key that is kept on a new member would be taken for one whose member has gone.
+	canGoOn := v.Snapshot != nil && v.Table.Ring != nil && !r.KeepsKeys && slices.ContainsFunc(v.Upstreams, backend.Upstream.Healthy)
 	for {
-		b, own := r.cluster.startBuild(r, poolID, v.Picker, func() []backend.Upstream {
+		b, own := r.cluster.startBuild(r, poolID, v.Snapshot, func() []backend.Upstream {
 			all := make([]backend.Upstream, len(upstreams))
 			for i, u := range upstreams {
 				all[i] = u
 			}
 			return all
 		})
-		var impatient <-chan time.Time
+		var timeout <-chan time.Time
 		if canGoOn {
-			impatient = time.After(patience - time.Since(b.start))
+			timeout = time.After(buildWait - time.Since(b.start))
 		}
 		select {
-		case <-impatient:
+		case <-timeout:
 			return
 		case <-b.done:
 		}
-		if b.picker.revision == r {
-			v.Picker, canGoOn = b.picker, false
+		if b.snapshot.Revision == r {
+			v.Snapshot, canGoOn = b.snapshot, false
 			if arrange(v, v.Table, upstreams) || own {
 				return
 			}
@@ -147,8 +146,8 @@ func follow[U backend.Upstream](r *Revision, v *View, poolID string, upstreams [
 	}
 }
 
-// startBuild returns the pool's running build, or a picker newer than the known one, or else starts a build.
-func (c *Cluster) startBuild(r *Revision, poolID string, known *Picker, given func() []backend.Upstream) (b *build, own bool) {
+// startBuild returns the pool's running build, or a snapshot newer than the known one, or else starts a build.
+func (c *Cluster) startBuild(r *Revision, poolID string, known *Snapshot, given func() []backend.Upstream) (b *build, own bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.poolFor(poolID)
@@ -156,8 +155,8 @@ func (c *Cluster) startBuild(r *Revision, poolID string, known *Picker, given fu
 		return p.building, false
 	}
 	b = &build{start: time.Now(), done: make(chan struct{})}
-	b.picker = p.pickerOf(r)
-	if b.picker != known && b.picker != nil {
+	b.snapshot = p.snapshotOf(r)
+	if b.snapshot != known && b.snapshot != nil {
 		close(b.done)
 		return b, false
 	}
@@ -178,7 +177,7 @@ func (c *Cluster) runBuild(r *Revision, p *pool, b *build, upstreams []backend.U
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	b.picker, p.building, p.lastUsed = c.publish(r, p, table, v.Upstreams), nil, time.Now()
+	b.snapshot, p.building, p.lastUsed = c.publish(r, p, table, v.Upstreams), nil, time.Now()
 	p.touched.Store(true)
 	p.emptySince.Store(nil)
 	c.trim(p)
@@ -195,7 +194,7 @@ const graceMargin = time.Second
 func (r *Revision) LastKnown(poolID string) []backend.Upstream {
 	r.Ready()
 	p := r.cluster.findPool(poolID)
-	if p == nil || r.Grace == 0 || p.picker.Load() == nil {
+	if p == nil || r.Grace == 0 || p.snapshot.Load() == nil {
 		return nil
 	}
 	p.emptySince.CompareAndSwap(nil, new(time.Now()))
@@ -203,5 +202,5 @@ func (r *Revision) LastKnown(poolID string) []backend.Upstream {
 		return nil
 	}
 	r.Note(emptySource)
-	return p.picker.Load().Upstreams()
+	return p.snapshot.Load().Upstreams()
 }

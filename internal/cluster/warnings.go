@@ -22,141 +22,159 @@ const (
 	nearlyAll = 0.95
 )
 
-// Sign is something that may call for a warning.
-type Sign int
-
-// The signs up to NothingToLearn are logged only once.
-const (
-	noKey Sign = iota
-	oneKey
-	Unreadable
-	NothingToLearn
-	UnpinnedCookie
-	CookieLeftOut
-	NeverLearned
-	NeverReturned
-	NoMemory
-	TooDeep
-	TooLong
-	Shortage
-	lastResort
-	lateDeadline
-	crowdedOut
-	emptySource
-	droppedPins
-	lateStore
-	erring
-	fullStore
-	evictingStore
-	churning
-	displaced
-	pinsOnBackup
-	// KeysIssued shows that requests without a key are newcomers, and no sign of a mistake.
-	KeysIssued
-	signKinds
-)
-
-// Note counts a sign.
-func (r *Revision) Note(sign Sign) { r.cluster.signs[sign].Add(1) }
-
-// signalTexts has the warnings that show for a while after their sign was last counted.
-var signalTexts = [signKinds]string{
-	Unreadable: "ring_learn cannot read a body that the backend has compressed; " +
-		`add "header_up Accept-Encoding identity" to the proxy, and leave compression to Caddy's encode`,
-	NothingToLearn: "a bare ring_learn has nothing to learn, because the ring's key is in no cookie or header; " +
-		`say where the backend gives the id, as in "ring_learn header Location <regexp>" or "ring_learn body <regexp>"`,
-	UnpinnedCookie: "backends issue the cookie that the ring hashes, so a user's next request may reach another backend than the one that began the session; " +
-		`add "pin" to the ring, unless all backends share their sessions`,
-	CookieLeftOut: "clients send the app's cookie back without the ring's, so they are placed afresh and lose their sessions; " +
-		`if a proxy or CDN in front filters cookies, let the ring's through. For clients that keep only the app's, add "key cookie NAME" after browser`,
-	NeverLearned: "ids keep arriving that were never learned, most likely because another Caddy has seen them issued; " +
-		`share pins with "store redis", or use the source browser. On a single Caddy, check that ring_learn sees every answer that gives an id`,
-	NeverReturned: "ids are learned and none ever returns, while clients come with others; most likely ring_learn picks the wrong field, so compare its regexp " +
-		`with what clients send. With several Caddys, share pins with "store redis"`,
-	NoMemory: "request bodies go unread because the memory for reading bodies is used up, so their requests are keyless or, with pins, get 503; lower max_body",
-	TooLong:  "request bodies have no key within max_body, so their requests are keyless or, with pins, get 413; raise max_body",
-	TooDeep:  "request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that",
-	Shortage: "Caddy itself has run out of ports, file descriptors or memory for connections, so requests fail; no upstream is blamed and nobody moves. " +
-		"Raise the process's limit on open files, or widen the system's range of local ports",
-	lastResort:   "a drained upstream is taking requests because no other is available; undrain it, or add or repair another",
-	lateDeadline: "a drain has passed its deadline, and keeps its users because no other upstream answers; repair one, or undrain it",
-	crowdedOut: "pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +
-		"lower vnodes (which moves keys once), or split the names over several rings",
-	emptySource: "the dynamic source gives no members; using the last known ones for its grace_period",
-	droppedPins: "live pins are being dropped because the ring has its max of them; raise max, or shorten the idle time",
-	lateStore: "the pin store has answered later than 100 ms, so requests may have missed their pins; " +
-		`bring the store closer, or remove "hold off" so that requests wait for it`,
+// Warning is something that a ring may warn of, in its status and in the log.
+type Warning struct {
+	// text is empty for a condition, whose text comes with it.
+	text       string
+	loggedOnce bool
+	index      int
 }
 
-// warnings is written with both the registry's turn and the cluster's mutex, so either is enough to read shown.
-type warnings struct {
-	shown [signKinds]string
+// allWarnings is filled while packages are initialised.
+var allWarnings []*Warning
 
-	logged, happened [signKinds]time.Time
-	counts           [signKinds]uint64
-	complained       time.Time
-	backupsChecked   time.Time
+// NewWarning declares a warning that shows for a while after each Note. It is for a package's variables.
+func NewWarning(text string) *Warning {
+	w := &Warning{text: text, index: len(allWarnings)}
+	allWarnings = append(allWarnings, w)
+	return w
+}
+
+// NewCondition declares a warning that shows for as long as Warn says that it holds. It is for a package's variables.
+func NewCondition() *Warning { return NewWarning("") }
+
+// LoggedOnce keeps a warning from being logged again when it comes back.
+func (w *Warning) LoggedOnce() *Warning {
+	w.loggedOnce = true
+	return w
+}
+
+// These are the warnings that requests give cause for.
+var (
+	UnpinnedCookie = NewWarning("backends issue the cookie that the ring hashes, so a user's next request may reach another backend than the one that began the session; " +
+		`add "pin" to the ring, unless all backends share their sessions`)
+	NoMemory = NewWarning("request bodies go unread because the memory for reading bodies is used up, so their requests are keyless or, with pins, get 503; lower max_body")
+	TooLong  = NewWarning("request bodies have no key within max_body, so their requests are keyless or, with pins, get 413; raise max_body")
+	TooDeep  = NewWarning("request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that")
+	Shortage = NewWarning("Caddy itself has run out of ports, file descriptors or memory for connections, so requests fail; no upstream is blamed and nobody moves. " +
+		"Raise the process's limit on open files, or widen the system's range of local ports")
+	// KeysIssued never shows. Once it is noted, requests without a key are newcomers, and no sign of a mistake.
+	KeysIssued = NewCondition()
+)
+
+var (
+	lastResort   = NewWarning("a drained upstream is taking requests because no other is available; undrain it, or add or repair another")
+	lateDeadline = NewWarning("a drain has passed its deadline, and keeps its users because no other upstream answers; repair one, or undrain it")
+	crowdedOut   = NewWarning("pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +
+		"lower vnodes (which moves keys once), or split the names over several rings")
+	emptySource = NewWarning("the dynamic source gives no members; using the last known ones for its grace_period")
+
+	noKey     = NewCondition().LoggedOnce()
+	oneKey    = NewCondition().LoggedOnce()
+	erring    = NewCondition()
+	churning  = NewCondition()
+	displaced = NewCondition()
+)
+
+// Note counts one occurrence of what a warning is about. Any goroutine may call it.
+func (r *Revision) Note(w *Warning) { r.cluster.occurrences[w.index].Add(1) }
+
+// NoteTotal is Note for occurrences that are counted elsewhere.
+func (r *Revision) NoteTotal(w *Warning, total uint64) { r.cluster.occurrences[w.index].Store(total) }
+
+// Count returns how often a warning was noted.
+func (r *Revision) Count(w *Warning) uint64 { return r.cluster.occurrences[w.index].Load() }
+
+// warnings belongs to the watcher. It changes states and their texts only with the cluster's mutex, which is enough to read those.
+type warnings struct {
+	// states has only the warnings that there has been cause for.
+	states     map[*Warning]*warningState
+	complained time.Time
 	// These are the counters' totals at the start of the window.
 	selections, keyless, repeats uint64
 }
 
-// warn shows a text in status while it holds, and logs it when it begins to.
-func (c *Cluster) warn(r *Revision, kind Sign, holds bool, text string) {
-	w := &c.warnings
+type warningState struct {
+	// text is empty while it does not show.
+	text             string
+	logged, happened time.Time
+	count            uint64
+}
+
+// shown returns the texts for status. It needs the cluster's mutex.
+func (w *warnings) shown() (texts []string) {
+	for _, warning := range allWarnings {
+		if state := w.states[warning]; state != nil && state.text != "" {
+			texts = append(texts, state.text)
+		}
+	}
+	return texts
+}
+
+func (c *Cluster) stateOf(w *Warning) *warningState {
+	if c.warnings.states[w] == nil {
+		c.mu.Lock()
+		c.warnings.states[w] = new(warningState)
+		c.mu.Unlock()
+	}
+	return c.warnings.states[w]
+}
+
+// Warn shows a text in status while it holds, and logs it when it begins to. It is for the watcher's rounds.
+func (r *Revision) Warn(w *Warning, holds bool, text string) {
+	c := r.cluster
+	if !holds && c.warnings.states[w] == nil {
+		return
+	}
 	if !holds {
 		text = ""
 	}
-	if w.shown[kind] == text {
+	state := c.stateOf(w)
+	if state.text == text {
 		return
 	}
 	c.mu.Lock()
-	w.shown[kind] = text
+	state.text = text
 	c.mu.Unlock()
-	if holds && (w.logged[kind].IsZero() || kind > NothingToLearn && time.Since(w.logged[kind]) >= signalLife) {
-		w.logged[kind] = time.Now()
+	if holds && (state.logged.IsZero() || !w.loggedOnce && time.Since(state.logged) >= signalLife) {
+		state.logged = time.Now()
 		r.log.Warn(report.Printable(text))
 	}
 }
 
 func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
-	c.signs[lastResort].Store(c.counters.LastResort.Load())
-	var store report.Store
-	if pins := r.Pins; pins != nil {
-		c.signs[droppedPins].Store(pins.Dropped.Load())
-		c.signs[lateStore].Store(pins.Late.Load())
-		store = pins.State()
-	}
-	for kind, text := range signalTexts {
-		if w, count := &c.warnings, c.signs[kind].Load(); text != "" {
-			if count > w.counts[kind] {
-				w.happened[kind] = now
-			}
-			w.counts[kind] = count
-			c.warn(r, Sign(kind), now.Sub(w.happened[kind]) < signalLife, text)
+	r.NoteTotal(lastResort, c.counters.LastResort.Load())
+	for _, w := range allWarnings {
+		count := r.Count(w)
+		if w.text == "" || count == 0 && c.warnings.states[w] == nil {
+			continue
 		}
+		state := c.stateOf(w)
+		if count > state.count {
+			state.happened = now
+		}
+		state.count = count
+		r.Warn(w, now.Sub(state.happened) < signalLife, w.text)
 	}
-	c.warn(r, evictingStore, store.Warning != "", store.Warning)
-	c.warn(r, fullStore, store.Full, "the pin store is full, so it takes only learned ids, in place of pins that were not learned or never came back; raise its maxmemory, or shorten the idle time")
 
 	churns, clash := false, ""
 	var errs []string
-	for _, picker := range c.lockedPickers() {
-		for member, b := range picker.Backends {
+	for _, snapshot := range c.lockedSnapshots() {
+		for member, b := range snapshot.Backends {
 			if b.Has(backend.Erring) {
-				errs = append(errs, report.WithVersion(picker.Table.Addresses[member], picker.Table.VersionName(member)))
+				errs = append(errs, report.WithVersion(snapshot.Table.Addresses[member], snapshot.Table.VersionName(member)))
 			}
 		}
-		churns = churns || picker.pool.churn.constant()
-		if len(picker.Table.Displaced) > 0 {
-			clash = placement.Summary(picker.Table.Displaced) + " serves only as a backup, because identity gives its name to another member; give each its own"
+		churns = churns || snapshot.pool.churn.constant()
+		if len(snapshot.Table.Displaced) > 0 {
+			clash = placement.Summary(snapshot.Table.Displaced) + " serves only as a backup, because identity gives its name to another member; give each its own"
 		}
 	}
-	c.warn(r, churning, churns, "the pool changes at nearly every refresh, most likely because DNS answers are truncated and Caddy does not ask again over TCP; "+
+	r.Warn(churning, churns, "the pool changes at nearly every refresh, most likely because DNS answers are truncated and Caddy does not ask again over TCP; "+
 		`write the resolver as in "resolvers tcp/127.0.0.1:8600"`)
-	c.warn(r, erring, errs != nil, "requests of many users end in errors on "+placement.Summary(errs)+"; check the app there. New users go to another upstream if one answers")
-	c.warn(r, displaced, clash != "", clash)
+	r.Warn(erring, errs != nil, "requests of many users end in errors on "+placement.Summary(errs)+"; check the app there. New users go to another upstream if one answers")
+	r.Warn(displaced, clash != "", clash)
 	c.checkKeys(r)
-	c.checkBackups(r, now)
 }
 
 func (c *Cluster) checkKeys(r *Revision) {
@@ -170,13 +188,13 @@ func (c *Cluster) checkKeys(r *Revision) {
 	}
 	repeats := c.counters.Repeats()
 	keyless, most := c.counters.Selections(balance.Keyless), uint64(nearlyAll*float64(selections-w.selections))
-	c.warn(r, noKey, r.NoKeyCause != "" && c.signs[KeysIssued].Load() == 0 && keyless-w.keyless >= most, "nearly all requests have no key; "+r.NoKeyCause)
+	r.Warn(noKey, r.NoKeyCause != "" && r.Count(KeysIssued) == 0 && keyless-w.keyless >= most, "nearly all requests have no key; "+r.NoKeyCause)
 	// A stripe's first selection has nothing to repeat, and one other key spoils two.
-	c.warn(r, oneKey, r.OneKeyCause != "" && repeats-w.repeats+route.Stripes >= most-(selections-w.selections-most), "nearly all requests have the same key; "+r.OneKeyCause)
+	r.Warn(oneKey, r.OneKeyCause != "" && repeats-w.repeats+route.Stripes >= most-(selections-w.selections-most), "nearly all requests have the same key; "+r.OneKeyCause)
 	w.selections, w.keyless, w.repeats = selections, keyless, repeats
 }
 
-func (c *Cluster) complain(r *Revision, p *Picker, now time.Time) {
+func (c *Cluster) complain(r *Revision, p *Snapshot, now time.Time) {
 	if now.Sub(c.warnings.complained) >= complaintInterval {
 		c.warnings.complained = now
 		r.log.Error("pool cannot form a ring; using the fallback policy", optional("pool", p.ID), zap.Error(p.Table.Err))

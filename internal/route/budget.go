@@ -24,26 +24,11 @@ type Limits struct {
 // AreWritten reports whether the operator has asked for retries.
 func (l Limits) AreWritten() bool { return l != Limits{} }
 
-// Failure describes a try that has not been answered.
-type Failure struct {
-	Result backend.Result
-	// Throttled is set for a 429, whose result is Answered: it may be the client's own quota.
-	Throttled bool
-	// TimedOut is set if the try has used up a timeout, of the connection or of the response.
-	TimedOut bool
-	// Repeatable is set if the request is safe to send again, and lb_retry_match does not forbid that.
-	Repeatable bool
-	// HasReplica is set for a read that has got no response, and that another backend may have a copy for.
-	HasReplica bool
-	// CaddyRetries is set if Caddy would send the request again under a policy of its own.
-	CaddyRetries bool
-}
-
 // Budget keeps count of the retries that one request has left.
 type Budget struct {
 	limits Limits
-	// deadline is when lb_try_duration ends, or zero.
-	deadline time.Time
+	// began and deadline are when lb_try_duration starts and ends. Both are zero without it.
+	began, deadline time.Time
 
 	retries, lost, dialTimeouts int
 	// reached is the last backend that may have got the request, or nil. othersLeft is how many more may then get it.
@@ -51,14 +36,17 @@ type Budget struct {
 	othersLeft int
 }
 
-// NewBudget starts the clock of lb_try_duration.
-func NewBudget(limits Limits) Budget {
-	b := Budget{limits: limits}
+// SetLimits gives the budget the operator's limits, and starts the clock of lb_try_duration.
+func (b *Budget) SetLimits(limits Limits) {
+	b.limits = limits
 	if limits.Duration > 0 {
-		b.deadline = time.Now().Add(limits.Duration)
+		b.began = time.Now()
+		b.deadline = b.began.Add(limits.Duration)
 	}
-	return b
 }
+
+// Began returns when lb_try_duration started, or the zero time.
+func (b *Budget) Began() time.Time { return b.began }
 
 // Deadline returns when lb_try_duration ends, or the zero time.
 func (b *Budget) Deadline() time.Time { return b.deadline }

@@ -1,7 +1,6 @@
 package route
 
 import (
-	"sync"
 	"sync/atomic"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
@@ -19,51 +18,43 @@ type Counters struct {
 	// retried counts the selections that were not a request's last.
 	retried [balance.Outcomes]atomic.Uint64
 	// Pending holds one reassignment a reason for the watcher to log.
-	Pending   [balance.Outcomes]atomic.Pointer[Reassignment]
-	MovedPins MovedPins
+	Pending [balance.Outcomes]atomic.Pointer[Reassignment]
+	Moves   Moves
 	// active is raised by a request and lowered by the watcher.
 	active atomic.Bool
 	// LastResort counts the requests that went to a drained backend for want of another.
 	LastResort atomic.Uint64
-	// otherCaddy is when a cookie last came that another running Caddy had set, in Unix milliseconds.
-	otherCaddy atomic.Int64
-	// nameTaken is when a backend last set a cookie of the ring's own name.
-	nameTaken atomic.Int64
-	// namedPrevious is when a request was last told of its key's previous backend, in Unix seconds.
-	namedPrevious atomic.Int64
-	// fills has a channel for each such request that has no response yet.
-	fills sync.Map
 }
 
 // Stripes is the number of parts that selections are counted in.
 const Stripes = 16
 
 // Count notes a try that has been routed, and offers it for the log if the request left its owner.
-func (c *Counters) Count(a *Attempt) {
+func (c *Counters) Count(t *Try) {
 	if !c.active.Load() {
 		c.active.Store(true)
 	}
-	stripe := &c.stripes[a.Random>>8%Stripes]
-	stripe.selections[a.Outcome].Add(1)
-	if hash := a.Key.Hash(); a.Outcome != balance.Keyless && stripe.lastKey.Swap(hash) == hash {
+	stripe := &c.stripes[t.Random>>8%Stripes]
+	stripe.selections[t.Outcome].Add(1)
+	if hash := t.Key.Hash(); t.Outcome != balance.Keyless && stripe.lastKey.Swap(hash) == hash {
 		stripe.repeats.Add(1)
 	}
-	// One that moves a pin is offered when it has.
-	if !a.Outcome.Reassigned() || a.Fate() == Moved || c.Pending[a.Outcome].Load() != nil {
+	// A move for good is logged once it has taken place.
+	if !t.Outcome.Reassigned() || t.LogsOwnMove || c.Pending[t.Outcome].Load() != nil {
 		return
 	}
-	from := a.Pool.Table.Addresses[a.Owner]
-	if len(a.Tried) > 0 {
-		from = a.Tried[len(a.Tried)-1]
+	from := t.Pool.Table.Addresses[t.Owner]
+	if len(t.Tried) > 0 {
+		from = t.Tried[len(t.Tried)-1]
 	}
-	c.Pending[a.Outcome].Store(a.describeMove(from))
+	c.Pending[t.Outcome].Store(t.describeMove(from))
 }
 
 // TakeActivity reports whether there was a request since the last call.
 func (c *Counters) TakeActivity() bool { return c.active.Load() && c.active.Swap(false) }
 
 // CountRetry notes that a try did not serve its request.
-func (c *Counters) CountRetry(a *Attempt) { c.retried[a.Outcome].Add(1) }
+func (c *Counters) CountRetry(t *Try) { c.retried[t.Outcome].Add(1) }
 
 // Selections counts the tries with an outcome.
 func (c *Counters) Selections(outcome balance.Outcome) (total uint64) {

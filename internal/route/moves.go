@@ -1,18 +1,16 @@
 package route
 
 import (
-	"cmp"
 	"sync"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
-// MaxMovedPins is the most moves of pins that wait for the log.
-const MaxMovedPins = 10_000
+// MaxMoves is the most moves that wait for the log.
+const MaxMoves = 10_000
 
-// Reassignment is a request that left its owner, or whose pin moved.
+// Reassignment is a request that has left its owner, or a key that has moved for good.
 type Reassignment struct {
 	From, To, FromIdentity, ToIdentity string
 	Reason                             balance.Outcome
@@ -22,47 +20,48 @@ type Reassignment struct {
 	Time         time.Time
 	// Key is empty unless keys may be shown.
 	Key string
-	// Cause is empty unless a pin has moved.
-	Cause pin.Cause
+	// Cause is empty unless a key has moved for good.
+	Cause string
 }
 
-// describeMove takes the dial address that the request or its pin has left.
-func (a *Attempt) describeMove(from string) *Reassignment {
-	table := a.Pool.Table
-	entry := &Reassignment{KeyHash: a.Key.Hash(), Reason: a.Outcome, From: from, To: table.Addresses[a.Member], ToIdentity: table.Alias(a.Member)}
-	host, client := a.Caller.Client()
-	entry.Host, entry.Client, entry.Time = balance.Excerpt(host), balance.Excerpt(client), time.Now()
+// describeMove takes the dial address that the request or its key has left.
+func (t *Try) describeMove(from string) *Reassignment {
+	table := t.Pool.Table
+	host, client := t.Caller.Client()
+	entry := &Reassignment{
+		From:       from,
+		To:         table.Addresses[t.Member],
+		ToIdentity: table.Alias(t.Member),
+		Reason:     t.Outcome,
+		KeyHash:    t.Key.Hash(),
+		Host:       balance.Excerpt(host),
+		Client:     balance.Excerpt(client),
+		Time:       time.Now(),
+	}
 	if member, found := table.MemberAt(from); found {
 		entry.FromIdentity = table.Alias(member)
 	}
-	if a.Pool.LogKeys {
-		entry.Key = balance.Excerpt(a.Key.Text())
+	if t.Pool.LogKeys {
+		entry.Key = balance.Excerpt(t.Key.Text())
 	}
 	return entry
 }
 
-// AddressOf gives the name itself for a backend that is not in the pool.
-func (p *Pool) AddressOf(name pin.Member) string {
-	if member, listed := p.ByName[name]; listed {
-		return p.Table.Addresses[member]
-	}
-	return name.String()
-}
-
-// MovedPins has the moves that the watcher has yet to log.
-type MovedPins struct {
+// Moves has the moves that the watcher has yet to log. Each may be a user who is logged out, so none is sampled away.
+type Moves struct {
 	mu      sync.Mutex
 	backlog []*Reassignment
 	leftOut uint64
 }
 
-func (a *Attempt) logMove(from pin.Member, cause pin.Cause) {
-	entry := a.describeMove(cmp.Or(a.Pool.AddressOf(from), "unknown"))
+// LogMove has the log say that the try's key has moved for good, from a dial address to the try's target.
+func (t *Try) LogMove(from, cause string) {
+	entry := t.describeMove(from)
 	entry.Cause = cause
-	m := &a.Pool.Counters.MovedPins
+	m := &t.Pool.Counters.Moves
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if len(m.backlog) < MaxMovedPins {
+	if len(m.backlog) < MaxMoves {
 		m.backlog = append(m.backlog, entry)
 	} else {
 		m.leftOut++
@@ -70,7 +69,7 @@ func (a *Attempt) logMove(from pin.Member, cause pin.Cause) {
 }
 
 // Take returns the oldest moves, and how many found no room since the last call.
-func (m *MovedPins) Take(limit int) (entries []*Reassignment, leftOut uint64) {
+func (m *Moves) Take(limit int) (entries []*Reassignment, leftOut uint64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	entries, leftOut = m.backlog, m.leftOut

@@ -3,9 +3,6 @@ package source
 import (
 	"net/http"
 	"slices"
-
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 )
 
 // Options applies to all sources of a chain.
@@ -27,8 +24,7 @@ type Chain struct {
 	// Browser and Prompt are the indexes of those sources, or NoSource.
 	Browser, Prompt int
 
-	steps   []step
-	maxBody int
+	steps []step
 	// cookies has the names of those that are sources.
 	cookies []string
 }
@@ -38,7 +34,7 @@ const NoSource = -1
 
 // Compile takes clean sources.
 func Compile(sources []Source, o Options) Chain {
-	c := Chain{Sources: sources, Browser: NoSource, Prompt: NoSource, maxBody: o.MaxBody}
+	c := Chain{Sources: sources, Browser: NoSource, Prompt: NoSource}
 	for i, s := range sources {
 		switch s.Source {
 		case "browser":
@@ -70,23 +66,29 @@ func Compile(sources []Source, o Options) Chain {
 type Found struct {
 	Text   string
 	Source int
-	// Call is read whichever source decides, since every request needs its model and adds to its server's queue.
-	prompt.Call
 	// LookedInBody is set if a source before that one has looked for its key in the body.
 	LookedInBody bool
 }
 
-// Find returns a request's key, and puts back what it reads of the body. browserID is the id in the request's browser
-// cookie, or "". isIssued reports whether a backend has issued a text that may or may not be an id.
-func (c *Chain) Find(r *http.Request, browserID string, isIssued func(id string) bool) Found {
+// Given has what a ring's features know of a request, and its sources cannot read by themselves.
+type Given struct {
+	// BrowserID and PromptKey are the keys of those sources, or "".
+	BrowserID, PromptKey string
+	// KnowsBody is set if a feature has made sense of the body, even of one that passes max_body.
+	KnowsBody bool
+	// Issuer is nil in a ring that learns no ids.
+	Issuer Issuer
+}
+
+// Issuer knows the ids that backends have issued.
+type Issuer interface {
+	// HasIssued is asked about a text that may or may not be an id.
+	HasIssued(id string) bool
+}
+
+// Find returns a request's key, and puts back what it reads of the body.
+func (c *Chain) Find(r *http.Request, given Given) Found {
 	found := Found{Source: NoSource}
-	if c.Prompt != NoSource && r.Body != nil && r.Body != http.NoBody && mayBeJSON(mediaType(r.Header)) {
-		// In other rings, requests with a compressed body have always gone by a later source, and must not move.
-		defer body.Unpack(r, c.maxBody)()
-	}
-	if c.Prompt != NoSource {
-		found.Call = readCall(r, c.maxBody)
-	}
 	lookedBy := NoSource
 	for i := range c.steps {
 		s, text := &c.steps[i], ""
@@ -94,9 +96,9 @@ func (c *Chain) Find(r *http.Request, browserID string, isIssued func(id string)
 		case s.read != nil:
 			text = s.keyOf(r)
 		case s.source == c.Browser:
-			text = browserID
-		case found.Prompt != nil:
-			text = found.Prompt.Key
+			text = given.BrowserID
+		default:
+			text = given.PromptKey
 		}
 		if text == "" && lookedBy == NoSource && s.inBody && s.read != nil && (s.when == nil || s.when(r)) {
 			lookedBy = s.source
@@ -104,7 +106,7 @@ func (c *Chain) Find(r *http.Request, browserID string, isIssued func(id string)
 		if text == "" {
 			continue
 		}
-		decides := !s.ambiguous || isIssued(text)
+		decides := !s.ambiguous || given.Issuer != nil && given.Issuer.HasIssued(text)
 		if decides || found.Text == "" {
 			found.Text, found.Source = text, s.source
 		}

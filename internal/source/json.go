@@ -8,15 +8,19 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 )
 
 func hasBody(r *http.Request) bool {
 	return r.Body != nil && r.Body != http.NoBody && !Compressed(r.Header)
 }
 
-// scanBody gives the zero value for a request whose body cannot be JSON.
-func scanBody[T any](r *http.Request, maxBody int, find func(*jsonscan.Scanner, body.Window) T) (found T) {
+// MayHaveJSON reports whether a request has a body whose type allows for JSON, compressed or not.
+func MayHaveJSON(r *http.Request) bool {
+	return r.Body != nil && r.Body != http.NoBody && mayBeJSON(mediaType(r.Header))
+}
+
+// ScanBody searches a request's body as JSON, and puts back what it reads. It gives the zero value for a request whose body cannot be JSON.
+func ScanBody[T any](r *http.Request, maxBody int, find func(*jsonscan.Scanner, body.Window) T) (found T) {
 	held, unpacked := body.Unpacked(r, maxBody)
 	if !unpacked && (!hasBody(r) || !mayBeJSON(mediaType(r.Header))) {
 		return found
@@ -33,7 +37,7 @@ func scanBody[T any](r *http.Request, maxBody int, find func(*jsonscan.Scanner, 
 }
 
 func jsonReader(maxBody int, find func(*jsonscan.Scanner, body.Window) string) reader {
-	return func(r *http.Request) string { return scanBody(r, maxBody, find) }
+	return func(r *http.Request) string { return ScanBody(r, maxBody, find) }
 }
 
 // Compressed reports whether a request's or a response's body cannot be searched as it is.
@@ -93,17 +97,4 @@ func enter(s *jsonscan.Scanner, step string) bool {
 		}
 	}
 	return false
-}
-
-func readCall(r *http.Request, maxBody int) prompt.Call {
-	if _, model, named := strings.Cut(r.URL.Path, "/models/"); named && r.Method == http.MethodGet {
-		return prompt.Call{Model: prompt.ModelName(model)}
-	}
-	return scanBody(r, maxBody, func(s *jsonscan.Scanner, held body.Window) prompt.Call {
-		call := prompt.Read(s, r.URL.Path, func(err error) bool { return errors.Is(err, body.ErrTooLong) || errors.Is(err, body.ErrNoMemory) })
-		if call.Prompt != nil && !held.Reserve(call.Prompt.Footprint()) {
-			return prompt.Call{Model: call.Model}
-		}
-		return call
-	})
 }

@@ -11,8 +11,6 @@ import (
 	"testing"
 	"testing/iotest"
 	"time"
-
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 )
 
 // notes has "+id" for each id that was learned, and "-id" for each that was retired.
@@ -74,7 +72,7 @@ func requestOf(text, body string) *http.Request {
 
 func (s *site) exchange(request, header, body string) (learned notes) {
 	r := requestOf(request, "")
-	found := s.chain.Find(r, "", noneIssued)
+	found := s.chain.Find(r, Given{})
 	a := &Response{Learner: s.Learner, Pins: &learned, Request: r, Sent: r.Header, Key: found.Text, Source: found.Source, Status: 200, Header: headerOf(strings.Split(header, "|"))}
 	rules, reader := s.RulesFor(r), io.NopCloser(iotest.OneByteReader(strings.NewReader(body)))
 	a.RetireDeleted()
@@ -163,8 +161,8 @@ func TestACookiesLifeIsReadAsBrowsersReadIt(t *testing.T) {
 		tomorrow + "; Expires=never":       24 * time.Hour,
 		tomorrow + "; Max-Age=60":          time.Minute,
 		"Max-Age=60; " + tomorrow:          time.Minute,
-		"Max-Age=99999999999999999999":     cookie.LongestLife,
-		"Expires=31 Dec 9999 23:59:59":     cookie.LongestLife,
+		"Max-Age=99999999999999999999":     MaxCookieLife,
+		"Expires=31 Dec 9999 23:59:59":     MaxCookieLife,
 	} {
 		ids, _ := setCookies(http.Header{"Set-Cookie": {"sid=1; " + attributes}}, "sid", now)
 		if !slices.Equal(ids, []issuedID{{text: "1", life: want}}) {

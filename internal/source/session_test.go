@@ -7,9 +7,7 @@ import (
 )
 
 // Read returns the key of a request to a ring that has learned no ids.
-func (c *Chain) Read(r *http.Request) string { return c.Find(r, "", noneIssued).Text }
-
-func noneIssued(string) bool { return false }
+func (c *Chain) Read(r *http.Request) string { return c.Find(r, Given{}).Text }
 
 func TestWhatOnlyLooksLikeAnIDLeavesAUserWithTheirCookie(t *testing.T) {
 	issued := []string{"up1", "project/up2"}
@@ -26,7 +24,7 @@ func TestWhatOnlyLooksLikeAnIDLeavesAUserWithTheirCookie(t *testing.T) {
 	} {
 		chain := chainOf(t, c.source+"|cookie sid", false)
 		isIssued := func(id string) bool { return slices.Contains(issued, id) }
-		if got := chain.Find(requestOf(c.request+"|Cookie: sid=user", ""), "", isIssued).Text; got != c.want {
+		if got := chain.Find(requestOf(c.request+"|Cookie: sid=user", ""), Given{Issuer: issuerFunc(isIssued)}).Text; got != c.want {
 			t.Errorf("%+v: got %q", c, got)
 		}
 	}
@@ -51,3 +49,7 @@ func TestOnlyThePartsOfOneClientShareAKey(t *testing.T) {
 		}
 	}
 }
+
+type issuerFunc func(id string) bool
+
+func (f issuerFunc) HasIssued(id string) bool { return f(id) }

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 )
 
 // issuedID is an id as a response gives it.
@@ -28,7 +26,7 @@ func setCookies(response http.Header, name string, now time.Time) (ids []issuedI
 			continue
 		}
 		mentioned = true
-		life, limited := cookie.Life(attributes, now)
+		life, limited := CookieLife(attributes, now)
 		if value != "" && (life > 0 || !limited) {
 			ids = append(ids, issuedID{text: value, life: life})
 		}

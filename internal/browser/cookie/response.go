@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
 const (
@@ -87,7 +89,7 @@ func (a *attributes) adopt(line, host string, now time.Time) (secure, partitione
 			a.domain = wider(a.domain, cleanDomain(value), host)
 		}
 	}
-	if life, _ := Life(text, now); life > 0 {
+	if life, _ := source.CookieLife(text, now); life > 0 {
 		a.until = max(a.until, now.Add(life).Unix())
 	}
 	a.secure, a.partitioned = a.secure || secure, a.partitioned || partitioned
@@ -117,7 +119,7 @@ func (b *Browser) Lines(o Occasion, now time.Time) (lines []string) {
 		anyInsecure, anyUnpartitioned = anyInsecure || !secure, anyUnpartitioned || !partitioned
 	}
 	life := max(leastLife, b.idle)
-	if needed := time.Duration(min(a.until-now.Unix(), int64(LongestLife/time.Second))) * time.Second; needed > life && b.Age == 0 && !b.Session {
+	if needed := time.Duration(min(a.until-now.Unix(), int64(source.MaxCookieLife/time.Second))) * time.Second; needed > life && b.Age == 0 && !b.Session {
 		life = needed
 	} else {
 		a.until = 0

@@ -30,6 +30,8 @@ type Server struct {
 	// model is the last that it was asked for, at modelUsed.
 	model     string
 	modelUsed time.Time
+	// wasSick belongs to the caller of NoteHealth.
+	wasSick bool
 }
 
 // match is what a server is taken to have of a prompt.
@@ -107,6 +109,14 @@ func (s *Server) remember(hash uint64, bytes int, newSharer bool) {
 		sharers++
 	}
 	s.newer[hash] = sharers
+}
+
+// NoteHealth has a server forget its prompts when it becomes unhealthy. Calls must not overlap.
+func (s *Server) NoteHealth(isSick bool) {
+	if isSick && !s.wasSick {
+		s.Forget()
+	}
+	s.wasSick = isSick
 }
 
 // Forget is for a server that has been down.

@@ -1,0 +1,141 @@
+package caddyhost
+
+import (
+	"errors"
+	"net/http"
+	"net/http/httptrace"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
+)
+
+// wrapTransport lets the ring see how each try ends, of which Caddy tells a policy nothing. A client trace
+// would not do: FastCGI has none, and its hooks run on another goroutine, where no cookie can be set safely.
+func (p *Proxy) wrapTransport() {
+	transport, isHTTP := p.transport.(*reverseproxy.HTTPTransport)
+	if !isHTTP {
+		// FastCGI reads these without naming them in its config.
+		p.placeholders = append(p.placeholders, "http.matchers.file.remainder", "http.auth.user.id")
+		p.Transport = wrappedOther{optionalMethods{p.transport}, p}
+		return
+	}
+	p.usesTLS = transport.TLS != nil
+	p.namesByRequest = p.usesTLS && VariesByRequest(transport.TLS.ServerName)
+	p.Transport = wrappedHTTP{transport, p}
+}
+
+// proxyOf returns nil for a reverse proxy whose transport is not wrapped.
+func proxyOf(handler *reverseproxy.Handler) *Proxy {
+	switch wrapped := handler.Transport.(type) {
+	case wrappedHTTP:
+		return wrapped.proxy
+	case wrappedOther:
+		return wrapped.proxy
+	}
+	return nil
+}
+
+// roundTrip also carries health checks, and tries that another policy has routed.
+func (p *Proxy) roundTrip(r *http.Request) (*http.Response, error) {
+	ours := p.passOf(r)
+	if ours != nil && (ours.stage == selected || ours.stage == givingUp) {
+		return ours.roundTrip(r)
+	}
+	if ours != nil {
+		ours.stage = overtaken
+	}
+	began := time.Now()
+	response, err := p.transport.RoundTrip(r)
+	if !p.ownsLoop {
+		return response, err
+	}
+	// The operator has asked for no retries, so Caddy must not use those that the ring has given it.
+	if err == nil && ReplacerOf(r.Context()) != nil && p.rejects(r, response, time.Since(began)) {
+		markRejected(response)
+	}
+	return response, final(err)
+}
+
+// send is the RoundTrip of the transport that the config asks for.
+func (p *Proxy) send(r *http.Request) (o proxy.Outcome) {
+	// Only a trace can tell a failed handshake, since a connection may end with the same error before and after it.
+	var connecting *atomic.Bool
+	if p.usesTLS {
+		connecting = new(atomic.Bool)
+		r = traceConnecting(r, connecting)
+	}
+	o.Response, o.Err = p.transport.RoundTrip(r) //nolint:bodyclose // The caller hands it on or closes it.
+	switch {
+	case o.Err == nil:
+	case isDialError(o.Err):
+		// Such an error cannot be unwrapped.
+		o.Unsent = true
+		o.TimedOut = strings.HasSuffix(o.Err.Error(), "i/o timeout") || strings.HasSuffix(o.Err.Error(), "timed out")
+	default:
+		o.Unsent = connecting != nil && connecting.Load()
+		o.Blameless = o.Unsent && p.namesByRequest
+		o.TimedOut = proxy.IsTimeout(o.Err)
+	}
+	return o
+}
+
+// traceConnecting returns a request that keeps a flag set for as long as it waits for a connection.
+func traceConnecting(r *http.Request, connecting *atomic.Bool) *http.Request {
+	return r.WithContext(httptrace.WithClientTrace(r.Context(), &httptrace.ClientTrace{
+		GetConn: func(string) { connecting.Store(true) },
+		GotConn: func(httptrace.GotConnInfo) { connecting.Store(false) },
+	}))
+}
+
+func isDialError(err error) bool {
+	_, is := errors.AsType[reverseproxy.DialError](err)
+	return is
+}
+
+// wrappedHTTP has every method of Caddy's transport, also those that a later Caddy may ask for.
+type wrappedHTTP struct {
+	*reverseproxy.HTTPTransport
+	proxy *Proxy
+}
+
+func (t wrappedHTTP) RoundTrip(r *http.Request) (*http.Response, error) { return t.proxy.roundTrip(r) }
+
+// wrappedOther is for any other transport.
+type wrappedOther struct {
+	optionalMethods
+	proxy *Proxy
+}
+
+func (t wrappedOther) RoundTrip(r *http.Request) (*http.Response, error) { return t.proxy.roundTrip(r) }
+
+// optionalMethods passes on the questions that Caddy asks a transport once the policy is provisioned.
+type optionalMethods struct{ inner http.RoundTripper }
+
+func (t optionalMethods) RequiresContentLength() bool {
+	inner, asks := t.inner.(reverseproxy.ContentLengthRequiredTransport)
+	return asks && inner.RequiresContentLength()
+}
+
+func (t optionalMethods) ProxyProtocolEnabled() bool {
+	inner, asks := t.inner.(reverseproxy.ProxyProtocolTransport)
+	return asks && inner.ProxyProtocolEnabled()
+}
+
+func (t optionalMethods) RequestHeaderOps() *headers.HeaderOps {
+	if inner, asks := t.inner.(reverseproxy.RequestHeaderOpsTransport); asks {
+		return inner.RequestHeaderOps()
+	}
+	return nil
+}
+
+func (t optionalMethods) OverrideHealthCheckScheme(base *url.URL, port string) {
+	if inner, asks := t.inner.(reverseproxy.HealthCheckSchemeOverriderTransport); asks {
+		inner.OverrideHealthCheckScheme(base, port)
+	}
+}

@@ -1,0 +1,100 @@
+// Package copies serves a tier of caches. It sends a purge to all of them and a write to a key's
+// replicas, finds an entry on another replica, and names the cache that had a key before a change.
+package copies
+
+import (
+	"net/http"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
+)
+
+// Feature is the copies of one ring in one config.
+type Feature struct {
+	methods Methods
+	// namesPrevious is set if the config has the placeholder of a key's previous backend.
+	namesPrevious bool
+	// state is set when the config is bound to the running state.
+	state *state
+}
+
+// state lives on through reloads.
+type state struct {
+	copies, failedCopies atomic.Uint64
+	// lastFill is when a backend was last told of a key's previous one, in Unix seconds.
+	lastFill atomic.Int64
+	// fills has, as its keys, a channel for each such request that has no response yet.
+	fills sync.Map
+}
+
+// New adds the feature to a ring's definition. namesPrevious says whether the config has PreviousPlaceholder.
+func New(methods Methods, namesPrevious bool, d *cluster.Definition) *Feature {
+	f := &Feature{methods: methods, namesPrevious: namesPrevious}
+	d.AddFeature(f)
+	return f
+}
+
+// Bind implements cluster.Feature.
+func (f *Feature) Bind(r *cluster.Revision) { f.state = cluster.StateOf[state](r) }
+
+// Round implements cluster.Feature.
+func (*Feature) Round([]*cluster.Snapshot, time.Time) {}
+
+// Describe implements cluster.Feature.
+func (f *Feature) Describe(d *cluster.Description) {
+	d.Status.Requests.Copies = f.state.copies.Load()
+	d.Status.Requests.FailedCopies = f.state.failedCopies.Load()
+}
+
+// request is one request in a ring with the feature.
+type request struct {
+	*proxy.Exchange
+	feature *Feature
+	// router routes the request if it is not copied.
+	router route.Router
+	// isReplicatedRead is set for a read that another backend could answer as well.
+	isReplicatedRead bool
+	// isFill is set if the backend is told of the key's previous one, and transportFills if the transport does that while it sends.
+	isFill, transportFills bool
+}
+
+// Reader returns the Reader of a ring with the feature. transportFills is set if the
+// transport's own config has PreviousPlaceholder, as FastCGI's env may.
+func (f *Feature) Reader(next proxy.Reader, transportFills bool) proxy.Reader {
+	return func(e *proxy.Exchange, given source.Given) {
+		next(e, given)
+		r := &request{Exchange: e, feature: f, transportFills: transportFills}
+		method := e.HTTP.Method
+		hooks := e.EditHooks()
+		hooks.Senders = append(hooks.Senders, r)
+		hooks.Describers = append(hooks.Describers, r)
+		if slices.Contains(f.methods.broadcast, method) || slices.Contains(f.methods.replicate, method) {
+			hooks.Responders = append(hooks.Responders, r)
+		}
+		r.isReplicatedRead = f.methods.replicate != nil && !e.Keyless && (method == http.MethodGet || method == http.MethodHead)
+		if r.isReplicatedRead {
+			e.Repeatable = true
+			plan := e.EditPlan()
+			r.router = plan.Router
+			plan.Router = r
+			hooks.Rescuers = append(hooks.Rescuers, r)
+		}
+	}
+}
+
+// Send implements proxy.Sender.
+func (r *request) Send(sent *http.Request, next func(*http.Request) proxy.Outcome) proxy.Outcome {
+	if r.isFill {
+		defer r.feature.state.beginFill()()
+	}
+	if r.isReplicatedRead {
+		return r.readWithTimeout(sent, next)
+	}
+	return next(sent)
+}

@@ -1,0 +1,88 @@
+package llm
+
+import (
+	"io"
+	"net/http"
+	"sync"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+)
+
+// job is a try's prompt on its server. It is a route.Lease.
+type job struct {
+	server *prompt.Server
+	call   *prompt.Call
+	// mu guards the rest, since the try may end while its response is being read.
+	mu      sync.Mutex
+	running prompt.Job
+	// isSent is set once the request is on its way.
+	isSent bool
+}
+
+func (r *request) holdJob(t *route.Try) *job {
+	r.job = &job{server: poolOf(t.Pool).servers[t.Member], call: &r.call}
+	t.Hold(r.job)
+	return r.job
+}
+
+// start counts the prompt on its server, unless that has been done.
+func (j *job) start() {
+	if j.running == (prompt.Job{}) {
+		j.running = j.server.Start(j.call.Prompt, j.call.Model)
+	}
+}
+
+// Begin implements route.Lease.
+func (j *job) Begin() {
+	j.start()
+	j.isSent = true
+}
+
+// Report implements route.Lease.
+func (*job) Report(backend.Result) {}
+
+// Accept implements route.Lease.
+func (j *job) Accept(status int) {
+	if status >= http.StatusBadRequest {
+		j.running.Fail()
+	}
+}
+
+// End implements route.Lease.
+func (j *job) End(failed bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.isSent {
+		j.running.Cancel()
+	} else if failed {
+		j.running.Fail()
+	}
+	j.running.End()
+}
+
+// Observe implements proxy.Observer. It watches for the first token, by which the server has read the prompt.
+func (r *request) Observe(response *http.Response) {
+	if r.job != nil && response.StatusCode != http.StatusSwitchingProtocols {
+		response.Body = &watchedBody{ReadCloser: response.Body, job: r.job}
+	}
+}
+
+type watchedBody struct {
+	io.ReadCloser
+	job      *job
+	tokens   prompt.TokenWatch
+	hasToken bool
+}
+
+func (b *watchedBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if n > 0 && !b.hasToken && b.tokens.Sees(p[:n]) {
+		b.hasToken = true
+		b.job.mu.Lock()
+		b.job.running.Read()
+		b.job.mu.Unlock()
+	}
+	return n, err
+}

@@ -1,0 +1,196 @@
+package llm
+
+import (
+	"slices"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+// maxQueueTime is how long a request waits for a slot without lb_try_duration. It then goes to a server's own queue.
+const maxQueueTime = 10 * time.Minute
+
+// Route implements route.Router.
+func (r *request) Route(t *route.Try) {
+	r.job = nil
+	if !r.hasAsked {
+		r.hasAsked = true
+		r.awaitLists(t)
+	}
+	if r.byPrompt && t.Pool.Table.Ring != nil {
+		r.routePrompt(t)
+		return
+	}
+	r.byKey.Route(t)
+	if r.call.Prompt != nil && t.Member != ring.None {
+		r.holdJob(t)
+	}
+}
+
+// routePrompt waits for a slot if it has to.
+func (r *request) routePrompt(t *route.Try) {
+	if !r.usesQueue(t) {
+		r.takeServer(t, false)
+		return
+	}
+	queue := poolOf(t.Pool).queue
+	ticket := &prompt.Ticket{Client: r.client(), Model: r.call.Model, Urgent: t.HasFailed() || t.Tried != nil}
+	ticket.Bytes, _ = r.exchange.Body.Progress()
+	ticket.Take = func() bool {
+		if t.FollowReloads() {
+			r.askServers(t)
+		}
+		return r.takeServer(t, !t.Pool.Exiting())
+	}
+	deadline := t.Budget().Deadline()
+	served := queue.Enter(ticket)
+	if served == nil || !awaitSlot(t.Request, served, deadline) && queue.Withdraw(ticket) {
+		r.takeServer(t, false)
+		return
+	}
+	t.OnEnd(func() { queue.Leave(ticket) })
+	t.EndWithRequest()
+}
+
+// usesQueue is false if no slots are known, and for a config with a request limit and no lb_try_duration, which asks for a 503.
+func (r *request) usesQueue(t *route.Try) (uses bool) {
+	p := poolOf(t.Pool)
+	for member, u := range t.Upstreams {
+		if p.feature.requestLimit(u) > 0 && t.Budget().Deadline().IsZero() {
+			return false
+		}
+		uses = uses || p.slotsOf(member, t.Upstreams) > 0
+	}
+	return uses
+}
+
+// awaitSlot reports whether served was closed in time. It leaves the try alone, which the queue may be routing meanwhile.
+func awaitSlot(r *route.Request, served <-chan struct{}, deadline time.Time) bool {
+	if isClosed(served) {
+		return true
+	}
+	if deadline.IsZero() {
+		deadline = time.Now().Add(maxQueueTime)
+	}
+	r.Wait(deadline, served, nil)
+	return isClosed(served)
+}
+
+func isClosed(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	default:
+		return false
+	}
+}
+
+// takeServer routes a prompt, and counts it on its server at once so that the next one sees it.
+// With needsSlot it does nothing, and reports false, if all servers that the request could have are busy.
+func (r *request) takeServer(t *route.Try, needsSlot bool) bool {
+	if t.Context.Err() != nil {
+		t.Take(balance.NoChoice)
+		return true
+	}
+	p := poolOf(t.Pool)
+	t.Narrow()
+	t.HasSlot = needsSlot
+	t.Free = p.FailsOver()
+	t.Trial = r.erringHome(p)
+	best := bestMembers(t)
+	wanted := best
+	if r.call.Model != "" {
+		wanted = prompt.SpareLoads(p.servers, slices.Clone(best), r.call.Model)
+	}
+	isFree := func(member int) bool { return !needsSlot || p.hasFreeSlot(member, t.Upstreams) }
+	if len(wanted) > 0 && !slices.ContainsFunc(wanted, isFree) {
+		return false
+	}
+	for _, member := range best {
+		if !slices.Contains(wanted, member) {
+			t.Close(member, balance.Unavailable)
+		} else if !isFree(member) {
+			t.Close(member, balance.ShorterQueue)
+		}
+	}
+	t.Take(t.Choose())
+	// From here on, a member is closed only if it lacks the model.
+	t.Narrow()
+	if t.Member != ring.None {
+		r.holdJob(t).start()
+		t.EndWithRequest()
+	}
+	return true
+}
+
+// erringHome returns a server that errs and has had the conversation, or nil.
+// A conversation is no free choice, and stays through the errors of others.
+func (r *request) erringHome(p *pool) (home *backend.Backend) {
+	for member, b := range p.Backends {
+		if b.Has(backend.Erring) && !b.Has(backend.Refusing) && p.servers[member].Knows(r.call.Prompt) {
+			home = b
+		}
+	}
+	return home
+}
+
+// hasFreeSlot also holds for a server whose slots are not known, unless it is being asked for the first time.
+func (p *pool) hasFreeSlot(member int, upstreams []backend.Upstream) bool {
+	slots := p.slotsOf(member, upstreams)
+	if slots == 0 {
+		return !p.servers[member].IsNew()
+	}
+	return p.servers[member].Running() < slots
+}
+
+// bestMembers returns those of the best rank.
+func bestMembers(t *route.Try) (members []int) {
+	best := balance.Barred
+	for member, weight := range t.Pool.Balancer.Weights {
+		rank := t.RankOf(member)
+		if weight == 0 || rank == balance.Barred || rank > best {
+			continue
+		}
+		if rank < best {
+			best = rank
+			members = members[:0]
+		}
+		members = append(members, member)
+	}
+	return members
+}
+
+// Next implements route.Router. A call that changes nothing on its server may go to another, unless its session is there.
+func (r *request) Next(t *route.Try, f route.Failure) route.Step {
+	if !r.call.Repeatable || !f.Repeatable || t.AtHome {
+		return r.byKey.Next(t, f)
+	}
+	return route.Step{To: r.nextForCall(t, f)}
+}
+
+func (r *request) nextForCall(t *route.Try, f route.Failure) route.Direction {
+	budget := t.Budget()
+	mayLeave := budget.MayGoElsewhere() && (!r.call.FollowsUp || !budget.HasArrived())
+	if mayLeave && t.HasAlternative(t.Pool) {
+		if !f.Throttled {
+			t.Backend.Probe(t.Pool.Dialer(t.Upstream.String()))
+		}
+		return route.Elsewhere
+	}
+	if !budget.HasRetry() || !budget.MayResend() || f.TimedOut {
+		return route.Done
+	}
+	// Servers close kept connections at any time, so one that has lost the call deserves another try.
+	if f.Result == backend.ConnectionLost && !t.AwaitProbe() {
+		return route.Again
+	}
+	if lostBy := t.History().LostBy; mayLeave && slices.Contains(t.Tried, lostBy) {
+		t.Tried = slices.DeleteFunc(slices.Clone(t.Tried), func(dial string) bool { return dial == lostBy })
+		return route.Elsewhere
+	}
+	return route.Done
+}

@@ -1,0 +1,86 @@
+package llm
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
+	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
+)
+
+// Send implements proxy.Sender.
+func (r *request) Send(sent *http.Request, next func(*http.Request) proxy.Outcome) proxy.Outcome {
+	o := next(sent)
+	switch {
+	case o.Unsent && !backend.IsShortage(o.Err):
+		return r.refusedBy(o)
+	case o.Err == nil && r.call.Repeatable && r.exchange.Ring.LatencyLimit == 0:
+		// With unhealthy_latency, this wait would count against the server.
+		return awaitFirstByte(o.Response)
+	}
+	return o
+}
+
+// refusedBy forgets the prompts of a server that takes no connections. If other servers lack the model, the error becomes a 503.
+func (r *request) refusedBy(o proxy.Outcome) proxy.Outcome {
+	t := r.exchange.Try
+	if t.Member != ring.None {
+		poolOf(t.Pool).servers[t.Member].Forget()
+	}
+	if t.Closed != nil {
+		// It must not wrap a failed dial, which Caddy would retry without asking.
+		o.ForClient = caddyhttp.Error(http.StatusServiceUnavailable, errors.New("all servers with the model are away: "+o.Err.Error()))
+	}
+	return o
+}
+
+// awaitFirstByte holds a response back until its body begins, so that the call can still be sent again if it breaks off before that.
+func awaitFirstByte(response *http.Response) proxy.Outcome {
+	if response.StatusCode != http.StatusOK || response.ContentLength == 0 {
+		return proxy.Outcome{Response: response}
+	}
+	buffered := bufio.NewReader(response.Body)
+	if _, err := buffered.Peek(1); err != nil && !errors.Is(err, io.EOF) {
+		_ = response.Body.Close()
+		return proxy.Outcome{Err: fmt.Errorf("the response ended before its first byte: %w", err), IsOwn: true, TimedOut: proxy.IsTimeout(err)}
+	}
+	response.Body = struct {
+		io.Reader
+		io.Closer
+	}{buffered, response.Body}
+	return proxy.Outcome{Response: response}
+}
+
+// Rescue implements proxy.Rescuer. It keeps a client from being told that a
+// model does not exist while its server may be starting. Clients retry a 503.
+func (r *request) Rescue(response *http.Response) *http.Response {
+	if response.StatusCode != http.StatusNotFound || !r.modelMayCome() {
+		return nil
+	}
+	return proxy.TextResponse(http.StatusServiceUnavailable, "No server that is up has the model, and another has yet to list its own.\n")
+}
+
+// modelMayCome reports whether no server lists the request's model, while one that is away has never given its list.
+func (r *request) modelMayCome() bool {
+	t, model := r.exchange.Try, r.call.Model
+	if model == "" || t.Member == ring.None || r.call.FollowsUp {
+		return false
+	}
+	p := poolOf(t.Pool)
+	if p.servers[t.Member].Models() == nil || p.lists(model) {
+		return false
+	}
+	for member, server := range p.servers {
+		isAway := !server.MayHave(model) || p.Backends[member].IsAway(p.Upstreams()[member])
+		if server.Models() == nil && isAway {
+			return true
+		}
+	}
+	return false
+}
