@@ -103,6 +103,17 @@ type Member struct {
 	Waiting   int  `json:"waiting,omitempty"`
 	// Prompts is nil for a ring without the prompt source.
 	Prompts *Prompts `json:"prompts,omitempty"`
+	// Probe is nil unless the backend fails the ring's own probe. Its state is then "unhealthy", or "drained".
+	Probe *Probe `json:"probe,omitempty"`
+}
+
+// Probe is the verdict of the ring's probes on a backend.
+type Probe struct {
+	// Verdict is "silent" for a backend that gives no response, and "failing" for one that gives errors.
+	Verdict string `json:"verdict"`
+	// Status is that of the last response, or 0 if there was none.
+	Status int       `json:"status,omitempty"`
+	Since  time.Time `json:"since"`
 }
 
 // Errors counts failed tries by their kind.
