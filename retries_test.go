@@ -344,3 +344,48 @@ func TestAMissingModelIsNoPassiveFailure(t *testing.T) {
 		}
 	})
 }
+
+func TestARefusalGivesTheRingsOwnRetryNoFurtherTries(t *testing.T) {
+	for _, policy := range []string{"browser", "prompt"} {
+		inWorld(t, "lb_policy consistent_ring "+policy+"\nlb_try_duration 3s", func(t *testing.T, w *world) {
+			w.apps[0].set(gateway)
+			w.apps[1].set(refusing)
+			w.apps[2].set(refusing)
+			for range 10 {
+				before := w.apps[0].requests.Load()
+				w.send(newUser(), get, "/")
+				if sends := w.apps[0].requests.Load() - before; sends != 1 {
+					t.Fatalf("%s: the one live backend has run a request %d times", policy, sends)
+				}
+			}
+		})
+	}
+}
+
+func TestARetryFindsTheBackendsThatAReloadHasAdded(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring header X-Key\nlb_try_duration 5s", func(t *testing.T, w *world) {
+		all := w.config
+		w.config = strings.Replace(all, "APP1 APP2 ", "", 1)
+		w.reload()
+		w.apps[0].set(refusing)
+		time.AfterFunc(time.Second, func() {
+			w.config = strings.Replace(all, "APP0 ", "", 1)
+			w.reload()
+		})
+		if got := w.send(newUser(), get, "/").status; got != http.StatusOK {
+			t.Errorf("status %d", got)
+		}
+	})
+}
+
+func TestAUserWaitsOnlyForHoldWhileAllBackendsDropConnections(t *testing.T) {
+	inWorld(t, sessionPolicies["browser"], func(t *testing.T, w *world) {
+		u := w.logIn(1)[0][0]
+		for _, a := range w.apps {
+			a.set(dropping)
+		}
+		if got := w.browse([]*user{u}, get, 0); got.longest > dialTimeout+hold {
+			t.Errorf("the user has waited %v", got.longest)
+		}
+	})
+}

@@ -36,7 +36,7 @@ var (
 	unservedGetGoesOn = promise{"how-it-works.md",
 		"| A newcomer's GET, or one with no key, got 502, 503 or 504 | It goes to one other backend. |"}
 	cutCallGoesOn = promise{"how-it-works.md",
-		"| An [LLM call](llm.md#failures) got no response | It goes to one other server. |"}
+		"| An [LLM call](llm.md#failures) got no response | It goes to one other server, or once more to the same one if there is no other. |"}
 	unservedCallGoesOn = promise{"how-it-works.md",
 		"| An LLM call got 429, 502, 503 or 504 | It goes to three servers at most. |"}
 	headersWait     = promise{"llm.md", "So that a stream can be sent again, its headers wait for its first byte."}

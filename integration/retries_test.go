@@ -226,3 +226,30 @@ func TestAnInquiryHasItsOwnURI(t *testing.T) {
 		}
 	}
 }
+
+func TestAGetThatCrashesBackendsOverKeptConnectionsReachesTwo(t *testing.T) {
+	t.Parallel()
+	var addresses []string
+	var crashes atomic.Int32
+	for range 5 {
+		listener, err := net.Listen("tcp", rig.FreeAddress())
+		must(t, err)
+		addresses = append(addresses, listener.Addr().String())
+		server := new(http.Server)
+		server.Handler = http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/crash" {
+				crashes.Add(1)
+				_ = server.Close()
+			}
+		})
+		go func() { _ = server.Serve(listener) }()
+		t.Cleanup(func() { _ = server.Close() })
+	}
+	p := startProxy(t, ringOf(addresses, "", ""))
+	// This leaves an idle connection to each backend.
+	p.place(100)
+	p.get("/crash", "X-Key", "fatal")
+	if got := crashes.Load(); got != 2 {
+		t.Errorf("%d backends have crashed, want 2", got)
+	}
+}

@@ -79,6 +79,13 @@ func (b *Backend) ProbeIsDue(now time.Time) bool {
 	return b.prober.wanted == nil && now.Sub(b.prober.probedAt) >= slowProbeInterval-rand.N(slowProbeInterval*3/4)
 }
 
+// IsBeingProbed reports whether a probe is under way.
+func (b *Backend) IsBeingProbed() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.prober.wanted != nil
+}
+
 func (b *Backend) probeSoon(dial Dialer) {
 	p := &b.prober
 	if dial == nil {

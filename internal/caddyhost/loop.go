@@ -131,6 +131,8 @@ func (p *pass) findNone() *reverseproxy.Upstream {
 	host := p.policy.Proxy
 	// Caddy too stops waiting for a backend when its config ends.
 	isCutShort := p.Context.Err() != nil || host.interval > 0 && host.isRetired()
+	// The ring's own retry of a request that has arrived somewhere does not wait for a backend.
+	isCutShort = isCutShort || p.isOwnRetry && p.Budget().HasArrived()
 	if !host.Limits.AreWritten() || !p.Budget().HasRetry() || isCutShort || !p.loopHasRoom() {
 		return p.giveUp()
 	}

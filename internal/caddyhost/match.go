@@ -81,15 +81,14 @@ func (m retryError) MatchWithError(r *http.Request) (bool, error) {
 func (p *pass) RetryRule(r *http.Request, o proxy.Outcome) proxy.RetryRule {
 	host := p.policy.Proxy
 	rule := proxy.RetryRule{Possible: p.loopHasRoom()}
-	switch {
-	case o.Err == nil:
+	if o.Err == nil {
 		rule.Asked = o.Rejected
-	case isDialError(o.Err):
-		rule.Asked = true
-	default:
-		rule.Asked = host.wouldRetryError(r)
+		rule.Allowed = host.match == nil || o.Rejected || host.matches(r)
+		return rule
 	}
-	rule.Allowed = host.match == nil || rule.Asked || o.Err == nil && host.matches(r)
+	matches := host.wouldRetryError(r)
+	rule.Asked = matches || isDialError(o.Err)
+	rule.Allowed = host.match == nil || matches
 	return rule
 }
 

@@ -64,33 +64,67 @@ func (p *Proxy) roundTrip(r *http.Request) (*http.Response, error) {
 
 // send is the RoundTrip of the transport that the config asks for.
 func (p *Proxy) send(r *http.Request) (o proxy.Outcome) {
-	// Only a trace can tell a failed handshake, since a connection may end with the same error before and after it.
-	var connecting *atomic.Bool
-	if p.usesTLS {
-		connecting = new(atomic.Bool)
-		r = traceConnecting(r, connecting)
-	}
+	watch := p.watchConnections(r)
 	o.Response, o.Err = p.transport.RoundTrip(r) //nolint:bodyclose // The caller hands it on or closes it.
-	switch {
-	case o.Err == nil:
-	case isDialError(o.Err):
-		// Such an error cannot be unwrapped.
-		o.Unsent = true
-		o.TimedOut = strings.HasSuffix(o.Err.Error(), "i/o timeout") || strings.HasSuffix(o.Err.Error(), "timed out")
-	default:
-		o.Unsent = connecting != nil && connecting.Load()
-		o.Blameless = o.Unsent && p.namesByRequest
-		o.TimedOut = proxy.IsTimeout(o.Err)
+	if o.Err == nil {
+		return o
 	}
+	o.TimedOut = proxy.IsTimeout(o.Err)
+	isDial := isDialError(o.Err)
+	if isDial {
+		// Such an error cannot be unwrapped.
+		o.TimedOut = strings.HasSuffix(o.Err.Error(), "i/o timeout") || strings.HasSuffix(o.Err.Error(), "timed out")
+	}
+	isHandshake := !isDial && p.usesTLS && watch != nil && watch.isConnecting.Load()
+	// If a kept connection ends with no response, Go sends some requests again by itself. What has failed is then only its second attempt.
+	mayHaveArrived := watch != nil && watch.hadConnection.Load() && isResentByGo(r)
+	o.Unsent = (isDial || isHandshake) && !mayHaveArrived
+	o.Blameless = isHandshake && p.namesByRequest
 	return o
 }
 
-// traceConnecting returns a request that keeps a flag set for as long as it waits for a connection.
-func traceConnecting(r *http.Request, connecting *atomic.Bool) *http.Request {
-	return r.WithContext(httptrace.WithClientTrace(r.Context(), &httptrace.ClientTrace{
-		GetConn: func(string) { connecting.Store(true) },
-		GotConn: func(httptrace.GotConnInfo) { connecting.Store(false) },
-	}))
+// isResentByGo reports whether Go's HTTP client sends a request again that may have arrived.
+func isResentByGo(r *http.Request) bool {
+	if r.Body != nil && r.Body != http.NoBody {
+		return false
+	}
+	switch r.Method {
+	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace:
+		return true
+	}
+	return r.Header["Idempotency-Key"] != nil || r.Header["X-Idempotency-Key"] != nil
+}
+
+// connectionWatch has what a request's trace has said of its connections.
+type connectionWatch struct{ isConnecting, hadConnection atomic.Bool }
+
+// watchConnections adds to the trace that Caddy makes for each try. It returns nil for a request that has none.
+// Only a trace can tell whether a request was written, since a connection may end with the same error before and after that.
+func (p *Proxy) watchConnections(r *http.Request) *connectionWatch {
+	trace := httptrace.ContextClientTrace(r.Context())
+	if trace == nil {
+		return nil
+	}
+	watch := new(connectionWatch)
+	gotConn := trace.GotConn
+	trace.GotConn = func(info httptrace.GotConnInfo) {
+		watch.isConnecting.Store(false)
+		watch.hadConnection.Store(true)
+		if gotConn != nil {
+			gotConn(info)
+		}
+	}
+	if !p.usesTLS {
+		return watch
+	}
+	getConn := trace.GetConn
+	trace.GetConn = func(address string) {
+		watch.isConnecting.Store(true)
+		if getConn != nil {
+			getConn(address)
+		}
+	}
+	return watch
 }
 
 func isDialError(err error) bool {

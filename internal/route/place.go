@@ -33,13 +33,16 @@ func (t *Try) Route(pool *Pool, upstreams []backend.Upstream) {
 
 func (t *Try) routeOnce(pool *Pool, upstreams []backend.Upstream) {
 	t.Use(pool, upstreams)
+	if pool != nil && t.HasFailed() {
+		t.FollowReloads()
+	}
 	t.Trial = nil
 	t.MovesPin = false
 	t.Free = t.Keyless || t.KeyIsShared
 	switch {
 	case pool == nil:
 		t.Take(balance.NoChoice)
-	case pool.Table.Ring == nil && len(upstreams) > 0:
+	case t.Pool.Table.Ring == nil && len(t.Upstreams) > 0:
 		t.FallBack(balance.BadPool)
 	default:
 		t.plan().Router.Route(t)

@@ -86,6 +86,9 @@ type History struct {
 	FailedAt time.Time
 	// LostBy is the dial address of the first backend that gave no response, or "".
 	LostBy string
+	// HasDiverged is set once the ring has sent the request again where Caddy's own policy would have ended it.
+	// The operator's retries are then only a limit, since Caddy would have made no more of them.
+	HasDiverged bool
 }
 
 // History returns the request's, which is empty before a failure.

@@ -53,6 +53,8 @@ func (r *Request) RetriesThrottled() bool { return r.plan().MaxBackends > 0 }
 // Next decides what follows a try that has not been answered, and charges the budget for it.
 func (t *Try) Next(f Failure) Step {
 	t.Budget().Record(f, t.Backend, max(t.plan().MaxBackends, defaultMaxBackends)-1)
+	h := t.History()
+	f.CaddyRetries = f.CaddyRetries && !h.HasDiverged
 	step := t.ownStep(f)
 	step.IsOwn = step.IsHold || !f.CaddyRetries
 	if step.To == Done && f.CaddyRetries {
@@ -64,7 +66,8 @@ func (t *Try) Next(f Failure) Step {
 	if step.To != Done && !step.IsHold {
 		t.Budget().Spend()
 	}
-	t.History().Step = step
+	h.Step = step
+	h.HasDiverged = h.HasDiverged || step.IsOwn && h.Budget.HasArrived()
 	return step
 }
 

@@ -124,9 +124,6 @@ func (r *Request) Route(t *route.Try) {
 
 // routePinned waits for as long as the rules say, and routes the request afresh after each wait.
 func (r *Request) routePinned(v *Visit) {
-	if v.HasFailed() {
-		v.FollowReloads()
-	}
 	for v.Context.Err() == nil {
 		v.Take(balance.NoChoice)
 		wait := r.Homes.Route(v)

@@ -52,6 +52,10 @@ func (p *Pool) probeWitnesses(now time.Time) {
 		if p.Balancer.Weights[member] == 0 || !b.UpSince(true, false, now).Before(now) {
 			continue
 		}
+		// One whose probe has lasted since an earlier round may be dropping connections, so a further one is tried beside it.
+		if b.IsBeingProbed() {
+			continue
+		}
 		found++
 		if b.ProbeIsDue(now) {
 			b.Probe(p.DialerOf(member))
