@@ -31,6 +31,7 @@ var usages = map[string][]string{
 	"replicas":       {"<n>"},
 	"slow_start":     {"<duration>|off"},
 	"layout":         {"native|caddy|nginx|haproxy|varnish"},
+	"probe":          {"off"},
 	"log_keys":       {},
 	"secret":         {"<text>"},
 	"cookie_domain":  {"<domain>"},
@@ -55,6 +56,7 @@ var usages = map[string][]string{
 //		replicas <n>
 //		slow_start <duration>|off
 //		layout native|caddy|nginx|haproxy|varnish
+//		probe off
 //		log_keys
 //		max_body <size>
 //		secret <text>
@@ -138,6 +140,9 @@ func (s *Selection) setOption(option string, args []string) (err error) {
 		err = s.addKey(args)
 	case "name":
 		s.Name, err = cleanText(args[0])
+	case "probe":
+		s.Probe = strings.ToLower(strings.TrimSpace(args[0]))
+		err = checkProbe(args[0])
 	case "vnodes":
 		s.VNodes, err = parseInt(args[0])
 	case "headroom":

@@ -233,7 +233,7 @@ func TestADeadAppBehindAGatewayDrawsNoNewcomers(t *testing.T) {
 			}
 			status := w.status()
 			m := status.Members[0]
-			if drawn := w.apps[0].requests.Load() - before; drawn > 10 || m.State != "erring" || m.Errors.Erred != uint64(drawn) || !strings.Contains(fmt.Sprint(status.Warnings), m.Upstream) {
+			if drawn := w.apps[0].requests.Load() - before; drawn > 10 || m.State != "unhealthy" || m.Errors.Erred != uint64(drawn) {
 				t.Errorf("%q: it drew %d newcomers, and is %+v, with %q", lines, drawn, m, status.Warnings)
 			}
 			if got := w.browse(its, get, hold+4*time.Second); got.moved != len(its) {

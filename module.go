@@ -80,6 +80,10 @@ type Selection struct {
 	// The most bytes of a request's body that are read to find its key. Default: 64 MiB.
 	MaxBody *int `json:"max_body,omitempty"`
 
+	// `"off"` keeps the ring from sending HTTP probes. By default it probes an upstream that gives
+	// errors or no responses, and takes it off the ring if the probe fails there and passes on another.
+	Probe string `json:"probe,omitempty"`
+
 	// Keeps each key on the upstream that it first went to, until that fails or is removed. A session source implies it.
 	Pin *Pin `json:"pin,omitempty"`
 

@@ -52,6 +52,9 @@ func (s *Selection) compile() (o options, err error) {
 	if _, err := cleanText(s.Name); s.Name != "" && err != nil {
 		return o, &placement.OptionError{Option: "name", Err: err}
 	}
+	if err := checkProbe(s.Probe); s.Probe != "" && err != nil {
+		return o, &placement.OptionError{Option: "probe", Err: err}
+	}
 	if o.sources, err = s.sources(); err != nil {
 		return o, err
 	}
@@ -74,6 +77,13 @@ func (s *Selection) compile() (o options, err error) {
 		return o, err
 	}
 	return o, d.Placement.Check()
+}
+
+func checkProbe(text string) error {
+	if !isWord(text, "off") {
+		return fmt.Errorf(`%q is unknown; write "probe off", or set health_uri to choose what the probe asks for`, text)
+	}
+	return nil
 }
 
 // rule returns the options that decide when a request leaves its owner.

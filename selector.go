@@ -92,11 +92,19 @@ func (s *Selection) attach(ctx caddy.Context, parent *reverseproxy.Handler, d *c
 	d.Dialer = host.Dialer
 	d.VariesByRequest = caddyhost.VariesByRequest
 	d.Transport = digest(host.DescribeTransport())
+	if s.sendsProbes(d) {
+		if d.Probes, err = host.NewProbes(ctx); err != nil {
+			return false, err
+		}
+	}
 	if d.KeepsKeys {
 		host.KeepSockets(s.config)
 	}
 	return isFirst, host.ProtectErrorRoutes(ctx)
 }
+
+// sendsProbes is false also for a ring that would move nothing, whatever they found.
+func (s *Selection) sendsProbes(d *cluster.Definition) bool { return s.Probe == "" && d.FailsOver() }
 
 func (s *Selection) loadFallback(ctx caddy.Context) error {
 	if s.FallbackRaw == nil {
@@ -174,6 +182,9 @@ func (s *Selection) signature(o options, parent *reverseproxy.Handler) string {
 	if movesOnPageLoad || s.Broadcast != nil || s.Replicate != nil {
 		signature = digest(signature, movesOnPageLoad, s.Broadcast, s.Replicate)
 	}
+	if s.Probe != "" {
+		signature = digest(signature, "probe off")
+	}
 	return signature
 }
 
@@ -185,9 +196,9 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Defini
 		d.Scope = strings.Join(s.policy.Scope, " ")
 		d.Source = digest(source)
 		d.Refresh, d.Grace = sourceTimes(source)
-		if activeChecks(parent) != nil {
+		if activeChecks(parent) != nil && !s.sendsProbes(d) {
 			d.Cautions = append(d.Cautions,
-				"active health checks do not cover dynamic upstreams; remove them, since the ring finds a backend that is down by itself")
+				"active health checks do not cover dynamic upstreams, and this ring sends no probes in their place; remove them, or remove \"probe off\" or \"balance_factor off\"")
 		}
 		return d.Placement.CheckDynamic()
 	}

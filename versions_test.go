@@ -108,9 +108,10 @@ func TestFewVisitorsSeeACanaryThatErrs(t *testing.T) {
 			}
 			time.Sleep(50 * time.Millisecond)
 		}
-		if warnings := fmt.Sprint(w.status().Warnings); failed > 15 || !strings.Contains(warnings, w.apps[2].address) {
-			t.Errorf("%d visitors saw it, with the warnings %s", failed, warnings)
+		if failed > 5 {
+			t.Errorf("%d visitors saw it", failed)
 		}
+		w.wantState(2, "unhealthy")
 	})
 }
 

@@ -56,6 +56,8 @@ const (
 	// gateway is a dead app behind a server that answers 502, and buggy one that answers 500.
 	gateway fault = "gateway"
 	buggy   fault = "buggy"
+	// frozen takes connections and requests, and answers them only once that is over.
+	frozen fault = "frozen"
 	// sick fails its health checks and serves.
 	sick fault = "sick"
 	// dropping lets every connection attempt run into dialTimeout, and outOfPorts is Caddy's own lack of ports towards the app.
@@ -88,8 +90,8 @@ type app struct {
 	address string
 	mu      sync.Mutex
 	history []change
-	// requests counts those that arrived, apart from health checks.
-	requests, connections atomic.Int32
+	// requests counts those that arrived, apart from health checks and from probes.
+	requests, probes, connections atomic.Int32
 	// lastDrop is when it has last dropped a request for /rude.
 	lastDrop atomic.Pointer[time.Time]
 	// openBodies counts its responses that the proxy has yet to close.
@@ -191,8 +193,16 @@ func (a *app) respond(r *http.Request) (*http.Response, error) {
 		return nil, reverseproxy.NewDialError(errRefused)
 	}
 	f, isCheck := a.faultAt(time.Now()), r.URL.Path == "/health"
-	if !isCheck {
+	if isProbe(r) {
+		a.probes.Add(1)
+	} else if !isCheck {
 		a.requests.Add(1)
+	}
+	if f == frozen {
+		if err := a.awaitThaw(r.Context()); err != nil {
+			return nil, err
+		}
+		f = a.faultAt(time.Now())
 	}
 	if handler := a.handler.Load(); handler != nil && (f == none || f == sick && !isCheck) {
 		return a.serve(*handler, r)
@@ -226,6 +236,19 @@ func (a *app) respond(r *http.Request) (*http.Response, error) {
 		response.Header.Set("Set-Cookie", "sid="+a.address+"-"+rand.Text())
 	}
 	return response, nil
+}
+
+func isProbe(r *http.Request) bool { return r.UserAgent() == "caddy-consistent-ring" }
+
+func (a *app) awaitThaw(ctx context.Context) error {
+	for a.faultAt(time.Now()) == frozen {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
+	return nil
 }
 
 func (a *app) handle(handler http.HandlerFunc) { a.handler.Store(&handler) }

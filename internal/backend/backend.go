@@ -48,6 +48,12 @@ const (
 	Erring
 	// Suspect marks a backend that was unhealthy before a reload and has not been judged since.
 	Suspect
+	// FailsProbe marks a backend that is silent or failing by the ring's own probe.
+	FailsProbe
+	// Unproven marks a backend that has joined, and has yet to pass the health check that the ring runs for the operator.
+	Unproven
+	// SharesStall marks a backend whose probe is late while no other does better. Its load then says nothing about it.
+	SharesStall
 	// HeldBack marks a backend that another Caddy of the fleet cannot use yet. It gets no new key.
 	HeldBack
 	// NotInFleet marks a backend that another Caddy of the fleet cannot use. No pin moves to it.
@@ -82,14 +88,22 @@ type Backend struct {
 	waiting   atomic.Int32
 	// troubled is clear while nothing is known against the backend, which spares a request the lock.
 	troubled atomic.Bool
+	// hasCase is set while the backend is examined, or the probes have a finding on it.
+	hasCase   atomic.Bool
+	suspicion suspicion
 
-	mu      sync.Mutex
-	verdict verdict
-	outage  outage
-	errors  errorLog
-	prober  prober
+	mu        sync.Mutex
+	verdict   verdict
+	outage    outage
+	errors    errorLog
+	prober    prober
+	probeCase probeCase
 	// nextTrial is when a request may next go to it although it is avoided.
 	nextTrial time.Time
+	// trialPause is how long a backend that errs waits for its next trial, or 0 before its first.
+	trialPause time.Duration
+	// isOnTrial is set from the trial of a backend that errs until its next result.
+	isOnTrial bool
 	// changed is closed when waiting requests should look again. It is nil while none waits.
 	changed chan struct{}
 }
@@ -193,6 +207,9 @@ func (b *Backend) CountWaiting(change int) { b.waiting.Add(int32(change)) }
 // Waiting counts the requests that wait for the backend.
 func (b *Backend) Waiting() int { return int(b.waiting.Load()) }
 
+// HasCase reports whether the backend is being examined, or the probes have a finding on it.
+func (b *Backend) HasCase() bool { return b.hasCase.Load() }
+
 // Troubled reports whether anything is known against the backend.
 func (b *Backend) Troubled() bool { return b.troubled.Load() }
 
@@ -204,4 +221,4 @@ func (b *Backend) wakeWaiters() {
 }
 
 // IsAway reports whether the backend, which Caddy knows as u, is not worth a request of the ring's own.
-func (b *Backend) IsAway(u Upstream) bool { return !u.Healthy() || b.Has(Refusing) }
+func (b *Backend) IsAway(u Upstream) bool { return !u.Healthy() || b.Has(Refusing|FailsProbe|Unproven) }

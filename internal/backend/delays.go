@@ -35,6 +35,7 @@ type Timer struct {
 	took atomic.Int64
 	// pausedAt is 0 unless the request waits for its client. It and paused are in nanoseconds, from start and in all.
 	pausedAt, paused atomic.Int64
+	hasResponse      atomic.Bool
 }
 
 const discarded = -1
@@ -82,6 +83,8 @@ type delays struct {
 	// timing is the length of pending, for requests to read without the lock.
 	timing atomic.Int32
 	delay  atomic.Int64
+	// turnedAway is set once the load bound has kept a request from the backend.
+	turnedAway atomic.Bool
 
 	mu sync.Mutex
 	// pending has the samples that are not known yet to be quick or slow, and window the latest that are.
@@ -150,6 +153,40 @@ func slowBeyond(usual time.Duration) time.Duration {
 // Delay is the mean time of the backend's last timed requests, or 0 if there are none.
 func (b *Backend) Delay() time.Duration { return time.Duration(b.delays.delay.Load()) }
 
+// NoteTurnedAway records that the load bound has kept a request from the backend.
+func (b *Backend) NoteTurnedAway() {
+	if !b.delays.turnedAway.Load() {
+		b.delays.turnedAway.Store(true)
+	}
+}
+
+// stallTime is how long a request has to wait for its response before it counts as stalled.
+const stallTime = time.Second
+
+// HasStalledUnderLoad reports whether the backend is being relieved while requests stall on it. Those
+// may be waiting for something that all backends need, as a cache's origin. Calls must not overlap.
+func (b *Backend) HasStalledUnderLoad(now time.Time) bool {
+	p := &b.delays
+	wasRelieved := p.turnedAway.Load() && p.turnedAway.Swap(false)
+	if !wasRelieved && !b.Has(Slow) {
+		return false
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	isStalled := func(s *Timer) bool {
+		took, open := s.elapsed(now)
+		return open && took >= stallTime && !s.hasResponse.Load()
+	}
+	return slices.ContainsFunc(p.window, isStalled) || slices.ContainsFunc(p.pending, isStalled)
+}
+
+// NoteResponse records that the timed request has its response's head.
+func (s *Timer) NoteResponse() {
+	if s != nil {
+		s.hasResponse.Store(true)
+	}
+}
+
 // Time returns a running timer if the request is to be among the sampled ones. crowded is set if the backend is close to its cap.
 func (b *Backend) Time(key uint64, poolSize int, crowded bool, clock func() time.Time) *Timer {
 	room := int32(min(max(samplesPerPool/poolSize, 1), DelayWindow))
@@ -181,7 +218,7 @@ func JudgeSpeed(backends []*Backend, onRing func(int) bool, mark bool, usual tim
 	// This round's median counts too, or a pool that slows down as a whole would be slow against its own past.
 	limit = max(limit, slowBeyond(usual))
 	for _, b := range backends {
-		b.Set(Slow, mark && b.delays.isSlow(now, limit, b.Has(Slow)))
+		b.Set(Slow, mark && !b.Has(FailsProbe) && b.delays.isSlow(now, limit, b.Has(Slow)))
 	}
 	return usual
 }

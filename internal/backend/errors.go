@@ -9,15 +9,16 @@ import (
 const (
 	// A backend errs for many keys if it has failed the last failedInARow keys, or half of the last recentKeys.
 	failedInARow, recentKeys = 3, 10
-	// That verdict lapses errorLife after the last error.
+	// That verdict lapses errorLife after the next trial was due.
 	errorLife = 30 * time.Second
 
 	// A user's clock lapses clockLife after their last failure. A backend keeps maxClocks of them.
 	clockLife = 10 * time.Minute
 	maxClocks = 100_000
 
-	// A backend that is avoided gets a trial each trialInterval. One that cannot be sent
-	// again costs its client an error, so it waits for a better one for riskyTrialDelay.
+	// A backend that is avoided gets a trial each trialInterval. With each that ends in an error, that time doubles up to maxTrialInterval.
+	maxTrialInterval = 30 * time.Second
+	// A trial that cannot be sent again costs its client an error, so it waits for a better one for riskyTrialDelay.
 	trialInterval, riskyTrialDelay = time.Second, 4 * time.Second
 )
 
@@ -69,8 +70,8 @@ func (e *errorLog) forManyKeys() bool {
 	return failures(last) == failedInARow || failures(e.recent) >= recentKeys/2
 }
 
-func (e *errorLog) lapse(now time.Time) {
-	if now.Sub(e.lastError) > errorLife {
+func (e *errorLog) lapse(now time.Time, trialPause time.Duration) {
+	if now.Sub(e.lastError) > errorLife+trialPause {
 		e.recent = nil
 	}
 	if now.Sub(e.sweptAt) < clockLife/10 {
@@ -92,6 +93,8 @@ func (b *Backend) Answered(key uint64, began time.Time) {
 	defer b.unlock()
 	b.errors.add(key, false)
 	b.errors.users = nil
+	b.trialPause = 0
+	b.isOnTrial = false
 	if b.reached(began) {
 		b.nextTrial = time.Now().Add(-riskyTrialDelay)
 	}
@@ -125,8 +128,17 @@ func (b *Backend) Failed(key uint64) {
 	b.mu.Lock()
 	defer b.unlock()
 	now := time.Now()
+	if b.errors.recent == nil {
+		b.trialPause = 0
+	}
 	b.errors.add(key, true)
-	b.errors.lastError, b.nextTrial = now, Later(b.nextTrial, now)
+	b.errors.lastError = now
+	b.nextTrial = Later(b.nextTrial, now)
+	if b.isOnTrial {
+		b.isOnTrial = false
+		b.trialPause = min(max(2*b.trialPause, trialInterval), maxTrialInterval)
+		b.nextTrial = now.Add(b.trialPause)
+	}
 }
 
 // RunClock counts a failed request against the user who has a session on the backend.
@@ -181,6 +193,7 @@ func (b *Backend) TakeTrial(risky bool) bool {
 	if now.Before(due) {
 		return false
 	}
+	b.isOnTrial = b.outage.since.IsZero()
 	b.nextTrial = now.Add(trialInterval)
 	return true
 }

@@ -87,6 +87,14 @@ type Trouble struct {
 	// FailsChecksSince is zero unless it fails active checks. ChecksConfirmed is set once more than one of them has failed.
 	FailsChecksSince time.Time
 	ChecksConfirmed  bool
+	// SilentSince is zero unless its verdict is Silent. It is when its users began to wait, and moves on while a body does.
+	SilentSince time.Time
+	// FailsProbeSince is zero unless its probes get errors while a control passes, which one probe is enough for.
+	FailsProbeSince time.Time
+	// JudgedAt is when the last probe began that has been judged, and AcquittedAt when a finding of the probes has last ended.
+	JudgedAt, AcquittedAt time.Time
+	// SharesFault is set if no control has passed either.
+	SharesFault bool
 	// User is the clock of the key that was asked about.
 	User UserClock
 	// Changed is closed when it is worth looking again.
@@ -100,11 +108,27 @@ func (b *Backend) Trouble(key uint64) Trouble {
 	if b.changed == nil {
 		b.changed = make(chan struct{})
 	}
-	return Trouble{
-		RefusingSince: b.outage.since, RefusedAt: b.outage.refusedAt, OpenAt: b.outage.openAt, ProbedAt: b.prober.probedAt,
-		FailsChecksSince: b.verdict.failingSince, ChecksConfirmed: b.verdict.confirmed,
-		User: b.errors.users[key], Changed: b.changed,
+	c := &b.probeCase
+	t := Trouble{
+		RefusingSince:    b.outage.since,
+		RefusedAt:        b.outage.refusedAt,
+		OpenAt:           b.outage.openAt,
+		ProbedAt:         b.prober.probedAt,
+		FailsChecksSince: b.verdict.failingSince,
+		ChecksConfirmed:  b.verdict.confirmed,
+		JudgedAt:         c.judgedAt,
+		AcquittedAt:      c.acquittedAt,
+		SharesFault:      !c.sharedAt.IsZero(),
+		User:             b.errors.users[key],
+		Changed:          b.changed,
 	}
+	if c.verdict == Silent {
+		t.SilentSince = c.silentSince
+	}
+	if c.failures > 0 && !t.SharesFault {
+		t.FailsProbeSince = c.failingSince
+	}
+	return t
 }
 
 // UpSince returns the time from which the backend has been up without a break, as far as is known. That is zero
@@ -116,7 +140,7 @@ func (b *Backend) UpSince(port, canBeProbed bool, now time.Time) time.Time {
 	refusing := !o.since.IsZero()
 	isSick := !b.verdict.failingSince.IsZero() && (!port || !b.verdict.fromOutage)
 	switch {
-	case refusing && o.openAt.IsZero(), isSick, !port && b.Has(Erring):
+	case refusing && o.openAt.IsZero(), isSick, !port && b.Has(Erring|FailsProbe):
 		return now
 	case refusing:
 		return o.openSince
@@ -155,6 +179,10 @@ func (b *Backend) unlock() {
 	refusing := !b.outage.since.IsZero()
 	b.Set(Refusing, refusing)
 	b.Set(Erring, b.errors.forManyKeys())
-	b.troubled.Store(refusing || b.verdict.isAgainst() || b.Has(Suspect) || b.errors.recent != nil || b.errors.users != nil)
+	c := &b.probeCase
+	b.Set(FailsProbe, c.verdict != NoVerdict)
+	b.Set(SharesStall, c.sharesStall())
+	b.hasCase.Store(c.isExamined || c.isAgainst() || !c.sharedAt.IsZero())
+	b.troubled.Store(refusing || c.isAgainst() || b.verdict.isAgainst() || b.Has(Suspect) || b.errors.recent != nil || b.errors.users != nil)
 	b.mu.Unlock()
 }

@@ -65,13 +65,14 @@ func (v *verdict) isAgainst() bool { return v.finding != Healthy }
 
 // Observe takes in a finding of the running config, and lets lapse what is out of date. The watcher calls it in every round.
 func (b *Backend) Observe(f Finding, checks *Checks, now time.Time) {
-	if f == Healthy && !b.Troubled() {
+	if f == Healthy && !b.Troubled() && !b.HasCase() {
 		return
 	}
 	b.mu.Lock()
 	defer b.unlock()
 	b.prober.neededAt = now
-	b.errors.lapse(now)
+	b.errors.lapse(now, b.trialPause)
+	b.lapseCase(now)
 	if now.Sub(b.outage.refusedAt) > outageLife {
 		b.endOutage(now)
 	}

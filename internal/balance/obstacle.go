@@ -20,6 +20,8 @@ const (
 	Doubted
 	Suspected
 	LastResort
+	// Failing is for one that fails the ring's own probe.
+	Failing
 	// Barred is for a member that cannot take the request at all.
 	Barred
 )
@@ -29,6 +31,10 @@ const (
 func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) {
 	m, u := b.Members[member], r.Upstreams[member]
 	switch {
+	case m.Has(backend.FailsProbe|backend.Unproven) && m.Has(backend.Draining):
+		reason, rank = Drained, Failing
+	case m.Has(backend.FailsProbe | backend.Unproven):
+		reason, rank = Unhealthy, Failing
 	case m.Has(backend.Draining):
 		reason, rank = Drained, LastResort
 	case m.Has(backend.Suspect), m.Has(backend.Refusing) && m != r.Trial:
@@ -79,7 +85,7 @@ func (b *Balancer) PinObstacle(member int, r *Request) Outcome {
 	switch u := r.Upstreams[member]; {
 	case slices.Contains(r.Tried, u.String()):
 		return Retry
-	case b.Members[member].Has(backend.Suspect | backend.Refusing), !u.Healthy():
+	case b.Members[member].Has(backend.Suspect | backend.Refusing | backend.FailsProbe | backend.Unproven), !u.Healthy():
 		return Unhealthy
 	case u.Full():
 		return Full

@@ -228,6 +228,10 @@ func (s *search) time() time.Time {
 func (s *search) load(member int) int { return s.Members[member].Load(s.Upstreams[member], s.Stream) }
 
 func (s *search) underLimit(member int) bool {
+	if s.Members[member].Has(backend.SharesStall) {
+		// Its requests wait for something that the others lack too, and what it has cached they have not.
+		return true
+	}
 	load := s.load(member)
 	// No limit is below that for a fair load of 1, which often spares the pass over the pool.
 	return s.Factor == 0 || load < s.limit(member, 1, s.hot) || load < s.limit(member, s.fairLoad(member), s.hot)

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/http"
 	"regexp"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -28,6 +29,7 @@ type carrier struct {
 	// placeholders has the values of the client's, and vars the variables that the proxy reads. Both are any, as in Caddy.
 	placeholders, vars map[string]any
 	send               func(*http.Request) proxy.Outcome
+	isProbe            bool
 
 	// request is as it goes to the backend, but for header_up.
 	request  *http.Request
@@ -36,24 +38,29 @@ type carrier struct {
 
 // NewCarrier implements proxy.Host.
 func (p *pass) NewCarrier(ctx context.Context, upstream backend.Upstream, counted bool) proxy.Carrier {
-	return p.newCarrier(ctx, upstream, counted).carry
+	return p.carrierTo(ctx, upstream, counted).carry
 }
 
-// newCarrier copies what it needs of the client's request, which no other goroutine may read.
-func (p *pass) newCarrier(ctx context.Context, upstream backend.Upstream, counted bool) *carrier {
-	host := p.policy.Proxy
-	c := &carrier{
-		optionalMethods: optionalMethods{host.transport},
-		proxy:           host,
+func (p *Proxy) newCarrier(upstream *reverseproxy.Upstream) *carrier {
+	return &carrier{
+		optionalMethods: optionalMethods{p.transport},
+		proxy:           p,
+		upstream:        upstream,
 		placeholders:    map[string]any{},
 		vars:            map[string]any{},
-		send:            host.send,
+		send:            p.send,
 		outcomes:        make(chan proxy.Outcome, 1),
 	}
-	c.upstream, _ = upstream.(*reverseproxy.Upstream)
+}
+
+// carrierTo copies what a carrier needs of the client's request, which no other goroutine may read.
+func (p *pass) carrierTo(ctx context.Context, upstream backend.Upstream, counted bool) *carrier {
+	host := p.policy.Proxy
+	target, _ := upstream.(*reverseproxy.Upstream)
 	if !counted {
-		c.upstream = StandIn(upstream.String())
+		target = StandIn(upstream.String())
 	}
+	c := host.newCarrier(target)
 	for _, name := range host.placeholders {
 		if value, known := ReplacerOf(ctx).Get(name); known {
 			c.placeholders[name] = value
@@ -116,6 +123,8 @@ func (c *carrier) asFromServer(hasOwnURI bool) *http.Request {
 	r.ContentLength = 0
 	server, _ := clients.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	r = caddyhttp.PrepareRequest(r, repl, discardedResponse{}, server)
+	// A probe has no client, and so no value for what other handlers set. Caddy would send the placeholder's own text.
+	repl.Map(func(name string) (any, bool) { return "", c.isProbe && strings.HasPrefix(name, "http.") })
 	for name, value := range c.vars {
 		caddyhttp.SetVar(r.Context(), name, value)
 	}
@@ -131,6 +140,7 @@ func (c *carrier) asFromServer(hasOwnURI bool) *http.Request {
 func (c *carrier) Select(_ reverseproxy.UpstreamPool, r *http.Request, _ http.ResponseWriter) *reverseproxy.Upstream {
 	r.Body = c.request.Body
 	r.ContentLength = c.request.ContentLength
+	r.Close = c.request.Close
 	// Caddy has kept this map, to apply header_up to.
 	clear(r.Header)
 	maps.Copy(r.Header, c.request.Header)

@@ -44,7 +44,7 @@ func StandIn(dial string) *reverseproxy.Upstream {
 // failures. Only a request can do that, so a subrequest waits in the transport until release is called.
 func (p *pass) countOnUpstream() (release func()) {
 	ctx, release := context.WithCancel(p.Context)
-	c := p.newCarrier(ctx, p.Upstream, true)
+	c := p.carrierTo(ctx, p.Upstream, true)
 	c.send = func(*http.Request) proxy.Outcome { return proxy.Outcome{Response: blankResponse()} } //nolint:bodyclose // It has none.
 	c.carry(p.BareRequest(ctx), false)
 	return release

@@ -95,7 +95,7 @@ func (c *Cluster) observe() {
 		}
 		for i, m := range snapshot.Backends {
 			m.Update(r.Rule.SlowStart, now)
-			c.unsettled = c.unsettled || m.Troubled() || m.Ramping() || m.Waiting() > 0
+			c.unsettled = c.unsettled || m.Troubled() || m.HasCase() || m.Has(backend.Unproven) || m.Ramping() || m.Waiting() > 0
 			if slow := m.Has(backend.Slow); slow != m.LoggedSlow {
 				m.LoggedSlow, slowed = slow, append(slowed, i)
 			}
@@ -126,11 +126,12 @@ func (c *Cluster) observe() {
 	}
 }
 
-// observe tells each backend what Caddy's checks say of it.
+// observe tells each backend what Caddy's checks say of it, and has the suspects probed.
 func (p *Snapshot) observe(findings []backend.Finding, now time.Time) {
+	p.ExamineSuspects(now)
 	for member, b := range p.Backends {
 		b.Observe(findings[member], &p.Checks, now)
-		b.Sick = findings[member] != backend.Healthy || b.Has(backend.Suspect|backend.Refusing)
+		b.Sick = findings[member] != backend.Healthy || b.Has(backend.Suspect|backend.Refusing|backend.FailsProbe|backend.Unproven)
 		if !p.KeepsKeys {
 			// A reload may have taken away the feature that has set these.
 			b.Set(backend.HeldBack|backend.NotInFleet, false)
@@ -150,7 +151,7 @@ func reportSpeed(r *Revision, p *Snapshot, member int) {
 	}
 	if m.Has(backend.Slow) {
 		r.log.Warn("upstream is slow", fields...)
-	} else {
+	} else if !m.Has(backend.FailsProbe) {
 		r.log.Info("upstream is no longer slow", fields...)
 	}
 }

@@ -333,6 +333,8 @@ func (p *Snapshot) obstaclesOfOthers(leaving []string, answering bool) (obstacle
 			obstacles = append(obstacles, name(member)+" has weight 0")
 		case finding != backend.Healthy:
 			obstacles = append(obstacles, name(member)+" fails its health checks")
+		case b.Has(backend.FailsProbe | backend.Unproven):
+			obstacles = append(obstacles, name(member)+" fails the ring's probe")
 		case answering && b.Has(backend.Erring):
 			obstacles = append(obstacles, name(member)+" errs")
 		case b.Has(backend.Refusing):

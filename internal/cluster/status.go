@@ -163,6 +163,9 @@ func (c *Cluster) poolStatus(p *Snapshot) report.Pool {
 		status.Members[i].Share, status.Members[i].Since = known.of[i], m.Since
 		drain, _ := c.ledger.Drains.Of(p.Table.Canonicals[i])
 		status.Members[i].Deadline = drain.Pending()
+		if found := m.ProbeReport(); found.Verdict != backend.NoVerdict {
+			status.Members[i].Probe = &report.Probe{Verdict: found.Verdict.String(), Status: found.Status, Since: found.Since}
+		}
 	}
 	return status
 }

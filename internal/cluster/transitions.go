@@ -68,7 +68,7 @@ func (c *Cluster) reportChanges(r *Revision, last, next *standings, now time.Tim
 	for member, is := range next.of {
 		switch was := last.of[member]; {
 		case was == backend.OnRing && is != backend.OnRing:
-			c.record(r, m.left(member, is.String()))
+			c.record(r, m.left(member, is.String()), describeProbe(next.snapshot.Backends[member])...)
 		case was == backend.Drained && is == backend.OnRing:
 			c.record(r, m.joined(member, "undrained"))
 		case was == backend.Unhealthy && is == backend.OnRing:
@@ -164,7 +164,18 @@ func (m *moves) left(member int, reason string) report.Transition {
 	return t
 }
 
-func (c *Cluster) record(r *Revision, t report.Transition) {
+// describeProbe returns the log's fields for a backend that fails its probes, and none for any other.
+func describeProbe(b *backend.Backend) []zap.Field {
+	switch found := b.ProbeReport(); found.Verdict {
+	case backend.Silent:
+		return []zap.Field{zap.Stringer("probe", found.Verdict)}
+	case backend.Failing:
+		return []zap.Field{zap.Stringer("probe", found.Verdict), zap.Int("probe_status", found.Status)}
+	}
+	return nil
+}
+
+func (c *Cluster) record(r *Revision, t report.Transition, further ...zap.Field) {
 	c.mu.Lock()
 	h := &c.history
 	if h.byReason == nil {
@@ -178,6 +189,7 @@ func (c *Cluster) record(r *Revision, t report.Transition) {
 		optional("pool", t.Pool), zap.String("upstream", t.Upstream), optional("identity", t.Identity),
 		zap.String("reason", t.Reason), zap.Float64("share", t.Share),
 	}
+	fields = append(fields, further...)
 	switch {
 	case t.Joined:
 		r.log.Info("upstream joined ring", fields...)

@@ -69,11 +69,12 @@ var (
 		"lower vnodes (which moves keys once), or split the names over several rings")
 	emptySource = NewWarning("the dynamic source gives no members; using the last known ones for its grace_period")
 
-	noKey     = NewCondition().LoggedOnce()
-	oneKey    = NewCondition().LoggedOnce()
-	erring    = NewCondition()
-	churning  = NewCondition()
-	displaced = NewCondition()
+	noKey       = NewCondition().LoggedOnce()
+	oneKey      = NewCondition().LoggedOnce()
+	erring      = NewCondition()
+	unexplained = NewCondition()
+	churning    = NewCondition()
+	displaced   = NewCondition()
 )
 
 // Note counts one occurrence of what a warning is about. Any goroutine may call it.
@@ -158,13 +159,7 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 	}
 
 	churns, clash := false, ""
-	var errs []string
 	for _, snapshot := range c.lockedSnapshots() {
-		for member, b := range snapshot.Backends {
-			if b.Has(backend.Erring) {
-				errs = append(errs, report.WithVersion(snapshot.Table.Addresses[member], snapshot.Table.VersionName(member)))
-			}
-		}
 		churns = churns || snapshot.pool.churn.constant()
 		if len(snapshot.Table.Displaced) > 0 {
 			clash = placement.Summary(snapshot.Table.Displaced) + " serves only as a backup, because identity gives its name to another member; give each its own"
@@ -172,9 +167,35 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 	}
 	r.Warn(churning, churns, "the pool changes at nearly every refresh, most likely because DNS answers are truncated and Caddy does not ask again over TCP; "+
 		`write the resolver as in "resolvers tcp/127.0.0.1:8600"`)
-	r.Warn(erring, errs != nil, "requests of many users end in errors on "+placement.Summary(errs)+"; check the app there. New users go to another upstream if one answers")
+	c.checkBackends(r)
 	r.Warn(displaced, clash != "", clash)
 	c.checkKeys(r)
+}
+
+// checkBackends warns of the trouble that no verdict of the probes covers.
+func (c *Cluster) checkBackends(r *Revision) {
+	var errs []string
+	errsBehindProbe, isUnexplained := false, false
+	for _, p := range c.lockedSnapshots() {
+		for member, b := range p.Backends {
+			if !b.Has(backend.Erring) && !b.HasCase() || b.Has(backend.FailsProbe) {
+				continue
+			}
+			found := b.ProbeReport()
+			if b.Has(backend.Erring) {
+				errs = append(errs, report.WithVersion(p.Table.Addresses[member], p.Table.VersionName(member)))
+				errsBehindProbe = errsBehindProbe || time.Since(found.PassedAt) < signalLife
+			}
+			isUnexplained = isUnexplained || found.IsUnexplained
+		}
+	}
+	text := "requests of many users end in errors on " + placement.Summary(errs) + "; check the app there. New users go to another upstream if one answers"
+	if errsBehindProbe {
+		text += ". The ring's probe still passes, so set health_uri to a page that fails when the app does"
+	}
+	r.Warn(erring, errs != nil, text)
+	r.Warn(unexplained, isUnexplained, "no upstream answers the ring's probe as it should, so none leaves the ring; "+
+		"check what they have in common, such as a database or an origin, and health_uri if you have set one")
 }
 
 func (c *Cluster) checkKeys(r *Revision) {

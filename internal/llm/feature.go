@@ -72,7 +72,9 @@ func (f *Feature) Follow(next *route.Pool, earlier []*route.Pool) route.Part {
 // Round implements route.Part. It looks for slots that have come free unannounced, as when a server is back.
 func (p *pool) Round(time.Time) (busy bool) {
 	for member, server := range p.servers {
-		server.NoteHealth(p.Backends[member].Sick)
+		// A server that is only too busy to answer a probe still has its cache.
+		b := p.Backends[member]
+		server.NoteHealth(b.Sick && !b.Has(backend.FailsProbe))
 	}
 	p.queue.Serve()
 	return p.queue.Reading().Waiting > 0

@@ -4,6 +4,7 @@ import (
 	"io"
 	"net/http"
 	"sync"
+	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
@@ -12,17 +13,19 @@ import (
 
 // job is a try's prompt on its server. It is a route.Lease.
 type job struct {
+	try    *route.Try
 	server *prompt.Server
 	call   *prompt.Call
 	// mu guards the rest, since the try may end while its response is being read.
 	mu      sync.Mutex
 	running prompt.Job
-	// isSent is set once the request is on its way.
-	isSent bool
+	// sentAt is zero until the request is on its way, and isAnswered is set by its first token or an error.
+	sentAt     time.Time
+	isAnswered bool
 }
 
 func (r *request) holdJob(t *route.Try) *job {
-	r.job = &job{server: poolOf(t.Pool).servers[t.Member], call: &r.call}
+	r.job = &job{try: t, server: poolOf(t.Pool).servers[t.Member], call: &r.call}
 	t.Hold(r.job)
 	return r.job
 }
@@ -37,7 +40,7 @@ func (j *job) start() {
 // Begin implements route.Lease.
 func (j *job) Begin() {
 	j.start()
-	j.isSent = true
+	j.sentAt = time.Now()
 }
 
 // Report implements route.Lease.
@@ -47,19 +50,33 @@ func (*job) Report(backend.Result) {}
 func (j *job) Accept(status int) {
 	if status >= http.StatusBadRequest {
 		j.running.Fail()
+		j.isAnswered = true
 	}
 }
+
+// minGivenUp is how long a client must have waited for its leaving to say anything about the server.
+const minGivenUp = 2 * time.Second
 
 // End implements route.Lease.
 func (j *job) End(failed bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if !j.isSent {
+	j.checkGivenUp()
+	if j.sentAt.IsZero() {
 		j.running.Cancel()
 	} else if failed {
 		j.running.Fail()
 	}
 	j.running.End()
+}
+
+// checkGivenUp counts a call that its client has left in vain as an error of the server's.
+// An engine may be stuck while the server's other pages answer, and then no probe finds it.
+func (j *job) checkGivenUp() {
+	isGivenUp := !j.sentAt.IsZero() && !j.isAnswered && j.try.Context.Err() != nil && time.Since(j.sentAt) >= minGivenUp
+	if isGivenUp && j.server.NoteGivenUp(j.sentAt) {
+		j.try.Backend.Failed(j.try.Random)
+	}
 }
 
 // Observe implements proxy.Observer. It watches for the first token, by which the server has read the prompt.
@@ -82,7 +99,9 @@ func (b *watchedBody) Read(p []byte) (int, error) {
 		b.hasToken = true
 		b.job.mu.Lock()
 		b.job.running.Read()
+		b.job.isAnswered = true
 		b.job.mu.Unlock()
+		b.job.server.NoteToken()
 	}
 	return n, err
 }

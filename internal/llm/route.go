@@ -128,10 +128,11 @@ func (r *request) takeServer(t *route.Try, needsSlot bool) bool {
 }
 
 // erringHome returns a server that errs and has had the conversation, or nil.
-// A conversation is no free choice, and stays through the errors of others.
+// A conversation is no free choice, and stays through the errors of others, unless the server has stalled.
 func (r *request) erringHome(p *pool) (home *backend.Backend) {
 	for member, b := range p.Backends {
-		if b.Has(backend.Erring) && !b.Has(backend.Refusing) && p.servers[member].Knows(r.call.Prompt) {
+		server := p.servers[member]
+		if b.Has(backend.Erring) && !b.Has(backend.Refusing) && !server.IsStalled() && server.Knows(r.call.Prompt) {
 			home = b
 		}
 	}

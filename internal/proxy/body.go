@@ -5,8 +5,10 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
@@ -90,7 +92,7 @@ func (e *Exchange) withBody(r *http.Request) *http.Request {
 		return r
 	}
 	sent := *r
-	sent.Body = e.Body.Open(e.Timer())
+	sent.Body = e.Body.Open(uploadWatch{e.Try, e.Timer()})
 	if e.rare.readsDuringWait {
 		sent.Trailer = nil
 	}
@@ -103,3 +105,16 @@ func (e *Exchange) sealBody() {
 		e.Body.Seal(e.Ring.MaxBody)
 	}
 }
+
+// uploadWatch is told whenever a try's backend is ready for more of the body, and so has taken what it had.
+type uploadWatch struct {
+	try   *route.Try
+	timer *backend.Timer
+}
+
+func (w uploadWatch) Pause() {
+	w.try.NoteProgress()
+	w.timer.Pause()
+}
+
+func (w uploadWatch) Resume() { w.timer.Resume() }

@@ -89,6 +89,9 @@ func (b *responseBody) Read(p []byte) (int, error) {
 	timer.Resume()
 	n, err := b.ReadCloser.Read(p)
 	timer.Pause()
+	if n > 0 {
+		b.try.NoteProgress()
+	}
 	if err != nil {
 		b.try.End()
 	}

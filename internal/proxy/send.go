@@ -77,6 +77,9 @@ func (e *Exchange) sendOnce(last *Exchange, r *http.Request, began time.Time) Ou
 	}
 	for each := range e.Rings {
 		each.Report(o.Blame(), began)
+		if o.Err == nil {
+			each.NoteResponse(o.Status(), each.HostHeader)
+		}
 	}
 	return o
 }

@@ -3,6 +3,7 @@ package route
 import (
 	"sync/atomic"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
@@ -20,6 +21,8 @@ type Counters struct {
 	// Pending holds one reassignment a reason for the watcher to log.
 	Pending [balance.Outcomes]atomic.Pointer[Reassignment]
 	Moves   Moves
+	// LastHost has the Host header of the ring's last 2xx response.
+	LastHost backend.LastHost
 	// active is raised by a request and lowered by the watcher.
 	active atomic.Bool
 	// LastResort counts the requests that went to a drained backend for want of another.

@@ -142,7 +142,7 @@ func (t *Try) pick() balance.Choice {
 func (t *Try) takeTrial(member int) bool {
 	b := t.Pool.Backends[member]
 	switch {
-	case !b.Has(backend.Refusing|backend.Erring) || t.DryRun || t.MovesPin || len(t.Tried) > 0:
+	case !b.Has(backend.Refusing|backend.Erring) || b.Has(backend.FailsProbe) || t.DryRun || t.MovesPin || len(t.Tried) > 0:
 		return false
 	case b.Has(backend.Refusing):
 		return t.Pool.DialerOf(member) == nil && b.TakeTrial(false)

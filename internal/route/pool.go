@@ -23,6 +23,9 @@ type Config struct {
 	KeepsKeys bool
 	Features  []Feature
 
+	// Probes is nil for a ring that sends no HTTP probes.
+	Probes *Probes
+
 	Counters *Counters
 	// Dialer returns nil for an address that cannot be probed.
 	Dialer func(address string) backend.Dialer
@@ -108,6 +111,7 @@ func NewPool(c *Config, id string, table *placement.Table, upstreams []backend.U
 		p.newest = previous.newest
 	}
 	p.addNewBackends(previous, dynamic, time.Now())
+	p.markUnproven()
 	p.Balancer = p.newBalancer(previous)
 	for _, feature := range c.Features {
 		p.Parts = append(p.Parts, feature.Follow(p, earlier))
@@ -227,6 +231,14 @@ func (p *Pool) Latest() *Pool {
 	return next
 }
 
+// newestOfAnyKind returns the newest snapshot, whatever a reload has made of the ring.
+func (p *Pool) newestOfAnyKind() *Pool {
+	if next := p.newest.Load(); next != nil && p.isReplaced.Load() {
+		return next
+	}
+	return p
+}
+
 // OptionalPart is a part that a request can do without, if a reload removes the feature while the request waits.
 type OptionalPart interface {
 	Part
@@ -264,5 +276,7 @@ func (p *Pool) ReportSubrequest(u backend.Upstream, result backend.Result, began
 	p.count(b, member, result)
 	if p.startsOutage(result, u.String()) {
 		b.Refused(began, p.DialerOf(member))
+	} else if result != backend.Answered && p.Probes != nil {
+		b.Suspect()
 	}
 }

@@ -117,7 +117,8 @@ func (t *Try) AwaitProbe() (refuses bool) {
 }
 
 // HasAlternative reports whether a snapshot has a backend that could take the request and has not failed it.
-// After one dial timeout, a backend that is known to be down is not worth a second.
+// After one dial timeout, a backend that is known to be down is not worth a second. Nor is one
+// that fails its probes worth the wait, if another has had the request.
 func (t *Try) HasAlternative(pool *Pool) bool {
 	request := *t.Request
 	other := &Try{Request: &request}
@@ -127,6 +128,7 @@ func (t *Try) HasAlternative(pool *Pool) bool {
 		switch {
 		case b == t.Backend, pool.Balancer.Weights[member] == 0:
 		case t.Budget().HasTimedOut() && b.Has(backend.Refusing):
+		case t.Budget().HasArrived() && b.Has(backend.FailsProbe|backend.Unproven):
 		case other.RankOf(member) != balance.Barred:
 			return true
 		}

@@ -52,7 +52,7 @@ type Try struct {
 	Result   backend.Result
 	// AtHome is set if the target has the user's session, and LogsOwnMove if the router logs a move by itself.
 	AtHome, LogsOwnMove bool
-	ended               bool
+	isForAsset, ended   bool
 }
 
 type holdings struct {
@@ -132,6 +132,7 @@ func (t *Try) Begin(withLoad bool) bool {
 	for _, lease := range t.leases() {
 		lease.Begin()
 	}
+	t.noteRequest()
 	if !withLoad || t.Member == ring.None {
 		return true
 	}
@@ -187,6 +188,7 @@ func (t *Try) reportFailure(began time.Time) {
 		t.Backend.Refused(began, t.Pool.Dialer(address))
 	} else {
 		t.Backend.Failed(t.culprit())
+		t.suspect(address)
 	}
 	if t.Result == backend.ServerError {
 		return
@@ -199,12 +201,27 @@ func (t *Try) reportFailure(began time.Time) {
 	}
 }
 
+func (t *Try) suspect(address string) {
+	if t.Pool.Probes != nil && t.Result != backend.Refused {
+		t.Backend.Suspect()
+		t.Pool.examine(t.Backend, address)
+	}
+}
+
+// NoteProgress is called when the body of the request, or of its response, has moved.
+func (t *Try) NoteProgress() {
+	if t.Backend != nil && !t.Stream {
+		t.Backend.NoteProgress()
+	}
+}
+
 // IsOutage reports whether the try's result shows that its backend takes no connections.
 func (t *Try) IsOutage() bool { return t.Pool.startsOutage(t.Result, t.Upstream.String()) }
 
 // Accept is called with the status of a response that the client will get.
 func (t *Try) Accept(status int) {
 	t.Progress = Accepted
+	t.load.Timer.NoteResponse()
 	for _, lease := range t.leases() {
 		lease.Accept(status)
 	}

@@ -45,6 +45,8 @@ type Request struct {
 	isPageLoad bool
 	// ranClock is set once the request has counted against its user, and renewedKeys once it has counted as a use of its keys.
 	ranClock, renewedKeys bool
+	// wasSentOnReturn is set once it has been sent again because its backend had just come back.
+	wasSentOnReturn bool
 }
 
 // Reader returns the Reader of a ring that has pins.
@@ -177,6 +179,9 @@ func (r *Request) Next(t *route.Try, f route.Failure) route.Step {
 	// A request that was refused has not been sent, so waiting for its backend is no retry.
 	isHeld := f.Result == backend.Refused && Of(t.Pool).Sessions.Hold > 0
 	mayRepeat := f.Repeatable && t.Budget().MayDial() && (isHeld || t.Budget().HasRetry())
+	if f.Result == backend.GatewayError && mayRepeat {
+		t.AwaitVerdict()
+	}
 	to := r.nextAtHome(v, f, mayRepeat)
 	return route.Step{To: to, IsHold: isHeld && to != route.Done}
 }
@@ -199,15 +204,30 @@ func (r *Request) nextAtHome(v *Visit, f route.Failure, mayRepeat bool) route.Di
 			v.Backend.SendAway(v.Key.Hash())
 		}
 		return route.Done
-	case verdict.leave != "", verdict.futile, !mayRepeat, f.Result == backend.GatewayError:
+	case verdict.leave != "", verdict.futile, !mayRepeat:
 		return route.Done
 	case !verdict.wait.Until.IsZero():
 		return route.Again
+	case f.Result == backend.GatewayError:
+		return r.againIfJustBack(v)
 	case f.Result == backend.Refused && p.VariesByRequest(v.Upstream.String()):
 		return route.Done
 	case f.Result == backend.ConnectionLost && (!v.Budget().MayResend() || f.TimedOut || f.CaddyRetries):
 		return route.Done
 	}
+	return route.Again
+}
+
+// justBack is how long before a failure a backend's return still explains that failure.
+const justBack = time.Second
+
+// againIfJustBack sends a request once more that has failed in the last moment of its backend's trouble.
+func (r *Request) againIfJustBack(v *Visit) route.Direction {
+	acquittedAt := v.Backend.Trouble(0).AcquittedAt
+	if r.wasSentOnReturn || acquittedAt.Before(v.History().FailedAt.Add(-justBack)) {
+		return route.Done
+	}
+	r.wasSentOnReturn = true
 	return route.Again
 }
 

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -13,6 +14,7 @@ const (
 	FailedAttempt pin.Cause = "failed_attempt"
 	Refused       pin.Cause = "refused"
 	Failing       pin.Cause = "failing"
+	Silent        pin.Cause = "silent"
 	ActiveChecks  pin.Cause = "active_checks"
 	PassiveChecks pin.Cause = "passive_checks"
 	LeftPool      pin.Cause = "left_pool"
@@ -22,6 +24,8 @@ const (
 const (
 	// minFailures is how many of a user's requests must fail before their own clock can move them.
 	minFailures = 3
+	// silenceGrace is how long the users of a silent backend stay. Its one worker may be busy with a long request, and it still has its sessions.
+	silenceGrace = time.Minute
 	// returnTime is how long it may take to notice that a backend is back from a long outage.
 	returnTime = 1200 * time.Millisecond
 )
@@ -53,6 +57,9 @@ var rules = [...]rule{
 	{"without hold, it fails active checks", (*situation).failsActiveChecksWithoutHold, leaveFor(ActiveChecks)},
 	{"it has just begun to fail active checks", (*situation).hasBegunToFailChecks, (*situation).waitForChecks},
 	{"it has failed active checks for hold", (*situation).hasOutlastedChecks, leaveFor(ActiveChecks)},
+	{"it has been silent for a minute", (*situation).hasOutlastedSilence, leaveFor(Silent)},
+	{"it has failed this request, and its probes for hold", (*situation).hasOutlastedFailedProbes, leaveFor(Failing)},
+	{"it has failed this request, and has just begun to fail its probes", (*situation).hasFailedWithProbes, (*situation).waitForProbes},
 	{"it has failed this user's requests for hold", (*situation).hasFailedUserForHold, leaveFor(Failing)},
 }
 
@@ -230,6 +237,30 @@ func (s *situation) hasOutlastedChecks() bool {
 	return s.failsChecks() && s.trouble.ChecksConfirmed && s.pool.hasLastedHold(s.backend, s.trouble.FailsChecksSince, s.now)
 }
 
+// hasOutlastedSilence goes by response_header_timeout in place of the minute, if the operator has written that.
+func (s *situation) hasOutlastedSilence() bool {
+	if s.trouble.SilentSince.IsZero() || s.pool.Probes == nil {
+		return false
+	}
+	grace := max(cmp.Or(s.pool.Probes.ResponseTimeout, silenceGrace), s.options.Hold)
+	return s.now.Sub(s.trouble.SilentSince) >= grace
+}
+
+// hasFailedWithProbes reports whether the probes show that the request's failure was the backend's, as when an app restarts behind its web server.
+func (s *situation) hasFailedWithProbes() bool {
+	return s.failedHere && !s.trouble.FailsProbeSince.IsZero()
+}
+
+func (s *situation) hasOutlastedFailedProbes() bool {
+	since := s.trouble.FailsProbeSince
+	hasFailed := s.failedHere || s.trouble.User.Leaving
+	return hasFailed && !since.IsZero() && s.now.Sub(since) >= s.options.Hold
+}
+
+func (s *situation) waitForProbes() ruling {
+	return s.waitUntil(s.trouble.FailsProbeSince.Add(s.options.Hold))
+}
+
 func (s *situation) hasFailedUserForHold() bool {
 	user := s.trouble.User
 	if user.Failures < minFailures || !s.failedHere && !user.Leaving {
@@ -249,6 +280,8 @@ func (v *Visit) judgeGuess(member int) pin.Cause {
 		return FailedAttempt
 	case b.Has(backend.Refusing):
 		return Refused
+	case b.Has(backend.FailsProbe):
+		return Failing
 	case v.Pool.Checks.Poll(u) == backend.FailsPassiveChecks:
 		return PassiveChecks
 	case !u.Healthy() || b.Has(backend.Suspect):

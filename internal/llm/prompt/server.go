@@ -22,6 +22,11 @@ type Server struct {
 	// sent counts the bytes of all prompts, and expected those of them that it was taken to have cached.
 	sent, expected atomic.Int64
 
+	// tokenAt is when it has last begun to answer any prompt, in Unix nanoseconds.
+	tokenAt atomic.Int64
+	// stalled is set if clients have given up on it since.
+	stalled atomic.Bool
+
 	mu sync.RWMutex
 	// newer and older have hashes of blocks and marks. A block's value counts the conversations that have begun with it.
 	newer, older map[uint64]uint16
@@ -110,6 +115,25 @@ func (s *Server) remember(hash uint64, bytes int, newSharer bool) {
 	}
 	s.newer[hash] = sharers
 }
+
+// NoteToken records that the server has begun to answer a prompt.
+func (s *Server) NoteToken() {
+	s.tokenAt.Store(time.Now().UnixNano())
+	s.stalled.Store(false)
+}
+
+// NoteGivenUp records that a client has given up a prompt that was sent at some time.
+// It reports whether that counts against the server, as it does if the server has answered nobody since.
+func (s *Server) NoteGivenUp(sentAt time.Time) bool {
+	if s.tokenAt.Load() > sentAt.UnixNano() {
+		return false
+	}
+	s.stalled.Store(true)
+	return true
+}
+
+// IsStalled reports whether a client has given up on the server since it last answered any.
+func (s *Server) IsStalled() bool { return s.stalled.Load() }
 
 // NoteHealth has a server forget its prompts when it becomes unhealthy. Calls must not overlap.
 func (s *Server) NoteHealth(isSick bool) {
