@@ -1,0 +1,195 @@
+package copies_test
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/copies"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/fakeproxy"
+)
+
+const purge = "PURGE"
+
+// cache is a backend with room for one entry.
+type cache struct {
+	*fakeproxy.Backend
+	entry string
+}
+
+func (c *cache) serve(w http.ResponseWriter, r *http.Request) {
+	switch {
+	case r.Method == http.MethodPut:
+		content, _ := io.ReadAll(r.Body)
+		c.entry = string(content)
+	case c.entry == "":
+		w.WriteHeader(http.StatusNotFound)
+	case r.Method == http.MethodGet:
+		_, _ = io.WriteString(w, c.entry)
+	default:
+		c.entry = ""
+	}
+}
+
+// tier is four caches behind a ring with two replicas, "broadcast PURGE" and "replicate PUT DELETE".
+type tier struct {
+	*fakeproxy.Process
+	ring *fakeproxy.Ring
+	// caches is in the order in which the key "k" prefers them.
+	caches []*cache
+}
+
+func inTier(t *testing.T, test func(*testing.T, *tier)) {
+	methods, err := copies.ParseMethods([]string{purge}, []string{http.MethodPut, http.MethodDelete}, false)
+	if err != nil {
+		t.Fatal(err)
+	}
+	fakeproxy.Run(t, func(t *testing.T, p *fakeproxy.Process) {
+		p.Configure = func(c *fakeproxy.Config) {
+			c.Rule.Replicas = 2
+			c.Placement.Replicas = 2
+			c.Read = copies.New(methods, false, &c.Definition).Reader(c.Read, false)
+		}
+		w := &tier{Process: p, ring: p.Load(fakeproxy.Backends("a:1", "b:1", "c:1", "d:1")...)}
+		key := w.ring.NewExchange(fakeproxy.Get("k")).Key
+		for _, address := range w.ring.Revision.Static.Preferred(key, 4) {
+			c := &cache{Backend: w.ring.Backend(address)}
+			c.Handler = c.serve
+			w.caches = append(w.caches, c)
+		}
+		test(t, w)
+		p.Sleep(0)
+		for _, c := range w.caches {
+			if open := c.OpenBodies.Load(); open != 0 {
+				t.Errorf("%d responses of %s were never closed", open, c)
+			}
+		}
+	})
+}
+
+// send checks the status of a request for the key "k", and returns the response's body.
+func (w *tier) send(t *testing.T, method, body string, status int) string {
+	t.Helper()
+	call := w.ring.Do(fakeproxy.NewRequest(t.Context(), method, "/", "k", body))
+	if call.Status != status {
+		t.Errorf("%s got the status %d, want %d", method, call.Status, status)
+	}
+	return call.Body
+}
+
+func (w *tier) wantEntries(t *testing.T, entries ...string) {
+	t.Helper()
+	for i, c := range w.caches {
+		if c.entry != entries[i] {
+			t.Errorf("cache %d has %d bytes, want %d", i, len(c.entry), len(entries[i]))
+		}
+	}
+}
+
+func TestAWriteReachesTheKeysReplicasWhole(t *testing.T) {
+	inTier(t, func(t *testing.T, w *tier) {
+		entry := strings.Repeat("several buffers long ", 10_000)
+		w.send(t, http.MethodPut, entry, http.StatusOK)
+		w.wantEntries(t, entry, entry, "", "")
+	})
+}
+
+func TestAPurgeOrADeleteReachesEveryCache(t *testing.T) {
+	for _, method := range []string{purge, http.MethodDelete} {
+		inTier(t, func(t *testing.T, w *tier) {
+			w.caches[1].entry = "entry"
+			w.caches[3].entry = "entry"
+			w.send(t, method, "", http.StatusOK)
+			w.wantEntries(t, "", "", "", "")
+			// What all caches agree on is the client's to see.
+			w.send(t, method, "", http.StatusNotFound)
+		})
+	}
+}
+
+func TestOneFailedCopyFailsThePurgeAndStopsNoOther(t *testing.T) {
+	inTier(t, func(t *testing.T, w *tier) {
+		for _, c := range w.caches {
+			c.entry = "entry"
+		}
+		w.caches[2].Refuses.Store(true)
+		w.send(t, purge, "", http.StatusBadGateway)
+		w.wantEntries(t, "", "", "entry", "")
+		if got := w.Status().Requests.FailedCopies; got != 1 {
+			t.Errorf("%d failed copies are counted, want 1", got)
+		}
+		if got := w.Logs.FilterMessage("copies failed").Len(); got != 1 {
+			t.Errorf("the failure is logged %d times", got)
+		}
+	})
+}
+
+func TestAReadFindsAnEntryOnTheReplicasAndTheNextCache(t *testing.T) {
+	for holder, status := range []int{http.StatusOK, http.StatusOK, http.StatusOK, http.StatusNotFound} {
+		t.Run(fmt.Sprint("cache ", holder), func(t *testing.T) {
+			inTier(t, func(t *testing.T, w *tier) {
+				w.caches[holder].entry = "entry"
+				w.send(t, http.MethodGet, "", status)
+			})
+		})
+	}
+}
+
+func TestAReadLeavesAReplicaThatHangs(t *testing.T) {
+	inTier(t, func(t *testing.T, w *tier) {
+		// Either replica may get the read.
+		hasHung := false
+		for _, c := range w.caches[:2] {
+			c.entry = "entry"
+			c.Handler = func(out http.ResponseWriter, r *http.Request) {
+				if hasHung {
+					c.serve(out, r)
+					return
+				}
+				hasHung = true
+				<-r.Context().Done()
+			}
+		}
+		began := time.Now()
+		if got := w.send(t, http.MethodGet, "", http.StatusOK); got != "entry" {
+			t.Errorf("the client got %q", got)
+		}
+		if took := time.Since(began); took != proxy.SpareTimeout {
+			t.Errorf("the read took %v, want %v", took, proxy.SpareTimeout)
+		}
+	})
+}
+
+func TestAKeyThatHasMovedNamesItsPreviousCacheForAnHour(t *testing.T) {
+	fakeproxy.Run(t, func(t *testing.T, p *fakeproxy.Process) {
+		p.Configure = func(c *fakeproxy.Config) {
+			c.Read = copies.New(copies.Methods{}, true, &c.Definition).Reader(c.Read, false)
+		}
+		before := p.Load(fakeproxy.Backends("a:1", "b:1")...).Place()
+		ring := p.Load(fakeproxy.Backends("a:1", "b:1", "c:1")...)
+		after := ring.Place()
+		previousOf := func(user int) string {
+			previous, _ := ring.Do(fakeproxy.Get(fmt.Sprint("user-", user))).Exchange.Placeholder("previous")
+			return previous
+		}
+		for user := range after {
+			want := ""
+			if after[user] != before[user] {
+				want = before[user]
+			}
+			if got := previousOf(user); got != want {
+				t.Errorf("a key that went from %s to %s names %q", before[user], after[user], got)
+			}
+		}
+
+		p.Sleep(time.Hour + time.Second)
+		if got := previousOf(slices.Index(after, "c:1")); got != "" {
+			t.Errorf("after an hour, a key still names %s", got)
+		}
+	})
+}
