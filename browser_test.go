@@ -69,8 +69,17 @@ func TestTheCookieReachesCaddyWheneverTheAppsWould(t *testing.T) {
 			quiet := w.send(u, get, "/")
 			time.Sleep(10 * time.Second)
 			renewal := w.send(u, get, "/")
-			if first.attributes() != c.want || quiet.attributes() != "" || renewal.attributes() != c.want || renewal.header.Get("Got-Cookie") != "sid=1" {
-				t.Errorf("%+v: got %q, then %q, then %q", c, first.attributes(), quiet.attributes(), renewal.header)
+			if got := first.attributes(); got != c.want {
+				t.Errorf("%+v: the first cookie has %q", c, got)
+			}
+			if got := quiet.attributes(); got != "" {
+				t.Errorf("%+v: a cookie with %q was set before it was due", c, got)
+			}
+			if got := renewal.attributes(); got != c.want {
+				t.Errorf("%+v: the renewed cookie has %q", c, got)
+			}
+			if got := renewal.header.Get("Got-Cookie"); got != "sid=1" {
+				t.Errorf("%+v: the app got the cookies %q", c, got)
 			}
 		})
 	}
@@ -83,8 +92,11 @@ func TestARenewalKeepsTheLifeOfTheAppsCookie(t *testing.T) {
 		first := w.send(u, get, "/")
 		w.answerWith()
 		time.Sleep(10 * time.Second)
-		if renewal := w.send(u, get, "/"); first.attributes() != "Max-Age=9000000" || renewal.attributes() != "Max-Age=8999990" {
-			t.Error(first.attributes(), renewal.attributes())
+		if got := first.attributes(); got != "Max-Age=9000000" {
+			t.Errorf("the first cookie has %q", got)
+		}
+		if got := w.send(u, get, "/").attributes(); got != "Max-Age=8999990" {
+			t.Errorf("the renewed cookie has %q", got)
 		}
 		w.reloadWith(browserWith("pin 60d"))
 		if got := w.send(newUser(), get, "/").attributes(); got != "Max-Age=5184000" {
@@ -101,8 +113,12 @@ func TestNoSharedCacheGetsTheCookie(t *testing.T) {
 		} {
 			w.answerWith(strings.Split(lines, "|")...)
 			got := w.send(newUser(), get, "/")
-			if gotCookie := got.attributes() != ""; gotCookie != (want != "") || gotCookie && got.header.Get("Cache-Control") != want {
-				t.Errorf("%s: %v", lines, got.header)
+			gotCookie := got.attributes() != ""
+			if gotCookie != (want != "") {
+				t.Errorf("%s: the response has the cookie: %v", lines, gotCookie)
+			}
+			if control := got.header.Get("Cache-Control"); gotCookie && control != want {
+				t.Errorf("%s: Cache-Control is %q, want %q", lines, control, want)
 			}
 		}
 	})
@@ -192,8 +208,14 @@ func TestACrowdBehindOneAddressFollowsWeightsAndShares(t *testing.T) {
 				w.send(newBrowser("of the office"), get, "/")
 			}
 			// The margin is over five standard deviations.
-			if share := float64(w.apps[2].requests.Load()) / crowd; math.Abs(share-want) > 0.05 || w.status().Pins.Live != 0 || len(w.status().Warnings) > 0 {
-				t.Errorf("%q: the third backend got %.3f, with %q", options, share, w.status().Warnings)
+			if share := float64(w.apps[2].requests.Load()) / crowd; math.Abs(share-want) > 0.05 {
+				t.Errorf("%q: the third backend got %.3f, want %.3f", options, share, want)
+			}
+			if live := w.status().Pins.Live; live != 0 {
+				t.Errorf("%q: %d users are counted", options, live)
+			}
+			if warnings := w.status().Warnings; len(warnings) > 0 {
+				t.Errorf("%q: status warns: %q", options, warnings)
 			}
 		})
 	}
@@ -219,8 +241,12 @@ func TestADrainWaitsForUsersWhoAreNotCounted(t *testing.T) {
 		inWorld(t, browserWith("pin 1m {\nmax 20\n}"), func(t *testing.T, w *world) {
 			arrive(w)
 			order := cluster.Order{Names: []string{w.apps[0].address}}
-			if state := w.drain(order); state.Done() || state.Pins > 0 {
-				t.Errorf("%s: %+v", name, state)
+			state := w.drain(order)
+			if state.Done() {
+				t.Errorf("%s: the drain is done at once: %+v", name, state)
+			}
+			if state.Pins > 0 {
+				t.Errorf("%s: the drain counts %d users", name, state.Pins)
 			}
 			time.Sleep(70 * time.Second)
 			if state := w.drain(order); !state.Done() {
@@ -254,20 +280,38 @@ func TestLookupSaysWhatItKnows(t *testing.T) {
 		}
 		value := u.cookies["ring_sessions"]
 		for _, text := range []string{value, "ring_sessions=" + value, "sid=1; ring_sessions=" + value + "; a=b"} {
-			if found := lookUp(text); found.Pin != u.home.address || found.Unknown != "" {
-				t.Errorf("%s: %+v", text, found)
+			found := lookUp(text)
+			if found.Pin != u.home.address {
+				t.Errorf("%s: the pin is %q, want %s", text, found.Pin, u.home.address)
+			}
+			if found.Unknown != "" {
+				t.Errorf("%s is unknown: %s", text, found.Unknown)
 			}
 		}
 		hash := lookUp(value).KeyHash
 		for _, text := range []string{"alice", hash, "key_hash=" + hash} {
-			if found := lookUp(text); found.Unknown == "" || found.Upstream != "" {
-				t.Errorf("%s: %+v", text, found)
+			found := lookUp(text)
+			if found.Unknown == "" {
+				t.Errorf("%s passes for known: %+v", text, found)
+			}
+			if found.Upstream != "" {
+				t.Errorf("%s is said to go to %s", text, found.Upstream)
 			}
 		}
 		w.drain(cluster.Order{Names: []string{u.home.address}, Now: true})
 		w.browse([]*user{u}, get, 0).want(t, 0, 1)
-		if found := lookUp(hash); found.Earlier == nil || found.Earlier.Cause != "drain_now" || found.Upstream != u.home.address || w.status().Moves[0].Client == "" {
-			t.Errorf("%+v", found)
+		found := lookUp(hash)
+		if found.Earlier == nil {
+			t.Fatalf("the move is not shown: %+v", found)
+		}
+		if found.Earlier.Cause != "drain_now" {
+			t.Errorf("the cause is %q, want drain_now", found.Earlier.Cause)
+		}
+		if found.Upstream != u.home.address {
+			t.Errorf("the user is said to go to %q, want %s", found.Upstream, u.home.address)
+		}
+		if w.status().Moves[0].Client == "" {
+			t.Error("the move names no client")
 		}
 	})
 }

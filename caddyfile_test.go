@@ -97,8 +97,11 @@ func TestAStoreURLIsNeverRepeated(t *testing.T) {
 	for _, store := range []string{
 		"redis://:s3cret@a", "redis http://:s3cret@a", "redis redis://:s3cret/@a", "redis redis://u:1/s3cret@a", "redis redis://:s3cret%@a", "redis redis://:s3cret@a more",
 	} {
-		if _, err := adapt(t, "consistent_ring path {\npin {\nstore "+store+"\n}\n}"); err == nil || strings.Contains(err.Error(), "s3cret") {
-			t.Errorf("store %s gave %v", store, err)
+		_, err := adapt(t, "consistent_ring path {\npin {\nstore "+store+"\n}\n}")
+		if err == nil {
+			t.Errorf("store %s was accepted", store)
+		} else if strings.Contains(err.Error(), "s3cret") {
+			t.Errorf("the error for store %s shows the password: %v", store, err)
 		}
 	}
 }
@@ -173,8 +176,16 @@ func TestBadCaddyfileOptions(t *testing.T) {
 		"log_keys yes": "log_keys: wrong number of arguments",
 	} {
 		line := "Testfile:" + string(rune('2'+strings.Count(options, "\n")))
-		if _, err := adapt(t, "consistent_ring {\n"+options+"\n}"); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), line) {
-			t.Errorf("%q gave %v, want %q at %s", options, err, want, line)
+		_, err := adapt(t, "consistent_ring {\n"+options+"\n}")
+		if err == nil {
+			t.Errorf("%q was accepted", options)
+			continue
+		}
+		if !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gave %v, want %q", options, err, want)
+		}
+		if !strings.Contains(err.Error(), line) {
+			t.Errorf("%q gave %v, want it at %s", options, err, line)
 		}
 	}
 }

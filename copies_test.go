@@ -57,8 +57,11 @@ func TestABroadcastReachesEveryBackendOrFails(t *testing.T) {
 			for _, i := range held {
 				stores[i].Store("/page", 1)
 			}
-			if got := w.send(u, "PURGE", "/page"); got.status != want || holders(stores, "/page") > 0 {
-				t.Errorf("%+v, and %d copies are left", got, holders(stores, "/page"))
+			if got := w.send(u, "PURGE", "/page"); got.status != want {
+				t.Errorf("the purge got %+v, want the status %d", got, want)
+			}
+			if left := holders(stores, "/page"); left > 0 {
+				t.Errorf("%d copies are left", left)
 			}
 		}
 		purge(http.StatusOK, 0, 1, 2)
@@ -80,8 +83,11 @@ func TestNoEntryIsLostWhenABackendDiesOrJoins(t *testing.T) {
 			t.Helper()
 			for i := from; i < from+40; i++ {
 				path := fmt.Sprint("/entry/", i)
-				if got := w.send(u, method, path); got.status != http.StatusOK || holders(stores, path) != 2 {
-					t.Fatalf("%s %s: %+v, with %d copies", method, path, got, holders(stores, path))
+				if got := w.send(u, method, path); got.status != http.StatusOK {
+					t.Fatalf("%s %s got %+v", method, path, got)
+				}
+				if copies := holders(stores, path); copies != 2 {
+					t.Fatalf("after %s %s there are %d copies, want 2", method, path, copies)
 				}
 			}
 		}
@@ -111,8 +117,11 @@ func TestADeleteAndAReadFindAnEntryWhereverItIs(t *testing.T) {
 			for _, store := range stores {
 				store.Store(path, "")
 			}
-			if got := w.send(u, http.MethodDelete, path); got.status != http.StatusOK || holders(stores, path) > 0 {
-				t.Fatalf("%+v, with %d copies left", got, holders(stores, path))
+			if got := w.send(u, http.MethodDelete, path); got.status != http.StatusOK {
+				t.Fatalf("the delete got %+v", got)
+			}
+			if left := holders(stores, path); left > 0 {
+				t.Fatalf("%d copies are left", left)
 			}
 			w.send(u, http.MethodPut, path)
 		}
@@ -136,8 +145,11 @@ func TestAReadGoesRoundAReplicaThatHangs(t *testing.T) {
 			w.apps[0].handle(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
 			for i := range 40 {
 				start, want := time.Now(), []int{http.StatusOK, http.StatusNotFound}[i/20]
-				if got := w.send(u, get, fmt.Sprint("/entry/", i)); got.status != want || time.Since(start) > 6*time.Second {
-					t.Fatalf("%q: entry %d gave %+v after %v", extra, i, got, time.Since(start))
+				if got := w.send(u, get, fmt.Sprint("/entry/", i)); got.status != want {
+					t.Fatalf("%q: entry %d gave %+v, want the status %d", extra, i, got, want)
+				}
+				if took := time.Since(start); took > 6*time.Second {
+					t.Fatalf("%q: entry %d took %v", extra, i, took)
 				}
 			}
 		})
@@ -197,8 +209,15 @@ func TestAPurgeIsRepeatedOnceTheFillsThatItMetAreOver(t *testing.T) {
 		start := time.Now()
 		got := w.sendBody(newUser(), "PURGE", "/page", nil)
 		took := time.Since(start)
-		if time.Sleep(time.Minute); got.status != http.StatusOK || took != time.Second || holders(stores, "/page") > 0 {
-			t.Errorf("%+v after %v, with %d stale copies", got, took, holders(stores, "/page"))
+		if got.status != http.StatusOK {
+			t.Errorf("the purge got %+v", got)
+		}
+		if took != time.Second {
+			t.Errorf("the purge took %v, want 1s", took)
+		}
+		time.Sleep(time.Minute)
+		if stale := holders(stores, "/page"); stale > 0 {
+			t.Errorf("%d stale copies are left", stale)
 		}
 	})
 }
@@ -207,13 +226,22 @@ func TestEachCopyGetsItsOwnHeadersAndOneRewrite(t *testing.T) {
 	inWorld(t, "lb_policy consistent_ring {\nbroadcast BAN\n}\nrewrite /inner{http.request.uri}\nheader_up X-For {http.reverse_proxy.upstream.hostport}", func(t *testing.T, w *world) {
 		for _, a := range w.apps {
 			a.handle(func(_ http.ResponseWriter, r *http.Request) {
-				if r.Header.Get("X-For") != a.address || r.URL.Path != "/inner/page" || len(r.Header["Via"]) != 1 {
-					t.Errorf("%s got %s with %v", a.address, r.URL, r.Header)
+				if got := r.Header.Get("X-For"); got != a.address {
+					t.Errorf("%s got the header_up of %q", a.address, got)
+				}
+				if r.URL.Path != "/inner/page" {
+					t.Errorf("%s got the path %s", a.address, r.URL.Path)
+				}
+				if via := r.Header["Via"]; len(via) != 1 {
+					t.Errorf("%s got the Via lines %q, want one", a.address, via)
 				}
 			})
 		}
-		if got := w.sendBody(newUser(), "BAN", "/page", nil); got.status != http.StatusOK || w.apps[0].requests.Load()+w.apps[1].requests.Load()+w.apps[2].requests.Load() != 3 {
-			t.Errorf("%+v", got)
+		if got := w.sendBody(newUser(), "BAN", "/page", nil); got.status != http.StatusOK {
+			t.Errorf("the ban got %+v", got)
+		}
+		if sent := w.apps[0].requests.Load() + w.apps[1].requests.Load() + w.apps[2].requests.Load(); sent != 3 {
+			t.Errorf("%d copies were sent, want 3", sent)
 		}
 	})
 }
@@ -247,13 +275,19 @@ func TestAWriteFailsWithAnyReplicaAndNotWithASlowClient(t *testing.T) {
 	} {
 		inWorld(t, "lb_policy consistent_ring {\nreplicas 3\nreplicate PUT\n}", func(t *testing.T, w *world) {
 			stores := w.stores()
-			if got := w.sendBody(newUser(), http.MethodPut, "/slow", &trickle{3, time.Minute}); got.status != http.StatusOK || holders(stores, "/slow") != 3 {
+			if got := w.sendBody(newUser(), http.MethodPut, "/slow", &trickle{3, time.Minute}); got.status != http.StatusOK {
 				t.Errorf("a slow client got %+v", got)
+			}
+			if copies := holders(stores, "/slow"); copies != 3 {
+				t.Errorf("a slow client has made %d copies, want 3", copies)
 			}
 			w.apps[1].handle(c.handler)
 			start := time.Now()
-			if got := w.sendBody(newUser(), http.MethodPut, "/entry", &trickle{pieces: 20}); got.status != http.StatusBadGateway || time.Since(start) != c.took {
-				t.Errorf("%s: %+v after %v", name, got, time.Since(start))
+			if got := w.sendBody(newUser(), http.MethodPut, "/entry", &trickle{pieces: 20}); got.status != http.StatusBadGateway {
+				t.Errorf("%s: the write got %+v", name, got)
+			}
+			if took := time.Since(start); took != c.took {
+				t.Errorf("%s: the write took %v, want %v", name, took, c.took)
 			}
 		})
 	}

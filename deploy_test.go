@@ -36,8 +36,15 @@ func TestADeadlineEndsADrainBesidePollingTabsAndAfterARestart(t *testing.T) {
 	for _, source := range sessionSources {
 		inWorld(t, blueGreen(source, ""), func(t *testing.T, w *world) {
 			users := w.usersOnBlue(10)
-			if state := w.drain(cluster.Order{Names: []string{"Blue"}, Within: time.Minute}); state.Pins != 10 || len(state.Parts) != 2 || time.Until(state.Deadline) != time.Minute {
-				t.Errorf("%+v", state)
+			began := w.drain(cluster.Order{Names: []string{"Blue"}, Within: time.Minute})
+			if began.Pins != 10 {
+				t.Errorf("%s: the drain counts %d users, want 10", source, began.Pins)
+			}
+			if len(began.Parts) != 2 {
+				t.Errorf("%s: the drain has %d parts, want 2", source, len(began.Parts))
+			}
+			if left := time.Until(began.Deadline); left != time.Minute {
+				t.Errorf("%s: the deadline is in %v, want 1m", source, left)
 			}
 			w.browse(users, get, 20*time.Second).want(t, 0, 0)
 			w.restartWith(blueGreen(source, ""))
@@ -46,8 +53,12 @@ func TestADeadlineEndsADrainBesidePollingTabsAndAfterARestart(t *testing.T) {
 			}
 			w.browse(users, get, 35*time.Second).want(t, 0, 0)
 			w.browse(users, get, 6*time.Second).want(t, 0, 10)
-			if state := w.drainState("blue"); !state.Done() || !state.Deadline.IsZero() {
-				t.Errorf("%s: %+v", source, state)
+			ended := w.drainState("blue")
+			if !ended.Done() {
+				t.Errorf("%s: the drain is not done: %+v", source, ended)
+			}
+			if !ended.Deadline.IsZero() {
+				t.Errorf("%s: the drain still has the deadline %v", source, ended.Deadline)
 			}
 		})
 	}
@@ -91,8 +102,11 @@ func TestADrainActsOnAllItsArgumentsOrOnNone(t *testing.T) {
 			"blue": "of version green is not listening", w.apps[0].address + " purple": `no upstream or version "purple"`, "blue green": "the pool has no other",
 		} {
 			_, err := cluster.Process.Drain(cluster.Order{Names: strings.Fields(names)})
-			if err == nil || !strings.Contains(err.Error(), want) || w.status().Drains != nil {
-				t.Errorf("%s: %v, and %v are drained", names, err, w.status().Drains)
+			if err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("%s gave %v, want %q", names, err, want)
+			}
+			if drains := w.status().Drains; drains != nil {
+				t.Errorf("%s: %v are drained", names, drains)
 			}
 		}
 		w.apps[2].set(none)
@@ -120,8 +134,22 @@ func TestUsersMoveAtAPageLoadAndThenHoldUpNoDrain(t *testing.T) {
 			browseAs("iframe", 0)
 			browseAs("document", 10)
 			browseAs("empty", 0)
-			if state, v := w.drainState("blue"), w.status().Versions; !state.Done() || v[0].Users != 0 || v[1].Users != 10 || v[1].Requests != 20 || v[1].Share < 0.999 {
-				t.Errorf("%s: %+v, with %+v", source, state, v)
+			if state := w.drainState("blue"); !state.Done() {
+				t.Errorf("%s: the drain is not done: %+v", source, state)
+			}
+			versions := w.status().Versions
+			blue, green := versions[0], versions[1]
+			if blue.Users != 0 {
+				t.Errorf("%s: blue still has %d users", source, blue.Users)
+			}
+			if green.Users != 10 {
+				t.Errorf("%s: green has %d users, want 10", source, green.Users)
+			}
+			if green.Requests != 20 {
+				t.Errorf("%s: green has had %d requests, want 20", source, green.Requests)
+			}
+			if green.Share < 0.999 {
+				t.Errorf("%s: green has a share of %v, want all", source, green.Share)
 			}
 		})
 	}
@@ -143,8 +171,11 @@ func TestLingeringOutlastsARestartAndStillEnds(t *testing.T) {
 					w.restart()
 					w.browse(slices.Concat(users[:]...), get, 0).want(t, 0, 0)
 				}
-				if status := w.status(); len(status.Lingering) != 2 || status.Drains != nil {
-					t.Errorf("%s: %+v", source, status)
+				if lingering := w.status().Lingering; len(lingering) != 2 {
+					t.Errorf("%s: %+v linger, want two backends", source, lingering)
+				}
+				if drains := w.status().Drains; drains != nil {
+					t.Errorf("%s: %v are drained", source, drains)
 				}
 				time.Sleep(5 * time.Minute)
 				w.restart()

@@ -87,8 +87,11 @@ func TestNoPromptFailsBesideAServerThatCannotServe(t *testing.T) {
 				mend()
 				before := servers[0].Prompts.Load()
 				failed += w.askMany(150)
-				if share := servers[0].Prompts.Load() - before; failed > 0 || share < 25 {
-					t.Errorf("%s, %q: %d failed, and then it got %d of 150", name, extra, failed, share)
+				if failed > 0 {
+					t.Errorf("%s, %q: %d prompts failed", name, extra, failed)
+				}
+				if share := servers[0].Prompts.Load() - before; share < 25 {
+					t.Errorf("%s, %q: once it was mended, it got %d of 150", name, extra, share)
 				}
 			})
 		}
@@ -135,8 +138,11 @@ func TestOnlyCallsThatChangeNothingAreSentAgain(t *testing.T) {
 			servers := w.serveLLMs(4, func(_ int, l *rig.LLM) { l.Fault.Store(http.StatusGatewayTimeout) })
 			path, fields, _ := strings.Cut(request, " ")
 			got := w.sendBody(newUser(), post, path, strings.NewReader(`{"model": "m", "input": "hi", `+fields+`}`))
-			if sent := servers[0].Prompts.Load() + servers[1].Prompts.Load() + servers[2].Prompts.Load(); sent != sends || got.status != http.StatusGatewayTimeout {
-				t.Errorf("%s was sent %d times, and got %d", request, sent, got.status)
+			if sent := servers[0].Prompts.Load() + servers[1].Prompts.Load() + servers[2].Prompts.Load(); sent != sends {
+				t.Errorf("%s was sent %d times, want %d", request, sent, sends)
+			}
+			if got.status != http.StatusGatewayTimeout {
+				t.Errorf("%s got %d, want the servers' 504", request, got.status)
 			}
 		})
 	}
@@ -155,22 +161,38 @@ func TestARequestReachesAServerWithItsModel(t *testing.T) {
 		}
 		for i := range 60 {
 			for body, onLast := range map[string]bool{chat("small", "", fmt.Sprint(i)): false, chat("LARGE", "", fmt.Sprint(i)): true, `{"model": "embed", "query": "q"}`: true} {
-				if got := w.askAs(withKey("right"), body); (got.app == w.apps[2]) != onLast || got.status != http.StatusOK {
-					t.Fatalf("%s: %+v", body, got)
+				got := w.askAs(withKey("right"), body)
+				if got.status != http.StatusOK {
+					t.Fatalf("%s got the status %d", body, got.status)
+				}
+				if (got.app == w.apps[2]) != onLast {
+					t.Fatalf("%s went to %s", body, got.app.address)
 				}
 			}
 		}
-		if status := w.status(); servers[0].Questions.Load() > 3 || status.Requests.OwnerShare != 1 || !slices.Equal(status.Members[2].Prompts.Models, []string{"embed", "large"}) {
-			t.Errorf("%d questions, with %+v", servers[0].Questions.Load(), status.Requests)
+		if questions := servers[0].Questions.Load(); questions > 3 {
+			t.Errorf("a server was asked %d times", questions)
+		}
+		if share := w.status().Requests.OwnerShare; share != 1 {
+			t.Errorf("a share of %v stayed put, want all", share)
+		}
+		if models := w.status().Members[2].Prompts.Models; !slices.Equal(models, []string{"embed", "large"}) {
+			t.Errorf("status shows the models %q", models)
 		}
 		list := w.send(withKey("right"), get, "/v1/models")
-		if list.body != `{"data":[{"id":"small:latest"},{"id":"large"},{"id":"embed"}],"object":"list"}` || w.send(newUser(), get, "/v1/models").status != http.StatusUnauthorized {
-			t.Errorf("%+v", list)
+		if list.body != `{"data":[{"id":"small:latest"},{"id":"large"},{"id":"embed"}],"object":"list"}` {
+			t.Errorf("the list is %+v", list)
+		}
+		if got := w.send(newUser(), get, "/v1/models").status; got != http.StatusUnauthorized {
+			t.Errorf("without a key, the list has the status %d", got)
 		}
 		w.apps[2].set(refusing)
 		for range 2 {
-			if listed, unlisted := w.askAs(withKey("right"), chat("large", "", "hi")), w.askAs(withKey("right"), chat("other", "", "hi")); listed.status != http.StatusServiceUnavailable || unlisted.status != http.StatusOK {
-				t.Errorf("with its server away a model got %d, and one that none lists %d", listed.status, unlisted.status)
+			if got := w.askAs(withKey("right"), chat("large", "", "hi")).status; got != http.StatusServiceUnavailable {
+				t.Errorf("a model whose server is away got %d", got)
+			}
+			if got := w.askAs(withKey("right"), chat("other", "", "hi")).status; got != http.StatusOK {
+				t.Errorf("a model that no server lists got %d", got)
 			}
 		}
 	})
@@ -190,8 +212,15 @@ func TestASlowOrHugeListHoldsUpNoRequest(t *testing.T) {
 		})
 		for i := range 30 {
 			start := time.Now()
-			if failed := w.askMany(3); failed > 0 || time.Since(start) > 10*time.Millisecond && (i > 0 || time.Since(start) > time.Second) {
-				t.Errorf("round %d: %d failed, after %v", i, failed, time.Since(start))
+			if failed := w.askMany(3); failed > 0 {
+				t.Errorf("round %d: %d prompts failed", i, failed)
+			}
+			limit := 10 * time.Millisecond
+			if i == 0 {
+				limit = time.Second
+			}
+			if took := time.Since(start); took > limit {
+				t.Errorf("round %d took %v, want at most %v", i, took, limit)
 			}
 			time.Sleep(time.Second)
 		}
@@ -294,14 +323,20 @@ func TestConversationsOfAnyShapeSpreadAndStay(t *testing.T) {
 						u.header, text = http.Header{"Content-Encoding": {c.encoding}}, compressed(c.encoding, text)
 					}
 					got := w.askAs(u, text).app
-					if got == nil || turn > 0 && got != homes[i] {
+					if got == nil {
+						t.Fatalf("%s: conversation %d got no response in turn %d", name, i, turn)
+					}
+					if turn > 0 && got != homes[i] {
 						t.Fatalf("%s: conversation %d has moved in turn %d", name, i, turn)
 					}
 					homes[i] = got
 				}
 			}
-			if slices.ContainsFunc(servers, func(l *rig.LLM) bool { return l.Prompts.Load() < 25 }) || len(w.status().Warnings) > 0 {
-				t.Errorf("%s: they have not spread, or %q", name, w.status().Warnings)
+			if slices.ContainsFunc(servers, func(l *rig.LLM) bool { return l.Prompts.Load() < 25 }) {
+				t.Errorf("%s: the conversations have not spread", name)
+			}
+			if warnings := w.status().Warnings; len(warnings) > 0 {
+				t.Errorf("%s: status warns: %q", name, warnings)
 			}
 		})
 	}
@@ -320,8 +355,11 @@ func TestUnpackingStaysWithinTheMemoryForBodies(t *testing.T) {
 			}
 			u := &user{header: http.Header{"Content-Encoding": {encoding}}}
 			for _, text := range []string{compressed(encoding, chat("m", "", strings.Repeat("a", 20<<20))), "not compressed"} {
-				if got := w.askAs(u, text); got.status != http.StatusOK || held > 1<<20 {
-					t.Errorf("%s: status %d, with %d bytes held", encoding, got.status, held)
+				if got := w.askAs(u, text); got.status != http.StatusOK {
+					t.Errorf("%s: the status is %d", encoding, got.status)
+				}
+				if held > 1<<20 {
+					t.Errorf("%s: %d bytes were held", encoding, held)
 				}
 			}
 		})
@@ -351,14 +389,29 @@ func TestAChatWaitsOnlyForTheNextSlotBesideABatch(t *testing.T) {
 			w.reload()
 			for range 3 {
 				start := time.Now()
-				if got := w.askAs(withKey("chat"), chat("m", "", "hi")); got.status != http.StatusOK || time.Since(start) > 2*time.Second {
-					t.Errorf("%q: the chat got %d after %v", extra, got.status, time.Since(start))
+				if got := w.askAs(withKey("chat"), chat("m", "", "hi")); got.status != http.StatusOK {
+					t.Errorf("%q: the chat got %d", extra, got.status)
+				}
+				if took := time.Since(start); took > 2*time.Second {
+					t.Errorf("%q: the chat took %v", extra, took)
 				}
 			}
 			batch.Wait()
 			served, status := slices.DeleteFunc(ended[:], time.Time.IsZero), w.status()
-			if len(served) != 90 || !slices.IsSortedFunc(served, time.Time.Compare) || status.Requests.Total != 103 || status.Queue.Waiting != 0 || status.Queue.Waits != 97 {
-				t.Errorf("%q: %d served, or out of order, with %+v and %+v", extra, len(served), status.Requests, status.Queue)
+			if len(served) != 90 {
+				t.Errorf("%q: %d prompts were served, want 90", extra, len(served))
+			}
+			if !slices.IsSortedFunc(served, time.Time.Compare) {
+				t.Errorf("%q: the batch was served out of order", extra)
+			}
+			if status.Requests.Total != 103 {
+				t.Errorf("%q: %d requests are counted, want 103", extra, status.Requests.Total)
+			}
+			if status.Queue.Waiting != 0 {
+				t.Errorf("%q: %d prompts still wait", extra, status.Queue.Waiting)
+			}
+			if status.Queue.Waits != 97 {
+				t.Errorf("%q: %d waits are counted, want 97", extra, status.Queue.Waits)
 			}
 			if slices.ContainsFunc(servers, func(l *rig.LLM) bool { return l.Queued.Load() > 0 }) {
 				t.Errorf("%q: a prompt has waited on a server", extra)
@@ -386,8 +439,11 @@ func TestTheQueueHasItsLimits(t *testing.T) {
 				time.Sleep(time.Microsecond)
 			}
 			all.Wait()
-			if onServers := servers[0].Queued.Load() + servers[1].Queued.Load() + servers[2].Queued.Load(); refused.Load() != want.refused || onServers != want.onServers {
-				t.Errorf("%q: %d refused, and %d waited on a server", extra, refused.Load(), onServers)
+			if got := refused.Load(); got != want.refused {
+				t.Errorf("%q: %d prompts were refused, want %d", extra, got, want.refused)
+			}
+			if got := servers[0].Queued.Load() + servers[1].Queued.Load() + servers[2].Queued.Load(); got != want.onServers {
+				t.Errorf("%q: %d prompts waited on a server, want %d", extra, got, want.onServers)
 			}
 		})
 	}
@@ -408,8 +464,12 @@ func TestPromptsThatWaitHeedAServerThatAReloadAdds(t *testing.T) {
 			w.config = whole
 			w.reload()
 			asking.Wait()
-			if added := servers[2]; (added.Prompts.Load() > 0) != isUsed || added.Queued.Load() > 0 {
-				t.Errorf("a server with model %q got %d prompts, %d of them with no slot free", model, added.Prompts.Load(), added.Queued.Load())
+			added := servers[2]
+			if prompts := added.Prompts.Load(); (prompts > 0) != isUsed {
+				t.Errorf("a server with model %q got %d prompts", model, prompts)
+			}
+			if queued := added.Queued.Load(); queued > 0 {
+				t.Errorf("a server with model %q got %d prompts with no slot free", model, queued)
 			}
 		})
 	}
@@ -456,8 +516,11 @@ func TestAStoredResponseOutlastsAnOutageOfItsServer(t *testing.T) {
 		w.send(newUser(), get, "/v1/responses/resp_1")
 		owner.Load().set(none)
 		time.Sleep(5 * time.Second)
-		if after := send(followUp); during < http.StatusBadGateway || after != http.StatusOK {
-			t.Errorf("a follow-up got %d during the outage, and %d after it", during, after)
+		if during < http.StatusBadGateway {
+			t.Errorf("a follow-up got %d during the outage", during)
+		}
+		if after := send(followUp); after != http.StatusOK {
+			t.Errorf("a follow-up got %d after the outage", after)
 		}
 	})
 }

@@ -64,8 +64,11 @@ func TestAttemptsVisitEveryMemberAndStartOver(t *testing.T) {
 		for r := keyed(key); len(dials) < 10; r.Header.Set("X-Key", "edited by header_up") {
 			dials = append(dials, s.Policy.Select(s.Pool, r, nil).Dial)
 		}
-		if distinct := slices.Compact(slices.Sorted(slices.Values(dials[:5]))); len(distinct) != 5 || key != "" && !slices.Equal(dials[:5], dials[5:]) {
-			t.Errorf("key %q was tried on %v", key, dials)
+		if distinct := slices.Compact(slices.Sorted(slices.Values(dials[:5]))); len(distinct) != 5 {
+			t.Errorf("key %q was tried twice on one upstream: %v", key, dials[:5])
+		}
+		if key != "" && !slices.Equal(dials[:5], dials[5:]) {
+			t.Errorf("key %q was tried on %v, and then on %v", key, dials[:5], dials[5:])
 		}
 	}
 }
@@ -74,7 +77,10 @@ func TestFilteredPoolMovesOnlyTheMissingMembersKeys(t *testing.T) {
 	s := provision(t, selection.Case{Upstreams: 5})
 	for i := range 200 {
 		whole, filtered := s.Policy.Select(s.Pool, keyed(fmt.Sprint(i)), nil), s.Policy.Select(s.Pool[1:], keyed(fmt.Sprint(i)), nil)
-		if filtered == s.Pool[0] || whole != s.Pool[0] && whole != filtered {
+		if filtered == s.Pool[0] {
+			t.Fatalf("key %d went to the upstream that was filtered out", i)
+		}
+		if whole != s.Pool[0] && whole != filtered {
 			t.Fatalf("key %d went from %s to %s", i, whole, filtered)
 		}
 	}
@@ -90,8 +96,11 @@ func TestDynamicPoolInAnyOrderWithDuplicates(t *testing.T) {
 		}
 		random.Shuffle(len(pool), func(a, b int) { pool[a], pool[b] = pool[b], pool[a] })
 		got, want := dynamic.Policy.Select(pool, keyed(fmt.Sprint(i)), nil), static.Policy.Select(static.Pool, keyed(fmt.Sprint(i)), nil)
-		if got.Dial != want.Dial || !slices.Contains(pool, got) {
-			t.Fatalf("key %d went to %s, want %s from the pool in hand", i, got, want)
+		if got.Dial != want.Dial {
+			t.Fatalf("key %d went to %s, want %s", i, got, want)
+		}
+		if !slices.Contains(pool, got) {
+			t.Fatalf("key %d got an upstream that is not from the pool in hand", i)
 		}
 	}
 }
@@ -100,8 +109,12 @@ func TestWeightedFallbackKeepsItsWeightsOnARetry(t *testing.T) {
 	s := provision(t, selection.Case{Upstreams: 3, Retries: true, Options: `"fallback": {"policy": "weighted_round_robin", "weights": [1, 0, 1]}`})
 	for range 50 {
 		r := keyed("")
-		if first, second := s.Policy.Select(s.Pool, r, nil), s.Policy.Select(s.Pool, r, nil); first == second || first == s.Pool[1] || second == s.Pool[1] {
-			t.Fatalf("tried %s and then %s", first, second)
+		first, second := s.Policy.Select(s.Pool, r, nil), s.Policy.Select(s.Pool, r, nil)
+		if first == second {
+			t.Fatalf("%s was tried twice", first)
+		}
+		if slices.Contains(reverseproxy.UpstreamPool{first, second}, s.Pool[1]) {
+			t.Fatalf("tried %s and then %s, of which one has no weight", first, second)
 		}
 	}
 }

@@ -42,16 +42,22 @@ func TestACanaryGetsItsShareAndNobodyFlipsBack(t *testing.T) {
 				w.reloadWith(canaryOf(source, percent, ""))
 				for _, u := range earlier {
 					now := w.send(u, get, "/").app
-					if now != u.home && (source == "browser" || now != w.apps[2]) {
-						t.Fatalf("%s: at %d%% a user went from %s to %s", source, percent, u.home.address, now.address)
+					if now != u.home && source == "browser" {
+						t.Fatalf("at %d%% a browser went from %s to %s", percent, u.home.address, now.address)
+					}
+					if now != u.home && now != w.apps[2] {
+						t.Fatalf("%s: at %d%% a user went from %s to %s, which is not the canary", source, percent, u.home.address, now.address)
 					}
 					u.home = now
 				}
 				// Browsers' ids are random, so the sample is large enough to make two points over four standard deviations.
 				sample := map[int]int{0: 1000, 10: 4500, 50: 12_000}[percent]
 				users, onCanary := w.newcomers(sample)
-				if share := 100 * float64(onCanary) / float64(sample); math.Abs(share-float64(percent)) > 2 || percent == 0 && onCanary > 0 {
+				if share := 100 * float64(onCanary) / float64(sample); math.Abs(share-float64(percent)) > 2 {
 					t.Errorf("%s: at %d%% the canary got %.1f%%", source, percent, share)
+				}
+				if percent == 0 && onCanary > 0 {
+					t.Errorf("%s: at 0%% the canary got %d users", source, onCanary)
 				}
 				earlier = append(earlier, users[:300]...)
 			}
@@ -69,8 +75,12 @@ func TestStaffReachAVersionWithoutMoving(t *testing.T) {
 			users, _ := w.newcomers(10)
 			for _, u := range users {
 				u.version = " CANARY "
-				if got := w.send(u, get, "/"); got.app != w.apps[2] || got.header.Get("Version") != "canary" {
-					t.Fatalf("%s: %+v", source, got)
+				got := w.send(u, get, "/")
+				if got.app != w.apps[2] {
+					t.Fatalf("%s: the canary has not answered: %+v", source, got)
+				}
+				if version := got.header.Get("Version"); version != "canary" {
+					t.Fatalf("%s: the placeholder is %q, want canary", source, version)
 				}
 				u.version = "no such"
 			}
@@ -88,8 +98,11 @@ func TestAVersionIsLeftForFailureAndNeverForLoad(t *testing.T) {
 		}
 		w.browse(crowd, get, 0).want(t, 40, 0)
 		w.apps[2].set(refusing)
-		if _, onCanary := w.newcomers(20); onCanary > 0 || w.apps[0].requests.Load()+w.apps[1].requests.Load() != 20 {
-			t.Error("a version with no share does not take over from one that is down")
+		if _, onCanary := w.newcomers(20); onCanary > 0 {
+			t.Errorf("%d newcomers went to the version that is down", onCanary)
+		}
+		if taken := w.apps[0].requests.Load() + w.apps[1].requests.Load(); taken != 20 {
+			t.Errorf("the version with no share has taken over %d of 20 newcomers", taken)
 		}
 	})
 }
@@ -139,8 +152,11 @@ func TestAFileThatOneVersionLacksComesFromAnother(t *testing.T) {
 			{"/old?strict", "empty", false}, {"/old.js", "document", false}, {"/nowhere.js?strict", "script", false},
 		} {
 			u.header = http.Header{"Sec-Fetch-Dest": {c.destination}}
-			if got := w.send(u, get, c.path); (got.app != w.apps[2]) != c.borrowed || !maps.Equal(cookies, u.cookies) {
-				t.Errorf("%+v: %+v", c, got)
+			if got := w.send(u, get, c.path); (got.app != w.apps[2]) != c.borrowed {
+				t.Errorf("%+v got %+v", c, got)
+			}
+			if !maps.Equal(cookies, u.cookies) {
+				t.Errorf("%+v has changed the cookies from %v to %v", c, cookies, u.cookies)
 			}
 		}
 	})
@@ -159,8 +175,15 @@ func TestAnOldVersionThatHangsHoldsUpNeitherA404NorItsDrain(t *testing.T) {
 		}
 		began := time.Now()
 		got := w.send(newUser(), get, "/old.js")
-		if state := <-asked; got.status != http.StatusNotFound || time.Since(began) > 5*time.Second || !state.Done() {
-			t.Errorf("%+v after %v, and the drain had %+v", got, time.Since(began), state)
+		state := <-asked
+		if got.status != http.StatusNotFound {
+			t.Errorf("the client got %+v, want a 404", got)
+		}
+		if took := time.Since(began); took > 5*time.Second {
+			t.Errorf("the request took %v", took)
+		}
+		if !state.Done() {
+			t.Errorf("the request has held the drain up: %+v", state)
 		}
 	})
 }

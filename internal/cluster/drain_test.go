@@ -45,8 +45,15 @@ func TestRemovalFromTheConfigEndsADrain(t *testing.T) {
 		p.drain("a:1")
 		upstreams[0].load.Store(2)
 		p.load(upstreams[1])
-		if state, err := p.registry.DrainState(orderFor("a:1")); err != nil || state.InFlight != 2 || p.status().Drains != nil {
-			t.Errorf("%+v, %v", state, err)
+		state, err := p.registry.DrainState(orderFor("a:1"))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if state.InFlight != 2 {
+			t.Errorf("%d requests are in flight, want 2", state.InFlight)
+		}
+		if drains := p.status().Drains; drains != nil {
+			t.Errorf("status still lists the drains %v", drains)
 		}
 		if !slices.Contains(place(p.load(upstreams...).Listed()), "a:1") {
 			t.Error("the member is still drained")
@@ -72,8 +79,11 @@ func TestAnUndrainedMemberStartsSlowly(t *testing.T) {
 		r := p.load(fakes("a:1", "b:1")...)
 		before := place(r.Listed())
 		p.drain("a:1")
-		if _, err := p.registry.Undrain(orderFor("a:1")); err != nil || slices.Contains(place(r.Listed()), "a:1") {
-			t.Errorf("it has keys at once, or %v", err)
+		if _, err := p.registry.Undrain(orderFor("a:1")); err != nil {
+			t.Fatal(err)
+		}
+		if slices.Contains(place(r.Listed()), "a:1") {
+			t.Error("it has keys at once")
 		}
 		if time.Sleep(time.Minute); !slices.Equal(before, place(r.Listed())) {
 			t.Error("its keys have not returned")

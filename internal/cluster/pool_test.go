@@ -21,8 +21,12 @@ func TestWaitingRequestsShareOneBuild(t *testing.T) {
 					snapshots[i] = ViewOf(r, "", fakes(append(slices.Clone(dials[i%2:]), dials...)...), true).Snapshot
 				})
 			}
-			if requests.Wait(); len(slices.Compact(snapshots)) != 1 || len(snapshots[0].Backends) != len(dials) {
-				t.Errorf("several snapshots for %v", dials)
+			requests.Wait()
+			if distinct := len(slices.Compact(snapshots)); distinct != 1 {
+				t.Errorf("%d snapshots for %v", distinct, dials)
+			}
+			if got := len(snapshots[0].Backends); got != len(dials) {
+				t.Errorf("%d backends for %v", got, dials)
 			}
 		}
 	})
@@ -36,7 +40,13 @@ func TestRequestsGoOnDuringASlowBuild(t *testing.T) {
 			r.cluster.builders <- struct{}{}
 		}
 		for i, address := range place(ViewOf(r, "", fakes("b:1", "c:1", "d:1"), true)) {
-			if address == "a:1" || address == "d:1" || (address != before[i]) != (before[i] == "a:1") {
+			if address == "a:1" {
+				t.Fatalf("key %d went to the member that has left", i)
+			}
+			if address == "d:1" {
+				t.Fatalf("key %d went to the newcomer before the build had ended", i)
+			}
+			if before[i] != "a:1" && address != before[i] {
 				t.Fatalf("key %d went from %s to %s", i, before[i], address)
 			}
 		}
@@ -52,8 +62,11 @@ func TestAnUntrustedPoolIsNoChange(t *testing.T) {
 		r := p.load()
 		ViewOf(r, "", fakes("a:1", "b:1"), true)
 		p.want(time.Second)
-		if send(ViewOf(r, "", fakes("b:1"), false), "k") != "b:1" || len(p.status().Members) != 2 {
-			t.Errorf("%+v", p.status().Members)
+		if got := send(ViewOf(r, "", fakes("b:1"), false), "k"); got != "b:1" {
+			t.Errorf("the request went to %q, want b:1", got)
+		}
+		if members := p.status().Members; len(members) != 2 {
+			t.Errorf("the members have become %+v", members)
 		}
 	})
 }
@@ -65,8 +78,12 @@ func TestPoolsAreCappedAndIdleOnesFreed(t *testing.T) {
 			ViewOf(r, fmt.Sprint("tenant ", i), fakes(fmt.Sprint("a:", i)), true).Release()
 			time.Sleep(time.Microsecond)
 		}
-		if pools := p.status().Pools; len(pools) != maxPools || pools[maxPools-1] != "tenant 50" {
-			t.Errorf("%d pools, the idlest %s", len(pools), pools[len(pools)-1])
+		pools := p.status().Pools
+		if len(pools) != maxPools {
+			t.Fatalf("%d pools, want %d", len(pools), maxPools)
+		}
+		if idlest := pools[maxPools-1]; idlest != "tenant 50" {
+			t.Errorf("the idlest pool is %q, want tenant 50", idlest)
 		}
 		p.want(time.Second, "pools in use are dropped")
 		r.cluster.mu.Lock()
@@ -74,8 +91,12 @@ func TestPoolsAreCappedAndIdleOnesFreed(t *testing.T) {
 			snapshot.pool.lastUsed = time.Now().Add(-idlePoolLife)
 		}
 		r.cluster.mu.Unlock()
-		if p.want(2 * signalLife); len(p.status().Pools) != 1 || len(p.status().Warnings) > 0 {
-			t.Errorf("%d pools are left, with %q", len(p.status().Pools), p.status().Warnings)
+		p.want(2 * signalLife)
+		if left := len(p.status().Pools); left != 1 {
+			t.Errorf("%d pools are left, want 1", left)
+		}
+		if warnings := p.status().Warnings; len(warnings) > 0 {
+			t.Errorf("status still warns: %q", warnings)
 		}
 	})
 }
@@ -125,8 +146,11 @@ func TestOneKeyForAllIsToldOnceAndShownWhileItLasts(t *testing.T) {
 			for i := range 300 {
 				send(v, fmt.Sprint(i%keys))
 			}
-			if lines := p.after(2 * signalLife); (len(lines) == 1) != (round == 1) || (len(p.status().Warnings) == 1) != (keys == 1) {
-				t.Errorf("with %d keys: logged %q, shown %q", keys, lines, p.status().Warnings)
+			if lines := p.after(2 * signalLife); (len(lines) == 1) != (round == 1) {
+				t.Errorf("with %d keys in round %d, the log has %q", keys, round, lines)
+			}
+			if warnings := p.status().Warnings; (len(warnings) == 1) != (keys == 1) {
+				t.Errorf("with %d keys in round %d, status shows %q", keys, round, warnings)
 			}
 		}
 	})

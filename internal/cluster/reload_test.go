@@ -25,8 +25,11 @@ func TestSuspicionEndsDespiteConstantReloads(t *testing.T) {
 			if slices.Equal(lines, []string{"a:1 recovered"}) && passed > time.Minute {
 				return
 			}
-			if lines != nil || passed > time.Minute+2*verdict {
+			if lines != nil {
 				t.Fatalf("reported %q after %s", lines, passed)
+			}
+			if passed > time.Minute+2*verdict {
+				t.Fatalf("no recovery is reported after %s", passed)
 			}
 		}
 	})
