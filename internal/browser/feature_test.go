@@ -1,6 +1,7 @@
 package browser_test
 
 import (
+	"crypto/rand"
 	"net/http"
 	"strings"
 	"testing"
@@ -178,10 +179,12 @@ func TestWhichResponsesGiveANewcomerTheCookie(t *testing.T) {
 func TestTheFirstRequestsOfOneBrowserReachOneBackend(t *testing.T) {
 	inBrowserRing(t, func(t *testing.T, p *fakeproxy.Process, backends []*fakeproxy.Backend) {
 		ring := p.Load(backends...)
+		// Groups of requests outlast a test, so this browser must be like no earlier one.
+		agent := "Mozilla/5.0 " + rand.Text()
 		reached := map[string]int{}
 		for range 10 {
 			r := fakeproxy.Get("")
-			r.Header.Set("User-Agent", "Mozilla/5.0")
+			r.Header.Set("User-Agent", agent)
 			call := ring.Open(r)
 			defer call.Finish()
 			reached[call.From]++

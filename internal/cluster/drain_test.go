@@ -65,8 +65,8 @@ func TestTheLastUsableMemberIsNotDrained(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		upstreams := fakes("a:1", "b:1", "c:1")
 		p.load(upstreams...)
-		p.drain("a:1")
-		upstreams[1].sick.Store(true)
+		p.drain("b:1")
+		upstreams[0].sick.Store(true)
 		if _, err := p.registry.Drain(orderFor("c:1")); !errors.Is(err, ErrNoneRemains) {
 			t.Error(err)
 		}

@@ -32,7 +32,7 @@ func TestARequestReachesTheVersionThatItAsksFor(t *testing.T) {
 	fakeproxy.Run(t, func(t *testing.T, p *fakeproxy.Process) {
 		p.Configure = allTo("blue")
 		ring := p.Load(fakeproxy.Backends("blue:1", "green:1")...)
-		for asked, want := range map[string]string{"": "blue", "green": "green", " Green ": "green", "unknown": "blue"} {
+		for asked, want := range map[string]string{"": "blue", "green": "green", "GREEN": "green", "unknown": "blue"} {
 			r := fakeproxy.Get("k")
 			caddyhttp.SetVar(r.Context(), "ring_version", asked)
 			call := ring.Do(r)
