@@ -43,6 +43,9 @@ type Config struct {
 
 // JoinConfig returns the config that a policy is being provisioned in. The policy calls Leave when it is cleaned up.
 func JoinConfig(ctx caddy.Context) (*Config, error) {
+	if err := requireAssumptions(ctx, everyRing); err != nil {
+		return nil, err
+	}
 	app, _ := ctx.AppIfConfigured("events")
 	events, inConfig := app.(*caddyevents.App)
 	if !inConfig {
@@ -181,6 +184,9 @@ func (c *Config) Mentions(ctx caddy.Context, parent *reverseproxy.Handler, place
 	if app := whole.AppsRaw["http"]; app != nil {
 		c.mentions[placeholder] = bytes.Contains(app, []byte(placeholder))
 		return c.mentions[placeholder]
+	}
+	if serverOf(ctx) != nil {
+		return true
 	}
 	// The proxy is loaded outside the HTTP app.
 	return bytes.Contains(caddyconfig.JSON(parent, nil), []byte(placeholder))

@@ -13,6 +13,13 @@ import (
 // GuardLaterRoutes puts a handler ahead of all routes that can take a request over from a ring's proxy, which may be
 // nil: those of handle_response, which is how forward_auth works, of handle_errors and of intercept.
 func GuardLaterRoutes(ctx caddy.Context, parent *reverseproxy.Handler, guard caddyhttp.MiddlewareHandler) error {
+	if err := requireAssumptions(ctx, withBrowser); err != nil {
+		return err
+	}
+	return guardLaterRoutes(ctx, parent, guard)
+}
+
+func guardLaterRoutes(ctx caddy.Context, parent *reverseproxy.Handler, guard caddyhttp.MiddlewareHandler) error {
 	var later laterRoutes
 	if parent != nil {
 		for i := range parent.HandleResponse {

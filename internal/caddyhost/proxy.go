@@ -84,6 +84,9 @@ func Attach(ctx caddy.Context, parent *reverseproxy.Handler, config *Config) (p 
 
 // Finish wraps the proxy's dynamic source. That comes last, since each ring of the proxy reads the source's config.
 func (p *Proxy) Finish(ctx caddy.Context) error {
+	if err := requireAssumptions(ctx, p.usage(ctx)); err != nil {
+		return err
+	}
 	if p.DynamicUpstreamsRaw == nil {
 		return nil
 	}
