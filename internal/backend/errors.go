@@ -197,3 +197,11 @@ func (b *Backend) TakeTrial(risky bool) bool {
 	b.nextTrial = now.Add(trialInterval)
 	return true
 }
+
+// ReturnTrial leaves a trial to the next request, if the one that has taken it goes to another backend after all.
+func (b *Backend) ReturnTrial() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.isOnTrial = false
+	b.nextTrial = time.Now().Add(-riskyTrialDelay)
+}

@@ -165,11 +165,16 @@ func (t *Try) FallBack(outcome balance.Outcome) {
 		best = min(best, t.RankOf(member))
 	}
 	excluded := slices.Concat(t.Tried, t.Excluded)
+	var onTrial []int
 	for member, u := range t.Upstreams {
 		isClosed := t.Closed != nil && t.Closed[member] != balance.NoObstacle
 		// Policies pass over an upstream that is unavailable by themselves.
 		rank := t.RankOf(member)
-		if isClosed || rank > best && rank != balance.Barred && !t.takeTrial(member) {
+		switch {
+		case !isClosed && (rank <= best || rank == balance.Barred):
+		case !isClosed && t.takeTrial(member):
+			onTrial = append(onTrial, member)
+		default:
 			excluded = append(excluded, u.String())
 		}
 	}
@@ -178,6 +183,11 @@ func (t *Try) FallBack(outcome balance.Outcome) {
 	if chosen != nil {
 		if member, known := t.Pool.Table.MemberAt(chosen.String()); known {
 			choice.Member = member
+		}
+	}
+	for _, member := range onTrial {
+		if member != choice.Member {
+			t.Pool.Backends[member].ReturnTrial()
 		}
 	}
 	t.Take(choice)

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"context"
 	"slices"
 	"testing"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/fakeproxy"
 )
 
@@ -26,6 +28,8 @@ func newScene(p *fakeproxy.Process, edit func(*Config)) *scene {
 			edit(&f.Config)
 		}
 		c.CanProbe = true
+		// The cases give the verdicts themselves, as the only other backend is a backup and so no control.
+		c.Probes = &route.Probes{Silence: route.DefaultSilence}
 		c.Checks.MaxFails = 1
 		c.Placement.Backup = []string{"other:1"}
 	}
@@ -77,6 +81,22 @@ func (s *scene) failUser(requests int, d time.Duration) {
 	s.Sleep(d)
 	s.visit.History().FailedOn = state
 	s.visit.History().FailedAt = time.Now()
+}
+
+// failProbes has home fail its probes for a time, while a control passes them.
+func (s *scene) failProbes(result backend.ProbeResult, d time.Duration) {
+	state := s.stateOf(s.home)
+	for end := time.Now().Add(d); time.Now().Before(end); time.Sleep(time.Second) {
+		probe, _ := state.StartProbe("", func(context.Context, string) (backend.ProbeResult, int) { return result, 0 })
+		<-probe.Done
+		state.Judge(probe, true)
+	}
+}
+
+// failWithProbes is failProbes with errors, of which the present request gets one too.
+func (s *scene) failWithProbes(d time.Duration) {
+	s.failProbes(backend.Failed, d)
+	s.failUser(0, 0)
 }
 
 func (s *scene) failTry() { s.visit.Tried = []string{s.home.Address} }
@@ -137,6 +157,18 @@ var ruleCases = map[string]struct {
 	"it has failed active checks for hold": {
 		arrange: func(s *scene) { s.failChecks(hold+time.Second, s.home) },
 		leave:   ActiveChecks,
+	},
+	"it has been silent for a minute": {
+		arrange: func(s *scene) { s.failProbes(backend.Unanswered, time.Minute) },
+		leave:   Silent,
+	},
+	"it has failed this request, and its probes for hold": {
+		arrange: func(s *scene) { s.failWithProbes(hold) },
+		leave:   Failing,
+	},
+	"it has failed this request, and has just begun to fail its probes": {
+		arrange: func(s *scene) { s.failWithProbes(3 * time.Second) },
+		waits:   hold - 3*time.Second,
 	},
 	"it has failed this user's requests for hold": {
 		arrange: func(s *scene) { s.failUser(minFailures, hold) },
@@ -200,6 +232,8 @@ func TestNoRuleAppliesJustShortOfItsCase(t *testing.T) {
 			arrange: func(s *scene) { s.failChecks(2*hold, s.home) },
 		},
 		"active checks that all backends fail": {arrange: func(s *scene) { s.failChecks(2*hold, s.home, s.other) }},
+		"silence for less than a minute":       {arrange: func(s *scene) { s.failProbes(backend.Unanswered, 59*time.Second) }},
+		"failed probes, and no failed request": {arrange: func(s *scene) { s.failProbes(backend.Failed, 2*hold) }},
 		"one failure too few":                  {arrange: func(s *scene) { s.failUser(minFailures-1, 2*hold) }},
 		"failures for less than hold":          {arrange: func(s *scene) { s.failUser(minFailures, hold-time.Second) }},
 		"a port that has opened again": {arrange: func(s *scene) {
