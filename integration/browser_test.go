@@ -232,12 +232,15 @@ func TestAnyNumberOfSitesNeedNoName(t *testing.T) {
 	restart("a.test", "b.test", "c.test")
 	wantKept("sessions:0 b.test:1 c.test:1")
 	maps.DeleteFunc(homes, func(user [2]string, _ string) bool { return user[0] == "b.test" })
+	pools["renamed.test"] = pools["b.test"]
+	restart("renamed.test", "c.test")
+	wantKept("sessions:1 c.test:1")
+
+	// A drain ends when its backend has left the config, and does not come back with it.
 	restart("c.test")
 	wantKept("sessions:1")
-	clear(homes)
-	pools["renamed.test"] = pools["b.test"]
-	restart("renamed.test")
-	wantKept("sessions:1")
+	restart("renamed.test", "c.test")
+	wantKept("sessions:0 c.test:1")
 }
 
 func TestSitesBeforeTheSameBackendsShareACookie(t *testing.T) {
