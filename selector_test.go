@@ -168,3 +168,10 @@ func BenchmarkSelect(b *testing.B) {
 		}
 	}
 }
+
+func TestAPlainRequestAllocatesLittle(t *testing.T) {
+	const limit = 600
+	if bytes := provision(t, selection.Case{Upstreams: 10, UUID: true}).Bytes(); bytes > limit {
+		t.Errorf("%d bytes, want at most %d", bytes, limit)
+	}
+}

@@ -60,8 +60,8 @@ type Request struct {
 	// Trial is a backend that may be chosen although it refuses connections or errs.
 	Trial *backend.Backend
 	Key   ring.Key
-	// Stream is set for a request that stays open and does no work, such as a WebSocket.
-	Stream bool
+	// Random is a random number, for sampling and for ties between replicas.
+	Random uint64
 	// Version counts only if InVersion is set.
 	Version   int
 	InVersion bool
@@ -71,8 +71,8 @@ type Request struct {
 	HasSlot bool
 	// MovesPin is set if the key's pin will follow the request.
 	MovesPin bool
-	// Random is a random number, for sampling and for ties between replicas.
-	Random uint64
+	// Stream is set for a request that stays open and does no work, such as a WebSocket.
+	Stream bool
 	// DryRun leaves no trace, so that a lookup does not count as traffic.
 	DryRun bool
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"net/http"
 	"net/url"
@@ -216,6 +217,35 @@ func (s *Subject) Allocations() float64 {
 		s.serve(pool, requests[0])
 		requests = requests[1:]
 	})
+}
+
+// Bytes returns how many one request allocates, less those of the backend's response.
+func (s *Subject) Bytes() int {
+	pool := s.pools()[0]
+	whole := s.leastBytes(func(r *http.Request) { s.serve(pool, r) })
+	return whole - s.leastBytes(func(r *http.Request) { keptResponse, _ = instantBackend{}.RoundTrip(r) }) //nolint:bodyclose // It has no body.
+}
+
+// keptResponse makes the compiler allocate a response that is only measured.
+var keptResponse *http.Response
+
+// leastBytes takes the least of several batches, since other goroutines allocate too.
+func (s *Subject) leastBytes(serve func(*http.Request)) int {
+	least := math.MaxInt
+	for range 20 {
+		var requests [Batch]*http.Request
+		for i := range requests {
+			requests[i] = s.request(context.Background(), i)
+		}
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		for _, r := range requests {
+			serve(r)
+		}
+		runtime.ReadMemStats(&after)
+		least = min(least, int(after.TotalAlloc-before.TotalAlloc)/Batch)
+	}
+	return least
 }
 
 // Mean is the cost of a request over all batches.
