@@ -101,6 +101,20 @@ func TestKeysLeaveAFrozenBackendAndReturn(t *testing.T) {
 	}
 }
 
+func TestASecondFreezeIsFoundAsSoonAsTheFirst(t *testing.T) {
+	inWorld(t, byHeader, func(t *testing.T, w *world) {
+		u := impatient(w.logIn(1)[0], 500*time.Millisecond)[0]
+		for range 2 {
+			w.apps[0].suffer(frozen, 20*time.Second)
+			w.send(u, get, "/")
+			time.Sleep(5 * time.Second)
+			w.wantState(0, "unhealthy")
+			time.Sleep(20 * time.Second)
+			w.wantState(0, "up")
+		}
+	})
+}
+
 func TestKeysLeaveABackendThatGivesOnlyErrors(t *testing.T) {
 	for f, status := range map[fault]int{gateway: 502, buggy: 500} {
 		inWorld(t, byHeader, func(t *testing.T, w *world) {

@@ -28,7 +28,7 @@ func TestSimulatedFaults(t *testing.T) {
 		events: []string{
 			"a user leaves a fault", "a user leaves by the operator's will", "a user stays on a drained app",
 			"an app is removed while its user waits", "a version answers", "a drained app is passed over",
-			"a request has to succeed", "a socket stays open",
+			"a request has to succeed", "a socket stays open", "a newcomer has to avoid a frozen app", "a user leaves a frozen app",
 		},
 	})
 }
@@ -47,10 +47,31 @@ func (s *simulation) playSessions() {
 		s.keepSockets(users[5])
 	}
 	s.repeat(4*time.Second, func(*rand.Rand) {
-		began := time.Now()
-		s.checkFreeChoice(s.send(newUser(), get, "/"), began)
+		began, u := time.Now(), newUser()
+		u.patience = 3 * hold
+		isKnown := s.hasOneKnownFreeze()
+		got := s.send(u, get, "/")
+		if isKnown && time.Since(began) > time.Second && len(s.troubled(began)) == 1 && s.ready(began) > 0 {
+			s.errorf("a newcomer from %s has waited for an app that was known to be frozen", clock(began))
+		}
+		s.checkFreeChoice(got, began)
 	})
 	s.run()
+}
+
+// hasOneKnownFreeze reports whether a request has hung on an app for long enough, while another has been ready.
+func (s *simulation) hasOneKnownFreeze() bool {
+	from := time.Now().Add(-silenceTime)
+	isKnown := func(a *app) bool {
+		hung := a.firstHung.Load()
+		// An app that has answered two probes late gets the next only after a pause.
+		return hung != nil && hung.Before(from) && s.stayed(a, *hung, isListed) && a.freezes() <= 2
+	}
+	if !slices.ContainsFunc(s.apps, isKnown) || len(s.troubled(from)) > 1 || s.ready(from) == 0 {
+		return false
+	}
+	s.events.count("a newcomer has to avoid a frozen app")
+	return true
 }
 
 // beRude has a user send requests that apps drop, and hang up on some.
@@ -104,6 +125,8 @@ func (s *simulation) live(u *user) {
 		if random.Float64() < postShare {
 			method = post
 		}
+		// A request that has been sent is never cut, so only a user who gives up can leave a frozen app.
+		u.patience = 4 * hold
 		began := time.Now()
 		got := s.send(u, method, "/")
 		s.checkAnswer(got, began)
@@ -140,13 +163,12 @@ func (s *simulation) checkMove(u *user, last answer) {
 	}
 	s.events.count("a user leaves a fault")
 	now := time.Now()
-	harmless := func(f fault) bool { return f == none || f == buggy }
 	// 1. The user has met the trouble since their last answer.
-	if u.home.always(last.ended.Add(-noticeTime), now, harmless) {
+	if u.home.always(last.ended.Add(-noticeTime), now, isNone) {
 		s.errorf("%s left %s, with which nothing was wrong", u.name, u.home.address)
 		return
 	}
-	// 2. It has lasted hold, with no break that could be noticed. A 500 neither runs a clock nor resets it.
+	// 2. It has lasted hold, with no break that could be noticed.
 	start := now
 	for t := now; t.After(start.Add(-noticeTime)) || t.After(last.ended); t = t.Add(-step) {
 		if u.home.faultAt(t) != none {
@@ -156,6 +178,12 @@ func (s *simulation) checkMove(u *user, last answer) {
 	if now.Sub(start) < hold-step {
 		s.errorf("%s left %s after %v", u.name, u.home.address, now.Sub(start))
 		return
+	}
+	if onlyFrozen := u.home.always(start, now, func(f fault) bool { return f == none || f == frozen }); onlyFrozen && !strings.Contains(s.lines, quickChecks) {
+		s.events.count("a user leaves a frozen app")
+		if now.Sub(start) < silenceGrace {
+			s.errorf("%s left the frozen %s after %v", u.name, u.home.address, now.Sub(start))
+		}
 	}
 	// 3. Another backend was up for the length of hold. Probes cannot tell that to the second.
 	listens := func(f fault) bool { return !f.closesPort() }
@@ -191,7 +219,7 @@ func (s *simulation) checkFailure(u *user, began time.Time, last answer) {
 		s.errorf("a request of %s has failed, with all apps well", u.name)
 	}
 	from := began.Add(-patience)
-	dead := u.home.always(from, began, func(f fault) bool { return f.closesPort() || f == gateway })
+	dead := u.home.always(from, began, func(f fault) bool { return f.closesPort() || f == gateway || f == buggy })
 	served := slices.ContainsFunc(s.apps, func(other *app) bool {
 		return s.stayed(other, from, isOpen) && other.always(from, time.Now(), isNone)
 	})

@@ -26,6 +26,9 @@ const (
 	// recoveryTime is how long after a fault an app may still be avoided: fail_duration, and then a trial.
 	recoveryTime = 5*time.Second + noticeTime
 
+	// silenceGrace is how long users stay on a frozen app, and silenceTime how soon after its first hung request others avoid it.
+	silenceGrace, silenceTime = time.Minute, 6 * time.Second
+
 	showVersion = "header_down Version {http.reverse_proxy.ring.version}"
 )
 
@@ -166,10 +169,13 @@ func (s *simulation) run() {
 
 // strike gives a fault to one app or to all.
 func (s *simulation) strike() {
-	faults := []fault{refusing, refusing, closing, crashing, gateway, buggy, sick}
+	faults := []fault{refusing, refusing, closing, crashing, gateway, buggy, sick, frozen, frozen}
 	f := faults[s.random.IntN(len(faults))]
 	longest := []time.Duration{hold, 2 * hold, patience + 2*hold}[s.random.IntN(3)]
 	length := between(s.random, time.Second, longest)
+	if f == frozen && s.random.IntN(3) == 0 {
+		length += silenceGrace + 2*hold
+	}
 	struck := []*app{s.apps[s.random.IntN(3)]}
 	if s.random.IntN(4) == 0 {
 		struck = s.apps
@@ -191,6 +197,18 @@ func (a *app) always(from, to time.Time, holds func(fault) bool) bool {
 	return !slices.ContainsFunc(a.history, func(c change) bool {
 		return c.at.After(from) && !c.at.After(to) && !holds(c.fault)
 	})
+}
+
+// freezes counts those that an app has had.
+func (a *app) freezes() (count int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, c := range a.history {
+		if c.fault == frozen {
+			count++
+		}
+	}
+	return count
 }
 
 func isNone(f fault) bool { return f == none }

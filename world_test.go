@@ -94,6 +94,8 @@ type app struct {
 	requests, probes, connections atomic.Int32
 	// lastDrop is when it has last dropped a request for /rude.
 	lastDrop atomic.Pointer[time.Time]
+	// firstHung is when the first client's request arrived in its present freeze, or nil.
+	firstHung atomic.Pointer[time.Time]
 	// openBodies counts its responses that the proxy has yet to close.
 	openBodies atomic.Int32
 	// handler, if it is set, answers in place of an app that has no fault.
@@ -104,6 +106,7 @@ func (a *app) set(f fault) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.history = append(a.history, change{time.Now(), f})
+	a.firstHung.Store(nil)
 }
 
 func (a *app) faultAt(t time.Time) fault {
@@ -197,6 +200,9 @@ func (a *app) respond(r *http.Request) (*http.Response, error) {
 		a.probes.Add(1)
 	} else if !isCheck {
 		a.requests.Add(1)
+	}
+	if f == frozen && !isCheck && !isProbe(r) {
+		a.firstHung.CompareAndSwap(nil, new(time.Now()))
 	}
 	if f == frozen {
 		if err := a.awaitThaw(r.Context()); err != nil {

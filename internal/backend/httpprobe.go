@@ -10,8 +10,8 @@ const (
 	probeGap = time.Second
 	// maxProbeTime is how long a probe stays open. A late answer counts.
 	maxProbeTime = 2 * time.Minute
-	// After a probe that took longer than probeGap, the next waits slowProbeFactor times as long, up to maxProbePause.
-	// Otherwise probes alone would keep a backend with one worker and a slow front page busy for ever.
+	// After two probes in a row that took longer than probeGap, the next waits slowProbeFactor times as long, up to maxProbePause.
+	// Otherwise probes would keep a backend with one worker and a slow front page busy. A single one may have met a freeze.
 	slowProbeFactor = 10
 	maxProbePause   = time.Minute
 )
@@ -102,7 +102,10 @@ func (b *Backend) endProbe(probe *Probe, result ProbeResult, status int) {
 	}
 	c.nextProbe = probe.Began.Add(probeGap)
 	// A backend that is off the ring, or still silent, has no better use for its time.
-	if took := now.Sub(probe.Began); took > probeGap && result != Unanswered && c.verdict == NoVerdict {
+	took := now.Sub(probe.Began)
+	isSlow := took > probeGap && result != Unanswered && c.verdict == NoVerdict
+	if isSlow && c.wasSlow {
 		c.nextProbe = now.Add(min(slowProbeFactor*took, maxProbePause))
 	}
+	c.wasSlow = isSlow
 }

@@ -31,6 +31,8 @@ type probeCase struct {
 	// probe is the latest, or nil. nextProbe is when another may begin.
 	probe     *Probe
 	nextProbe time.Time
+	// wasSlow is set if the last probe that ended had a late response.
+	wasSlow bool
 	// isExamined is set while a goroutine examines the backend, and watchedAt is when a pool last had it.
 	isExamined bool
 	watchedAt  time.Time
