@@ -59,3 +59,22 @@ func TestPromptBeatsHashingInVirtualTime(t *testing.T) {
 		t.Errorf("%v beside %v, under a ceiling of %s", ours, hashed, percent(chats.ceiling))
 	}
 }
+
+func TestOnlyKeysThatLeaveASoundBackendMoveNeedlessly(t *testing.T) {
+	end := time.Now()
+	loads := []pageLoad{
+		{key: "stays", owner: 1, servedBy: 1},
+		{key: "fails", owner: victim, servedBy: noBackend},
+		{key: "flees", owner: victim, servedBy: 1, began: end.Add(time.Second)},
+		{key: "strays", owner: 1, servedBy: 2},
+		{key: "strays", owner: 1, servedBy: 2},
+	}
+	for breaksVictim, want := range map[bool]harm{
+		true:  {failed: 1, needlessMoves: 1, returnTime: time.Second},
+		false: {failed: 1, needlessMoves: 2},
+	} {
+		if got := harmOf(loads, fault{breaksVictim: breaksVictim}, end); got != want {
+			t.Errorf("with breaksVictim %t: got %+v, want %+v", breaksVictim, got, want)
+		}
+	}
+}

@@ -33,7 +33,7 @@ type part struct {
 var parts = []part{
 	{"stickiness", stickiness}, {"rule", rule}, {"cache", cacheTier}, {"select", selectCost}, {"throughput", throughput}, {"placement", placementQuality},
 	{"scale", scale}, {"pins", pinCost}, {"store", storeCost}, {"body", bodyCost}, {"outages", outages}, {"browser", browserCost},
-	{"trace", replayTraces}, {"agents", agents}, {"llm", llmServers},
+	{"faults", faults}, {"trace", replayTraces}, {"agents", agents}, {"llm", llmServers},
 }
 
 func main() {

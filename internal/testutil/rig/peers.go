@@ -48,9 +48,12 @@ func (p Peer) StartAt(address, dir, pool string) (*Process, error) {
 }
 
 // StartNginxSite runs an nginx with the lines of one server.
-func StartNginxSite(dir, lines string) (*Process, error) {
+func StartNginxSite(dir, lines string) (*Process, error) { return StartNginx(dir, "", lines) }
+
+// StartNginx is StartNginxSite with upstreams for those lines to name.
+func StartNginx(dir, upstreams, lines string) (*Process, error) {
 	address := FreeAddress()
-	return Nginx.run(address, dir, fmt.Sprintf(nginxFrame, "", address, lines))
+	return Nginx.run(address, dir, fmt.Sprintf(nginxFrame, upstreams, address, lines))
 }
 
 func (p Peer) run(address, dir, config string) (*Process, error) {
