@@ -34,7 +34,7 @@ const (
 
 var checkedProxies = []checkedProxy{
 	checkedCaddy("consistent_ring, no config", ringPolicy),
-	checkedCaddy("consistent_ring, timeout", ringPolicy+caddyTimeout),
+	checkedCaddy("consistent_ring, timeout, retries", ringPolicy+caddyTimeout+caddyRetries),
 	checkedCaddy("Caddy header, defaults", headerPolicy),
 	checkedCaddy("Caddy header, active checks", headerPolicy+caddyActive),
 	checkedCaddy("Caddy header, active and passive checks, timeout, retries",
