@@ -118,8 +118,8 @@ func TestAMemberThatPausesIsHeldSlowAndGetsItsUsersBack(t *testing.T) {
 		t.Errorf("logged %+v", e)
 	}
 	wantIn(t, p.metrics(), fmt.Sprintf(`member_slow{ring="default",upstream=%q} 1`, a[0]), fmt.Sprintf(`member_delay_seconds{ring="default",upstream=%q}`, a[0]))
-	wantIn(t, p.ring("status", "--html", "status.html"), "held slow", "STREAMS", "DELAY")
-	wantIn(t, p.read("status.html"), "held slow", "Streams", "Delay")
+	wantIn(t, p.ring("status", "--html", "status.html"), "up, slow", "STREAMS", "DELAY")
+	wantIn(t, p.read("status.html"), "up, slow", "Streams", "Delay")
 
 	close(pause)
 	p.awaitLog("upstream is no longer slow", "")

@@ -94,7 +94,7 @@ func TestAPinMovesOnceAndIsSeenEverywhere(t *testing.T) {
 	}
 	p.ring("lookup", "unknown")
 	counts := fmt.Sprintf("100 of at most 1000000, idle 1h0m0s; 100 made, 0 learned, %d moved", lost)
-	wantIn(t, p.ring("status", "--html", "status.html"), counts, "PINS")
+	wantIn(t, p.ring("status", "--html", "status.html"), counts, "USERS")
 	wantIn(t, p.read("status.html"), counts)
 	wantIn(t, p.metrics(), fmt.Sprintf(`member_pins{ring="sessions",upstream=%q} %d`, heir, moved.counts()[heir]),
 		fmt.Sprintf(`pins_total{event="moved",ring="sessions"} %d`, lost), `store_up{ring="sessions",store="file"} 1`)

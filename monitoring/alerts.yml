@@ -33,6 +33,7 @@ groups:
         annotations:
           summary: Ring {{ $labels.ring }} has moved sessions to other backends. Log entries with pin_moved give the cause.
 
+      # A backend that refuses, fails a health check or fails the ring's probe has this state.
       # Passive checks let a dead backend back for a moment after each fail_duration, so this asks for most of the time and not all of it.
       - alert: RingMemberUnhealthy
         expr: |

@@ -65,6 +65,7 @@ func (c *Cluster) Status(poolID string) (report.Status, error) {
 func (c *Cluster) Readings() report.Readings {
 	r := c.current.Load()
 	readings := report.Readings{Ring: r.Name, Selections: map[string]uint64{}, UnreadBodies: r.unreadBodies()}
+	readings.Moves = c.counters.Moved()
 	for outcome := range balance.Outcomes {
 		readings.Selections[outcome.String()] = c.counters.Selections(outcome)
 	}
@@ -152,6 +153,7 @@ func (c *Cluster) poolStatus(p *Snapshot) report.Pool {
 			Requests: m.Counts.Requests.Load(), Errors: ErrorsOf(&m.Counts), Version: p.Table.VersionName(i),
 		})
 	}
+	away = p.avoided(away)
 	known := p.shares.Load()
 	if known == nil || !slices.Equal(known.away, away) {
 		known = &shares{away, p.Table.Shares(away)}
@@ -168,6 +170,23 @@ func (c *Cluster) poolStatus(p *Snapshot) report.Pool {
 		}
 	}
 	return status
+}
+
+// avoided returns the members that get no new keys, given those that are off the ring. In a ring that is free
+// to place newcomers, they include the erring ones for as long as any other member is left.
+func (p *Snapshot) avoided(offRing []bool) []bool {
+	placesFreely := p.KeepsKeys || p.SharesKeys && p.FailsOver()
+	if !placesFreely {
+		return offRing
+	}
+	avoided := slices.Clone(offRing)
+	for member, b := range p.Backends {
+		avoided[member] = avoided[member] || b.Has(backend.Erring)
+	}
+	if !slices.Contains(avoided, false) {
+		return offRing
+	}
+	return avoided
 }
 
 // ErrorsOf returns the errors among some counts, for a report.

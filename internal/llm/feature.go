@@ -27,6 +27,7 @@ type Feature struct {
 // New adds the prompt source, which has the given index among the ring's sources, to a ring's definition.
 func New(source int, requestLimit func(backend.Upstream) int, d *cluster.Definition) *Feature {
 	f := &Feature{source: source, requestLimit: requestLimit}
+	d.SharesKeys = true
 	d.AddFeature(f)
 	return f
 }

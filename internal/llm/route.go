@@ -121,10 +121,17 @@ func (r *request) takeServer(t *route.Try, needsSlot bool) bool {
 	// From here on, a member is closed only if it lacks the model.
 	t.Narrow()
 	if t.Member != ring.None {
+		t.LeavesHistory = r.leavesHistory(p, t.Member)
 		r.holdJob(t).start()
 		t.EndWithRequest()
 	}
 	return true
+}
+
+// leavesHistory reports whether a member is new to a conversation that another server has had.
+func (r *request) leavesHistory(p *pool, member int) bool {
+	knows := func(s *prompt.Server) bool { return s.Knows(r.call.Prompt) }
+	return !knows(p.servers[member]) && slices.ContainsFunc(p.servers, knows)
 }
 
 // erringHome returns a server that errs and has had the conversation, or nil.

@@ -13,6 +13,7 @@ import (
 
 var (
 	selections      = describe("selections_total", "Selections by outcome. A retry is a further selection.", "outcome")
+	moves           = describe("moves_total", "Selections that took a user away from their backend. Placing a newcomer is none.")
 	transitions     = describe("transitions_total", "Members that left or joined the ring, by reason.", "reason")
 	fingerprint     = describe("fingerprint_info", "Always 1. Rings with one fingerprint place every key alike.", "fingerprint")
 	memberState     = describe("member_state", "1 for the state that the member is in, 0 for the others.", "upstream", "state")
@@ -90,6 +91,7 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 		for _, reason := range report.TransitionReasons {
 			s.send(transitions, prometheus.CounterValue, float64(readings.Transitions[reason]), reason)
 		}
+		s.send(moves, prometheus.CounterValue, float64(readings.Moves))
 		s.send(unreadBodies, prometheus.CounterValue, float64(readings.UnreadBodies))
 		s.send(copies, prometheus.CounterValue, float64(readings.Copies))
 		s.send(failedCopies, prometheus.CounterValue, float64(readings.FailedCopies))

@@ -18,7 +18,7 @@ var pageSource string
 type page struct {
 	Title    string
 	Time     time.Time
-	Statuses []statusView
+	Statuses []StatusView
 	Plans    []planView
 	Skipped  []string
 }
@@ -26,10 +26,10 @@ type page struct {
 // write parses the template each time, so that a Caddy that only serves never pays for it.
 func (p page) write(file string) error {
 	parsed, err := template.New("page").Funcs(template.FuncMap{
-		"percent": report.Percent, "clock": report.Clock, "settings": report.Settings, "ownerShare": report.OwnerShare, "reasons": report.Reasons, "alias": report.Alias,
-		"change": report.Change, "beforeAfter": BeforeAfter, "precision": Precision, "keyCounts": KeyCounts, "brokenPins": PinCounts,
-		"sources": report.Sources, "lingers": report.Lingers, "delay": report.Delay, "remarks": report.Remarks, "pinCounts": report.PinCounts, "storeState": report.StoreState,
-		"errors": report.ErrorCounts, "versionName": report.VersionName, "versionState": report.VersionState, "setShare": report.SetShare, "why": report.Why, "queueState": report.QueueState,
+		"percent": report.Percent, "clock": report.Clock, "alias": report.Alias, "change": report.Change, "why": report.Why,
+		"beforeAfter": BeforeAfter, "precision": Precision, "keyCounts": KeyCounts, "brokenPins": PinCounts,
+		"state": report.State, "delay": report.Delay, "errors": report.ErrorCounts, "remarks": report.Remarks,
+		"versionName": report.VersionName, "versionState": report.VersionState, "setShare": report.SetShare,
 		"colour": colour, "bar": barWidth, "row": func(index int) int { return index + 1 },
 	}).Parse(pageSource)
 	if err != nil {

@@ -45,13 +45,13 @@ func wantInPage(t *testing.T, write func(file string) error, parts ...string) {
 
 func TestStatusPage(t *testing.T) {
 	wantInPage(t, func(file string) error { return WriteStatus(file, []report.Status{sampleStatus()}, time.Now()) },
-		`down">the pin store is away: refused`, "<td>41</td><td>7 / 24</td><td>23</td><td>250ms</td>", "held slow", "mind the gap", "<td>green</td><td>1 of 2 up</td>", "<td>page_load</td>")
+		`down">Problem: the pin store is away: refused`, "<td>41</td><td>7 / 24</td><td>23</td><td>250ms</td>", "up, slow", "mind the gap", "<td>green</td><td>1 of 2 up</td>", "<td>page_load</td>")
 }
 
 func TestMembersInTroubleComeFirst(t *testing.T) {
 	status := sampleStatus()
 	status.Members = append(status.Members, report.Member{Upstream: "d:1", State: "unhealthy"})
-	view := newStatusView(status)
+	view := NewStatusView(status)
 	var order []string
 	for _, m := range view.Members {
 		order = append(order, m.Upstream)

@@ -194,6 +194,10 @@ type Requests struct {
 	// OwnerShare is the part of the requests with a key that went where the key belongs.
 	OwnerShare float64           `json:"owner_share"`
 	Outcomes   map[string]uint64 `json:"outcomes"`
+	// StayedPut is the part of the requests with a key that did not take a user away from their backend, and Moved
+	// counts those that did, by outcome. A newcomer who is placed off the key's owner has not moved.
+	StayedPut float64           `json:"stayed_put"`
+	Moved     map[string]uint64 `json:"moved"`
 	// UnreadBodies counts the requests whose body was not searched for a key, for want of memory or for its depth.
 	UnreadBodies uint64 `json:"unread_bodies,omitempty"`
 	// Copies counts those that broadcast and replicate have sent.
@@ -274,8 +278,10 @@ type Readings struct {
 	// Selections has every outcome.
 	Selections, Transitions            map[string]uint64
 	UnreadBodies, Copies, FailedCopies uint64
-	Pools                              []Pool
-	Pins                               *Pins
+	// Moves counts the selections that took a user away from their backend.
+	Moves uint64
+	Pools []Pool
+	Pins  *Pins
 }
 
 // Lookup says where a key belongs and where it would go now.

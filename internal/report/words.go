@@ -94,25 +94,37 @@ func Lingers(l Lingering) string {
 	return fmt.Sprintf("%s until %s, with %d pinned and %d in flight", l.Upstream, Clock(l.Until), l.Pins, l.InFlight)
 }
 
-// OwnerShare says how many of the requests with a key stayed put.
-func OwnerShare(r Requests) string {
+// StayedPut says how many of the requests with a key did not move a user.
+func StayedPut(r Requests) string {
 	if r.Total == r.Keyless {
 		return "no request with a key yet"
 	}
-	return Percent(r.OwnerShare)
+	return Percent(r.StayedPut)
 }
 
-// Reasons lists why the other requests with a key went elsewhere, the commonest first.
-func Reasons(r Requests) string {
-	var parts []string
-	for _, reason := range slices.SortedFunc(maps.Keys(r.Outcomes), func(a, b string) int {
-		return cmp.Or(cmp.Compare(r.Outcomes[b], r.Outcomes[a]), cmp.Compare(a, b))
-	}) {
-		if count := r.Outcomes[reason]; !slices.Contains([]string{"owner", "replica", "pinned", "cached", "fewest", "keyless"}, reason) {
-			parts = append(parts, fmt.Sprintf("%s %d (%s)", reason, count, Percent(float64(count)/float64(r.Total-r.Keyless))))
+// MoveReasons lists why requests moved a user, the commonest first.
+func MoveReasons(r Requests) string { return cmp.Or(listReasons(r.Moved, r), "none") }
+
+// OtherReasons lists why requests missed their owner without moving anyone, as a newcomer's does. It may be empty.
+func OtherReasons(r Requests) string {
+	others := map[string]uint64{}
+	for reason, count := range r.Outcomes {
+		isUsual := slices.Contains([]string{"owner", "replica", "pinned", "cached", "fewest", "keyless"}, reason)
+		if !isUsual && count > r.Moved[reason] {
+			others[reason] = count - r.Moved[reason]
 		}
 	}
-	return cmp.Or(strings.Join(parts, ", "), "none")
+	return listReasons(others, r)
+}
+
+func listReasons(counts map[string]uint64, r Requests) string {
+	commonestFirst := func(a, b string) int { return cmp.Or(cmp.Compare(counts[b], counts[a]), cmp.Compare(a, b)) }
+	var parts []string
+	for _, reason := range slices.SortedFunc(maps.Keys(counts), commonestFirst) {
+		share := float64(counts[reason]) / float64(max(r.Total-r.Keyless, 1))
+		parts = append(parts, fmt.Sprintf("%s %d (%s)", reason, counts[reason], Percent(share)))
+	}
+	return strings.Join(parts, ", ")
 }
 
 // Alias returns a member's identity if it differs from its address.
@@ -189,42 +201,17 @@ func SetShare(v Version) string {
 // Why gives the cause of a move, or else its reason.
 func Why(m Move) string { return cmp.Or(m.Cause, m.Reason) }
 
-// Problems lists what is broken now, the worst first. Warnings come beside it.
-func Problems(s Status) (problems []string) {
-	if s.Error != "" {
-		problems = append(problems, s.Error)
-	}
-	var down, slow []string
-	for _, m := range s.Members {
-		if m.State == "unhealthy" {
-			down = append(down, WithVersion(m.Upstream, m.Version)+" since "+Clock(m.Since))
-		} else if m.Slow {
-			slow = append(slow, WithVersion(m.Upstream, m.Version))
-		}
-	}
-	if down != nil {
-		problems = append(problems, fmt.Sprintf("%d of %d backends down: %s", len(down), len(s.Members), placement.Summary(down)))
-	}
-	if s.Pins != nil && s.Pins.Store.Error != "" {
-		problems = append(problems, "the pin store is away: "+s.Pins.Store.Error)
-	}
-	if slow != nil {
-		problems = append(problems, "much slower than the others: "+placement.Summary(slow))
-	}
-	return problems
-}
-
 // Remarks says what else bears on the requests that a member gets.
 func Remarks(m Member) string {
 	var remarks []string
+	if m.Probe != nil {
+		remarks = append(remarks, ProbeResult(m.Probe))
+	}
 	if m.Backup {
 		remarks = append(remarks, "backup")
 	}
 	if !m.Deadline.IsZero() {
 		remarks = append(remarks, TimeLeft(m.Deadline))
-	}
-	if m.Slow {
-		remarks = append(remarks, "held slow")
 	}
 	if len(m.Awaits) > 0 {
 		remarks = append(remarks, "awaits "+strings.Join(m.Awaits, ", "))

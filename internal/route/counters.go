@@ -18,6 +18,8 @@ type Counters struct {
 	}
 	// retried counts the selections that were not a request's last.
 	retried [balance.Outcomes]atomic.Uint64
+	// moved counts the selections that were moves, and movedAndRetried those of them that were not a request's last.
+	moved, movedAndRetried [balance.Outcomes]atomic.Uint64
 	// Pending holds one reassignment a reason for the watcher to log.
 	Pending [balance.Outcomes]atomic.Pointer[Reassignment]
 	Moves   Moves
@@ -42,6 +44,10 @@ func (c *Counters) Count(t *Try) {
 	if hash := t.Key.Hash(); t.Outcome != balance.Keyless && stripe.lastKey.Swap(hash) == hash {
 		stripe.repeats.Add(1)
 	}
+	t.isCountedAsMove = t.isMove()
+	if t.isCountedAsMove {
+		c.moved[t.Outcome].Add(1)
+	}
 	// A move for good is logged once it has taken place.
 	if !t.Outcome.Reassigned() || t.LogsOwnMove || c.Pending[t.Outcome].Load() != nil {
 		return
@@ -53,11 +59,38 @@ func (c *Counters) Count(t *Try) {
 	c.Pending[t.Outcome].Store(t.describeMove(from))
 }
 
+// isMove reports whether the try takes a user away from the backend that they had. A newcomer has none,
+// wherever the hash would put them. A ring that remembers nothing takes every key to have been on its owner.
+func (t *Try) isMove() bool {
+	switch {
+	case t.Upstream == nil || t.Keyless:
+		return false
+	case t.KeyIsShared:
+		return t.LeavesHistory
+	case t.Pool != nil && t.Pool.KeepsKeys:
+		return t.LogsOwnMove
+	}
+	return t.Outcome.Reassigned()
+}
+
 // TakeActivity reports whether there was a request since the last call.
 func (c *Counters) TakeActivity() bool { return c.active.Load() && c.active.Swap(false) }
 
 // CountRetry notes that a try did not serve its request.
-func (c *Counters) CountRetry(t *Try) { c.retried[t.Outcome].Add(1) }
+func (c *Counters) CountRetry(t *Try) {
+	c.retried[t.Outcome].Add(1)
+	if t.isCountedAsMove {
+		c.movedAndRetried[t.Outcome].Add(1)
+	}
+}
+
+// Moved counts the tries that took a user away from their backend.
+func (c *Counters) Moved() (total uint64) {
+	for outcome := range c.moved {
+		total += c.moved[outcome].Load()
+	}
+	return total
+}
 
 // Selections counts the tries with an outcome.
 func (c *Counters) Selections(outcome balance.Outcome) (total uint64) {
@@ -77,10 +110,15 @@ func (c *Counters) Repeats() (total uint64) {
 
 // Requests counts each request once.
 func (c *Counters) Requests() report.Requests {
-	requests := report.Requests{Outcomes: map[string]uint64{}}
-	var sticky uint64
+	requests := report.Requests{Outcomes: map[string]uint64{}, Moved: map[string]uint64{}}
+	var sticky, moved uint64
 	for outcome := range balance.Outcomes {
 		// In this order, so that a retry in between cannot make the difference negative.
+		movedAndRetried := c.movedAndRetried[outcome].Load()
+		if count := c.moved[outcome].Load() - movedAndRetried; count > 0 {
+			requests.Moved[outcome.String()] = count
+			moved += count
+		}
 		retried := c.retried[outcome].Load()
 		count := c.Selections(outcome) - retried
 		if count > 0 {
@@ -92,6 +130,8 @@ func (c *Counters) Requests() report.Requests {
 		}
 	}
 	requests.Keyless = requests.Outcomes[balance.Keyless.String()]
-	requests.OwnerShare = float64(sticky) / float64(max(requests.Total-requests.Keyless, 1))
+	keyed := requests.Total - requests.Keyless
+	requests.OwnerShare = float64(sticky) / float64(max(keyed, 1))
+	requests.StayedPut = float64(keyed-min(moved, keyed)) / float64(max(keyed, 1))
 	return requests
 }

@@ -21,7 +21,9 @@ type Config struct {
 	Checks  backend.Checks
 	// KeepsKeys is set if a key stays where it was first placed, so that every placement is a newcomer's.
 	KeepsKeys bool
-	Features  []Feature
+	// SharesKeys is set if the ring's keys stand for no user, so that every new conversation is a free choice.
+	SharesKeys bool
+	Features   []Feature
 
 	// Probes is nil for a ring that sends no HTTP probes.
 	Probes *Probes

@@ -52,7 +52,9 @@ type Try struct {
 	Result   backend.Result
 	// AtHome is set if the target has the user's session, and LogsOwnMove if the router logs a move by itself.
 	AtHome, LogsOwnMove bool
-	isForAsset, ended   bool
+	// LeavesHistory is set if the key is shared, and another backend than the target has had the conversation.
+	LeavesHistory                      bool
+	isForAsset, isCountedAsMove, ended bool
 }
 
 type holdings struct {
