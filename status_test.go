@@ -38,6 +38,16 @@ func TestNewcomersWhoArePlacedOffADrainedOwnerHaveNotMoved(t *testing.T) {
 	}
 }
 
+func TestAUserHasMovedOnlyOnceAnotherBackendHasAnswered(t *testing.T) {
+	inWorld(t, blueGreen("browser", ""), func(t *testing.T, w *world) {
+		users := w.usersOnBlue(1)
+		w.drain(cluster.Order{Names: []string{"blue"}, Now: true})
+		failPages(w.apps[2])
+		w.send(users[0], get, "/page")
+		w.wantMoved(nil)
+	})
+}
+
 func TestWithoutPinsEveryRequestOffItsOwnerHasMoved(t *testing.T) {
 	inWorld(t, "lb_policy consistent_ring header X-Key", func(t *testing.T, w *world) {
 		its := w.logIn(4)[0]

@@ -194,7 +194,7 @@ func (c *Cluster) checkBackends(r *Revision) {
 		text += ". The ring's probe still passes, so set health_uri to a page that fails when the app does"
 	}
 	r.Warn(erring, errs != nil, text)
-	r.Warn(unexplained, isUnexplained, "no upstream answers the ring's probe as it should, so none leaves the ring; "+
+	r.Warn(unexplained, isUnexplained, report.NoneAnswers+" as it should, so none leaves the ring; "+
 		"check what they have in common, such as a database or an origin, and health_uri if you have set one")
 }
 

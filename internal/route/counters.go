@@ -68,7 +68,8 @@ func (t *Try) isMove() bool {
 	case t.KeyIsShared:
 		return t.LeavesHistory
 	case t.Pool != nil && t.Pool.KeepsKeys:
-		return t.LogsOwnMove
+		// A pin moves only once another backend has answered, and LogMove counts it then.
+		return false
 	}
 	return t.Outcome.Reassigned()
 }

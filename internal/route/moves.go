@@ -54,8 +54,9 @@ type Moves struct {
 	leftOut uint64
 }
 
-// LogMove has the log say that the try's key has moved for good, from a dial address to the try's target.
+// LogMove counts and logs that the try's key has moved for good, from a dial address to the try's target.
 func (t *Try) LogMove(from, cause string) {
+	t.Pool.Counters.moved[t.Outcome].Add(1)
 	entry := t.describeMove(from)
 	entry.Cause = cause
 	m := &t.Pool.Counters.Moves
