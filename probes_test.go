@@ -138,6 +138,30 @@ func TestKeysLeaveABackendThatGivesOnlyErrors(t *testing.T) {
 	}
 }
 
+func TestAnAppThatDiesBehindAGatewayFailsNoGETWithAKey(t *testing.T) {
+	inWorld(t, byHeader, func(t *testing.T, w *world) {
+		its := w.logIn(20)[0]
+		w.apps[0].set(gateway)
+		w.browse(its, get, 5*time.Second).want(t, 0, len(its))
+	})
+}
+
+func TestAnAppsOwn503IsNeitherDelayedNorSentAgain(t *testing.T) {
+	inWorld(t, byHeader, func(t *testing.T, w *world) {
+		u := w.logIn(1)[0][0]
+		w.apps[0].handle(onPath("/limited", withStatus(http.StatusServiceUnavailable)))
+		start := time.Now()
+		for range 20 {
+			if got := w.send(u, get, "/limited"); got.app != w.apps[0] {
+				t.Fatalf("it got %d from %v", got.status, got.header["App"])
+			}
+		}
+		if took := time.Since(start); took > 0 {
+			t.Errorf("the requests have waited for %v", took)
+		}
+	})
+}
+
 func TestUsersLeaveAFrozenBackendAfterAMinute(t *testing.T) {
 	withSessions(t, "", func(t *testing.T, w *world, its, _ []*user) {
 		w.apps[0].set(frozen)

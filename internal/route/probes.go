@@ -242,12 +242,23 @@ func (t *Try) noteRequest() {
 }
 
 // AwaitVerdict waits a moment for a fresh probe of the try's backend, and for its control.
-func (t *Try) AwaitVerdict() {
+func (t *Try) AwaitVerdict() { t.awaitVerdict(promptly + controlMargin) }
+
+// isFailingProbes reports whether the try's backend has failed a probe that a control has passed. The request's
+// error may be the app's own answer, so it waits only briefly, and not at all if the backend has just been probed.
+func (t *Try) isFailingProbes() bool {
+	if time.Since(t.Backend.Trouble(0).JudgedAt) >= promptly {
+		t.awaitVerdict(controlMargin)
+	}
+	return !t.Backend.Trouble(0).FailsProbeSince.IsZero()
+}
+
+func (t *Try) awaitVerdict(limit time.Duration) {
 	if t.Pool.Probes == nil || t.Pool.VariesByRequest(t.Upstream.String()) {
 		return
 	}
 	failedAt := t.History().FailedAt
-	deadline := failedAt.Add(promptly + controlMargin)
+	deadline := failedAt.Add(limit)
 	for time.Now().Before(deadline) {
 		trouble := t.Backend.Trouble(0)
 		isDecided := !trouble.FailsProbeSince.IsZero() || !trouble.JudgedAt.Before(failedAt) || trouble.SharesFault

@@ -89,7 +89,8 @@ func (ByHash) Next(t *Try, f Failure) Step {
 		return Step{To: Done}
 	}
 	isAway := f.Result == backend.Refused || f.Result == backend.ConnectionLost && t.AwaitProbe()
-	return t.elsewhereIf(f.Repeatable && (isAway || t.Free || f.AnyWillDo))
+	mayLeave := isAway || t.Free || f.AnyWillDo
+	return t.elsewhereIf(f.Repeatable && (mayLeave || f.Result == backend.GatewayError && t.isFailingProbes()))
 }
 
 func (t *Try) elsewhereIf(wanted bool) Step {
