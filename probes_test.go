@@ -517,3 +517,91 @@ func TestAProbeHasNoPlaceholdersTextInItsHeaders(t *testing.T) {
 		}
 	})
 }
+
+func TestOneBrokenHostEjectsNoBackendThatServesOthers(t *testing.T) {
+	for name, broken := range map[string]http.HandlerFunc{"hang": hanging(time.Hour), "500": withStatus(500)} {
+		inWorld(t, byHeader, func(t *testing.T, w *world) {
+			its := impatient(w.logIn(2)[0], 3*time.Second)
+			w.apps[0].handle(func(out http.ResponseWriter, r *http.Request) {
+				if strings.HasPrefix(r.Host, "old") {
+					onPath("/", broken)(out, r)
+				}
+			})
+			for i := range 20 {
+				host := fmt.Sprint("http://old", i, ".test")
+				w.send(its[0], get, host+"/page")
+				w.send(its[0], get, host+"/")
+				time.Sleep(10 * time.Second)
+			}
+			if transitions := w.status().Transitions; len(transitions) > 0 {
+				t.Errorf("%s: %+v", name, transitions)
+			}
+		})
+	}
+}
+
+func TestABackendReturnsThoughItNeverAnswersTheProbeThatMetItsFault(t *testing.T) {
+	inWorld(t, byHeader, func(t *testing.T, w *world) {
+		its := impatient(w.logIn(1)[0], time.Second)
+		w.apps[0].handle(hanging(time.Hour))
+		w.send(its[0], get, "/")
+		time.Sleep(5 * time.Second)
+		w.wantState(0, "unhealthy")
+		w.apps[0].handle(withStatus(http.StatusOK))
+		time.Sleep(3 * time.Second)
+		w.wantState(0, "up")
+	})
+}
+
+func TestProbesAloneMoveNoUser(t *testing.T) {
+	withSessions(t, "", func(t *testing.T, w *world, its, _ []*user) {
+		w.apps[0].handle(onPath("/", hanging(time.Hour)))
+		w.send(impatient(its, 3*time.Second)[0], get, "/")
+		time.Sleep(5 * time.Minute)
+		w.wantState(0, "unhealthy")
+		if got := w.send(its[1], get, "/page"); got.app != w.apps[0] {
+			t.Errorf("a user got %d from %v", got.status, got.header["App"])
+		}
+	})
+}
+
+func TestTheProbeFollowsTheProxysRewrite(t *testing.T) {
+	inWorld(t, byHeader+"\nrewrite /api{http.request.uri}", func(t *testing.T, w *world) {
+		its := w.logIn(1)[0]
+		w.apps[0].handle(func(out http.ResponseWriter, r *http.Request) {
+			onPath("/", withStatus(502))(out, r)
+			onPath("/api/bug", withStatus(500))(out, r)
+		})
+		w.send(its[0], get, "/bug")
+		time.Sleep(5 * time.Second)
+		if w.probes() != 1 {
+			t.Errorf("%d probes, want one that passes", w.probes())
+		}
+		w.wantNoTransitions()
+	})
+}
+
+func TestOneImpatientClientMovesNoOtherConversation(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		servers := w.serveLLMs(100, func(_ int, l *rig.LLM) { l.Work = 10 * time.Millisecond })
+		var its []string
+		for i := 0; len(its) < 2; i++ {
+			if text := chat("m", "", fmt.Sprint("conversation ", i)); w.ask(text).app == w.apps[0] {
+				its = append(its, text)
+			}
+		}
+		w.apps[0].handle(func(out http.ResponseWriter, r *http.Request) {
+			if r.Method == post {
+				hanging(8*time.Second)(out, r)
+			}
+			servers[0].ServeHTTP(out, r)
+		})
+		for range 3 {
+			w.askAs(impatient([]*user{withKey("impatient")}, 3*time.Second)[0], its[0])
+		}
+		w.wantState(0, "erring")
+		if got := w.askAs(withKey("patient"), its[1]); got.app != w.apps[0] {
+			t.Errorf("another conversation got %d from %v", got.status, got.header["App"])
+		}
+	})
+}

@@ -174,7 +174,7 @@ func (s *simulation) strike() {
 	longest := []time.Duration{hold, 2 * hold, patience + 2*hold}[s.random.IntN(3)]
 	length := between(s.random, time.Second, longest)
 	if f == frozen && s.random.IntN(3) == 0 {
-		length += silenceGrace + 2*hold
+		length += 2 * silenceGrace
 	}
 	struck := []*app{s.apps[s.random.IntN(3)]}
 	if s.random.IntN(4) == 0 {

@@ -91,6 +91,7 @@ type Backend struct {
 	// hasCase is set while the backend is examined, or the probes have a finding on it.
 	hasCase   atomic.Bool
 	suspicion suspicion
+	sites     sites
 
 	mu        sync.Mutex
 	verdict   verdict

@@ -8,7 +8,7 @@ import (
 const (
 	// probeGap is the least time between two probes of one backend.
 	probeGap = time.Second
-	// maxProbeTime is how long a probe stays open. A late answer counts.
+	// maxProbeTime is the longest that a probe stays open. A late answer counts.
 	maxProbeTime = 2 * time.Minute
 	// After two probes in a row that took longer than probeGap, the next waits slowProbeFactor times as long, up to maxProbePause.
 	// Otherwise probes would keep a backend with one worker and a slow front page busy. A single one may have met a freeze.
@@ -30,12 +30,12 @@ const (
 	Unanswered
 )
 
-// Prober sends one HTTP probe with a Host header, which may be "". status is 0 without a response.
-type Prober func(ctx context.Context, host string) (result ProbeResult, status int)
+// Prober sends one HTTP probe for a site, which may be the zero value. status is 0 without a response.
+type Prober func(ctx context.Context, site Site) (result ProbeResult, status int)
 
 // Probe is one HTTP request of the ring's own, which asks whether a backend works.
 type Probe struct {
-	Host  string
+	Site  Site
 	Began time.Time
 	// Done is closed when it has ended. Result and Status may be read from then on.
 	Done   chan struct{}
@@ -56,7 +56,10 @@ func (p *Probe) IsOpen() bool {
 }
 
 // StartProbe returns the backend's open probe, or else begins one. It returns nil, and the time of the next, if none is due.
-func (b *Backend) StartProbe(host string, send Prober) (probe *Probe, due time.Time) {
+//
+// The probe is given up after the time in patience, which doubles with each that goes unanswered. A backend that has
+// recovered may never answer the probe that met its fault, and one that is only busy should not find a pile of them.
+func (b *Backend) StartProbe(site Site, patience time.Duration, send Prober) (probe *Probe, due time.Time) {
 	b.mu.Lock()
 	defer b.unlock()
 	c, now := &b.probeCase, time.Now()
@@ -66,13 +69,14 @@ func (b *Backend) StartProbe(host string, send Prober) (probe *Probe, due time.T
 	if now.Before(c.nextProbe) {
 		return nil, c.nextProbe
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), maxProbeTime)
-	probe = &Probe{Host: host, Began: now, Done: make(chan struct{}), cancel: cancel}
+	c.patience = max(c.patience, patience)
+	ctx, cancel := context.WithTimeout(context.Background(), c.patience)
+	probe = &Probe{Site: site, Began: now, Done: make(chan struct{}), cancel: cancel}
 	c.probe = probe
 	b.suspicion.isRaised.Store(false)
 	go func() {
 		defer cancel()
-		result, status := send(ctx, host)
+		result, status := send(ctx, site)
 		b.endProbe(probe, result, status)
 	}()
 	return probe, now
@@ -92,8 +96,13 @@ func (b *Backend) endProbe(probe *Probe, result ProbeResult, status int) {
 	probe.Result = result
 	probe.Status = status
 	close(probe.Done)
-	if result != Unanswered {
+	if result == Unanswered {
+		c.patience = min(2*c.patience, maxProbeTime)
+	} else {
 		b.suspicion.endSilence()
+		c.isSharedStall = false
+		// A page that is slow gets the time that it needs.
+		c.patience = min(2*now.Sub(probe.Began), maxProbeTime)
 	}
 	if result == Passed {
 		c.passedAt = now

@@ -31,6 +31,8 @@ type probeCase struct {
 	// probe is the latest, or nil. nextProbe is when another may begin.
 	probe     *Probe
 	nextProbe time.Time
+	// patience is how long the next probe stays open at least.
+	patience time.Duration
 	// wasSlow is set if the last probe that ended had a late response.
 	wasSlow bool
 	// isExamined is set while a goroutine examines the backend, and watchedAt is when a pool last had it.
@@ -51,6 +53,8 @@ type probeCase struct {
 	// sharedAt is when no control has last passed either, or zero. isOverdue is set while a late probe awaits its control.
 	sharedAt  time.Time
 	isOverdue bool
+	// isSharedStall is set if the backend's own probe had no response at sharedAt, and none has had one since.
+	isSharedStall bool
 
 	// confirmedAt is when a probe has last backed any of this up.
 	confirmedAt time.Time
@@ -66,7 +70,7 @@ func (c *probeCase) isAgainst() bool { return c.verdict != NoVerdict || c.failur
 
 // sharesStall reports whether its probe is late, and no other backend is known to do better.
 func (c *probeCase) sharesStall() bool {
-	return c.probe != nil && c.probe.IsOpen() && (c.isOverdue || c.sharedAt.After(c.probe.Began))
+	return c.isOverdue || !c.sharedAt.IsZero() && c.isSharedStall
 }
 
 // ProbeReport is a snapshot of what the probes have found.
@@ -125,7 +129,7 @@ func (b *Backend) ContinueExamination(canProbe bool) bool {
 		return false
 	}
 	c.isOverdue = c.isOverdue && isOpen
-	c.isExamined = isOpen || c.isAgainst() || b.IsSuspected(now)
+	c.isExamined = isOpen || c.sharesStall() || c.isAgainst() || b.IsSuspected(now)
 	return c.isExamined
 }
 
@@ -155,6 +159,7 @@ func (b *Backend) noteControl(probe *Probe, controlPassed bool, now time.Time) b
 	if !controlPassed {
 		// The fault may be Caddy's own, so no user's time runs.
 		c.sharedAt = now
+		c.isSharedStall = probe.IsOpen() || probe.Result == Unanswered
 		c.silentSince = now
 		c.failingSince = now
 	}
@@ -229,6 +234,7 @@ func (b *Backend) clearVerdict(now time.Time) {
 	}
 	c.verdict = NoVerdict
 	c.failures = 0
+	b.suspicion.triedAt.Store(0)
 }
 
 // acquitByResponse is for a good response to a client. It leaves a shared fault standing,

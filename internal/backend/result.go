@@ -87,7 +87,8 @@ type Trouble struct {
 	// FailsChecksSince is zero unless it fails active checks. ChecksConfirmed is set once more than one of them has failed.
 	FailsChecksSince time.Time
 	ChecksConfirmed  bool
-	// SilentSince is zero unless its verdict is Silent. It is when its users began to wait, and moves on while a body does.
+	// SilentSince is zero unless its verdict is Silent, and a client has since tried it in vain.
+	// It is when its users began to wait, and moves on while a body does.
 	SilentSince time.Time
 	// FailsProbeSince is zero unless its probes get errors while a control passes, which one probe is enough for.
 	FailsProbeSince time.Time
@@ -122,7 +123,7 @@ func (b *Backend) Trouble(key uint64) Trouble {
 		User:             b.errors.users[key],
 		Changed:          b.changed,
 	}
-	if c.verdict == Silent {
+	if c.verdict == Silent && isOverdue(&b.suspicion.triedAt, time.Now()) {
 		t.SilentSince = c.silentSince
 	}
 	if c.failures > 0 && !t.SharesFault {

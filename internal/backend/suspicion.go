@@ -1,7 +1,6 @@
 package backend
 
 import (
-	"strings"
 	"sync/atomic"
 	"time"
 )
@@ -19,8 +18,8 @@ type suspicion struct {
 	pageSent, assetSent atomic.Int64
 	// isRaised is set by any other sign, until a probe begins.
 	isRaised atomic.Bool
-	// host is the Host of its last 2xx response.
-	host LastHost
+	// triedAt is when the first request for a page was sent during the present verdict, or 0.
+	triedAt atomic.Int64
 }
 
 // NoteRequest records that a request is sent to the backend now.
@@ -31,6 +30,9 @@ func (b *Backend) NoteRequest(isAsset bool, now time.Time) {
 	}
 	if sent.Load() == 0 {
 		sent.Store(now.UnixNano())
+	}
+	if !isAsset && b.Has(FailsProbe) {
+		b.suspicion.triedAt.CompareAndSwap(0, now.UnixNano())
 	}
 }
 
@@ -67,39 +69,10 @@ func (b *Backend) IsSuspected(now time.Time) bool {
 }
 
 func (s *suspicion) isSilent(now time.Time) bool {
-	isOverdue := func(sent int64) bool { return sent != 0 && now.UnixNano()-sent >= int64(suspectAfter) }
-	return isOverdue(s.pageSent.Load()) || isOverdue(s.assetSent.Load())
+	return isOverdue(&s.pageSent, now) || isOverdue(&s.assetSent, now)
 }
 
-// Host has the Host header with which the backend has last given a 2xx response.
-func (b *Backend) Host() *LastHost { return &b.suspicion.host }
-
-// LastHost remembers one Host header. Its zero value is ready for use.
-type LastHost struct{ text atomic.Pointer[string] }
-
-// maxHost is the length of the longest name in DNS, with a port.
-const maxHost = 260
-
-// Get returns the host, or "".
-func (h *LastHost) Get() string {
-	if text := h.text.Load(); text != nil {
-		return *text
-	}
-	return ""
-}
-
-// Set writes only if the host has changed.
-func (h *LastHost) Set(host string) {
-	if host != h.Get() && len(host) <= maxHost {
-		h.text.Store(new(strings.Clone(host)))
-	}
-}
-
-// SetLike is Set, but shares the text with other if that has the same host.
-func (h *LastHost) SetLike(host string, other *LastHost) {
-	if text := other.text.Load(); text != nil && *text == host && host != h.Get() {
-		h.text.Store(text)
-		return
-	}
-	h.Set(host)
+func isOverdue(sent *atomic.Int64, now time.Time) bool {
+	at := sent.Load()
+	return at != 0 && now.UnixNano()-at >= int64(suspectAfter)
 }

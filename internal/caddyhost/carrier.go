@@ -13,6 +13,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -29,7 +30,9 @@ type carrier struct {
 	// placeholders has the values of the client's, and vars the variables that the proxy reads. Both are any, as in Caddy.
 	placeholders, vars map[string]any
 	send               func(*http.Request) proxy.Outcome
-	isProbe            bool
+	// rewrite is nil for a request whose URI is final.
+	rewrite *rewrite.Rewrite
+	isProbe bool
 
 	// request is as it goes to the backend, but for header_up.
 	request  *http.Request
@@ -91,7 +94,7 @@ func (c *carrier) serve(hasOwnURI bool) {
 		}
 	}()
 	handler := *c.proxy.Handler
-	handler.Rewrite = nil
+	handler.Rewrite = c.rewrite
 	handler.DynamicUpstreams = nil
 	handler.LoadBalancing = &reverseproxy.LoadBalancing{SelectionPolicy: c}
 	handler.Transport = c

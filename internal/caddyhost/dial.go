@@ -50,7 +50,7 @@ func (p *Proxy) dialFunc(address caddy.NetworkAddress) dialFunc {
 	}
 	transport, isHTTP := p.transport.(*reverseproxy.HTTPTransport)
 	switch {
-	case !isHTTP && caddy.GetModuleID(p.transport) == "http.reverse_proxy.transport.fastcgi":
+	case p.IsFastCGI:
 		return new(net.Dialer).DialContext
 	case !isHTTP, slices.Contains(transport.Versions, "3"), isForwarded(transport, address):
 		return nil

@@ -17,6 +17,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
@@ -78,7 +79,7 @@ func (p *Proxy) NewProbes(ctx caddy.Context) (*route.Probes, error) {
 }
 
 // send is route.Probes.Send.
-func (p *prober) send(ctx context.Context, address, host string) (backend.ProbeResult, int) {
+func (p *prober) send(ctx context.Context, address string, site backend.Site) (backend.ProbeResult, int) {
 	// This closes the response, and with it the connection: some servers send a body after HEAD.
 	ctx, cancel := context.WithCancel(context.WithValue(ctx, caddyhttp.ServerCtxKey, p.server))
 	defer cancel()
@@ -87,7 +88,10 @@ func (p *prober) send(ctx context.Context, address, host string) (backend.ProbeR
 	}
 	// The query keeps a cache from answering.
 	target := &url.URL{Path: "/", RawQuery: "ring-probe=" + rand.Text()}
-	o := p.carry(address, newProbeRequest(ctx, http.MethodHead, target, cmp.Or(host, hostOf(address))))
+	c := p.carrierTo(address)
+	c.rewrite = p.proxy.probeRewrite()
+	c.vars["root"] = site.Root
+	o := c.carry(newProbeRequest(ctx, http.MethodHead, target, cmp.Or(site.Host, hostOf(address))), true)
 	if o.Err != nil {
 		return resultOfError(ctx, o), 0
 	}
@@ -97,6 +101,20 @@ func (p *prober) send(ctx context.Context, address, host string) (backend.ProbeR
 		return backend.Passed, status
 	}
 	return backend.Failed, status
+}
+
+// probeRewrite returns what takes the ring's own probe to where a client's request for / would go, or nil.
+func (p *Proxy) probeRewrite() *rewrite.Rewrite {
+	switch {
+	case p.Rewrite != nil:
+		own := *p.Rewrite
+		own.Method = ""
+		return &own
+	case p.IsFastCGI:
+		// This is the default of php_fastcgi. Without a script, php-fpm would answer by itself.
+		return &rewrite.Rewrite{URI: "/index.php"}
+	}
+	return nil
 }
 
 func newProbeRequest(ctx context.Context, method string, target *url.URL, host string) *http.Request {
@@ -125,11 +143,11 @@ func hostOf(address string) string {
 	return parsed.JoinHostPort(0)
 }
 
-// carry sends a probe to a stand-in, so that it is no load and counts for nothing in passive checks.
-func (p *prober) carry(address string, r *http.Request) proxy.Outcome {
+// carrierTo sends a probe to a stand-in, so that it is no load and counts for nothing in passive checks.
+func (p *prober) carrierTo(address string) *carrier {
 	c := p.proxy.newCarrier(StandIn(address))
 	c.isProbe = true
-	return c.carry(r, true)
+	return c
 }
 
 func resultOfError(ctx context.Context, o proxy.Outcome) backend.ProbeResult {
@@ -147,7 +165,7 @@ func (p *prober) runCheck(ctx context.Context, address string) (backend.ProbeRes
 	host := hostOf(dial)
 	target := &url.URL{Path: check.uri.Path, RawQuery: check.uri.RawQuery}
 	for redirects := 0; ; redirects++ {
-		o := p.carry(dial, check.newRequest(ctx, target, address, host))
+		o := p.carrierTo(dial).carry(check.newRequest(ctx, target, address, host), true)
 		if o.Err != nil {
 			return resultOfError(ctx, o), 0
 		}

@@ -67,6 +67,7 @@ func Attach(ctx caddy.Context, parent *reverseproxy.Handler, config *Config) (p 
 	}
 	p = &Proxy{Handler: parent, transport: parent.Transport, log: ctx.Logger(), isRetired: func() bool { return ctx.Err() != nil }}
 	p.HasTransport = true
+	p.IsFastCGI = caddy.GetModuleID(p.transport) == "http.reverse_proxy.transport.fastcgi"
 	p.LatencyLimit = p.latencyLimit()
 	p.placeholders = RequestPlaceholders(slices.Concat(
 		caddyconfig.JSON(parent.Headers, nil),

@@ -16,6 +16,7 @@ type job struct {
 	try    *route.Try
 	server *prompt.Server
 	call   *prompt.Call
+	client uint64
 	// mu guards the rest, since the try may end while its response is being read.
 	mu      sync.Mutex
 	running prompt.Job
@@ -25,7 +26,7 @@ type job struct {
 }
 
 func (r *request) holdJob(t *route.Try) *job {
-	r.job = &job{try: t, server: poolOf(t.Pool).servers[t.Member], call: &r.call}
+	r.job = &job{try: t, server: poolOf(t.Pool).servers[t.Member], call: &r.call, client: r.client()}
 	t.Hold(r.job)
 	return r.job
 }
@@ -74,7 +75,7 @@ func (j *job) End(failed bool) {
 // An engine may be stuck while the server's other pages answer, and then no probe finds it.
 func (j *job) checkGivenUp() {
 	isGivenUp := !j.sentAt.IsZero() && !j.isAnswered && j.try.Context.Err() != nil && time.Since(j.sentAt) >= minGivenUp
-	if isGivenUp && j.server.NoteGivenUp(j.sentAt) {
+	if isGivenUp && j.server.NoteGivenUp(j.client, j.sentAt) {
 		j.try.Backend.Failed(j.try.Random)
 	}
 }

@@ -135,11 +135,11 @@ func (r *request) leavesHistory(p *pool, member int) bool {
 }
 
 // erringHome returns a server that errs and has had the conversation, or nil.
-// A conversation is no free choice, and stays through the errors of others, unless the server has stalled.
+// A conversation is no free choice, and stays through the errors of others, unless the server has stalled for its client.
 func (r *request) erringHome(p *pool) (home *backend.Backend) {
 	for member, b := range p.Backends {
 		server := p.servers[member]
-		if b.Has(backend.Erring) && !b.Has(backend.Refusing) && !server.IsStalled() && server.Knows(r.call.Prompt) {
+		if b.Has(backend.Erring) && !b.Has(backend.Refusing) && !server.IsStalledFor(r.client()) && server.Knows(r.call.Prompt) {
 			home = b
 		}
 	}

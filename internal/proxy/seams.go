@@ -39,7 +39,9 @@ type Ring struct {
 type Settings struct {
 	// HasTransport is false for a policy outside a reverse proxy, which can neither answer a request itself nor send its own.
 	HasTransport bool
-	Limits       route.Limits
+	// IsFastCGI is set if that transport is FastCGI.
+	IsFastCGI bool
+	Limits    route.Limits
 	// LatencyLimit is unhealthy_latency, or 0. The ring's own work on a response must stay within it.
 	LatencyLimit time.Duration
 	// MayRetryAny is set if lb_retry_match may send any request again, whatever its body.

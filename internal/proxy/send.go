@@ -78,10 +78,19 @@ func (e *Exchange) sendOnce(last *Exchange, r *http.Request, began time.Time) Ou
 	for each := range e.Rings {
 		each.Report(o.Blame(), began)
 		if o.Err == nil {
-			each.NoteResponse(o.Status(), each.HostHeader)
+			each.NoteResponse(o.Status(), each.site())
 		}
 	}
 	return o
+}
+
+// site returns what a probe would need to reach the same app as the request.
+func (e *Exchange) site() backend.Site {
+	site := backend.Site{Host: e.HostHeader}
+	if e.Ring.IsFastCGI {
+		site.Root, _ = caddyhttp.GetVar(e.Context, "root").(string)
+	}
+	return site
 }
 
 // sendThrough sends a request through some of the exchange's senders, and then through those of its fallback rings.

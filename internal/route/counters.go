@@ -23,8 +23,8 @@ type Counters struct {
 	// Pending holds one reassignment a reason for the watcher to log.
 	Pending [balance.Outcomes]atomic.Pointer[Reassignment]
 	Moves   Moves
-	// LastHost has the Host header of the ring's last 2xx response.
-	LastHost backend.LastHost
+	// LatestSite is that of the ring's last 2xx response.
+	LatestSite backend.LatestSite
 	// active is raised by a request and lowered by the watcher.
 	active atomic.Bool
 	// LastResort counts the requests that went to a drained backend for want of another.

@@ -1,7 +1,6 @@
 package route
 
 import (
-	"cmp"
 	"context"
 	"math/rand/v2"
 	"slices"
@@ -17,6 +16,8 @@ const (
 	promptly = time.Second
 	// DefaultSilence is how long a probe may go without a response before its backend is silent.
 	DefaultSilence = 3 * time.Second
+	// lateAnswerTime is how much longer than that a first probe stays open.
+	lateAnswerTime = 2 * time.Second
 	// maxControls is how many other backends are asked in turn.
 	maxControls = 3
 	// controlInterval is how often the control is repeated while a verdict stands.
@@ -26,7 +27,7 @@ const (
 // Probes says how a ring asks its backends whether they work.
 type Probes struct {
 	// Send sends one probe to a dial address.
-	Send func(ctx context.Context, address, host string) (result backend.ProbeResult, status int)
+	Send func(ctx context.Context, address string, site backend.Site) (result backend.ProbeResult, status int)
 	// Silence is how long a probe may go without a response.
 	Silence time.Duration
 	// Interval is 0 unless every backend is probed that often, whether it is suspected or not.
@@ -104,9 +105,8 @@ func (x *examination) run() {
 		if !x.backend.ContinueExamination(x.pool.Probes != nil && !x.backend.Has(backend.Refusing)) {
 			return
 		}
-		// One Host for the probe and its control keeps a broken tenant from ejecting a backend.
-		host := cmp.Or(x.backend.Host().Get(), x.pool.Counters.LastHost.Get())
-		probe, due := x.backend.StartProbe(host, x.pool.proberOf(x.address))
+		site := x.backend.NextSite(x.pool.Counters.LatestSite.Get())
+		probe, due := x.pool.startProbe(x.backend, x.address, site)
 		if probe == nil {
 			time.Sleep(min(time.Until(due), promptly))
 			continue
@@ -121,11 +121,11 @@ func (x *examination) follow(probe *backend.Probe) {
 		silentAt := probe.Began.Add(x.pool.Probes.Silence)
 		if time.Now().Before(silentAt) {
 			x.backend.NoteOverdue()
-			x.backend.NoteControl(probe, x.askControls(probe.Host))
+			x.backend.NoteControl(probe, x.askControls(probe.Site))
 		}
 		if !endsBy(probe, silentAt) {
 			// This control also gives an answer time to arrive, if Caddy itself has been paused.
-			x.backend.Judge(probe, x.askControls(probe.Host))
+			x.backend.Judge(probe, x.askControls(probe.Site))
 			if !endsBy(probe, time.Now().Add(controlInterval)) {
 				return
 			}
@@ -140,7 +140,7 @@ func (x *examination) follow(probe *backend.Probe) {
 	case x.backend.Has(backend.FailsProbe) && time.Since(x.controlledAt) < controlInterval:
 		x.backend.Judge(probe, x.control != nil)
 	default:
-		x.backend.Judge(probe, x.askControls(probe.Host))
+		x.backend.Judge(probe, x.askControls(probe.Site))
 	}
 }
 
@@ -153,11 +153,11 @@ func endsBy(probe *backend.Probe, deadline time.Time) bool {
 }
 
 // askControls sends the probe to other backends in turn, and reports whether one has passed promptly.
-func (x *examination) askControls(host string) bool {
+func (x *examination) askControls(site backend.Site) bool {
 	candidates := x.controls()
 	x.control = nil
 	for _, member := range candidates {
-		if x.pool.passesPromptly(member, host) {
+		if x.pool.passesPromptly(member, site) {
 			x.control = x.pool.Backends[member]
 			break
 		}
@@ -191,41 +191,42 @@ func (x *examination) controls() (members []int) {
 	return members
 }
 
-// passesPromptly probes a member as a control. A probe with the same host that has only just begun will do.
-func (p *Pool) passesPromptly(member int, host string) bool {
+// passesPromptly probes a member as a control. A probe for the same site that has only just begun will do.
+func (p *Pool) passesPromptly(member int, site backend.Site) bool {
 	b := p.Backends[member]
 	probe := b.LastProbe()
-	// It may have to wait for its turn, or for a probe with another host.
+	// It may have to wait for its turn, or for a probe for another site.
 	turnBy := time.Now().Add(promptly)
-	for probe == nil || probe.Host != host || time.Since(probe.Began) >= promptly {
+	for probe == nil || probe.Site != site || time.Since(probe.Began) >= promptly {
 		var due time.Time
-		probe, due = b.StartProbe(host, p.proberOf(p.Table.Addresses[member]))
+		probe, due = p.startProbe(b, p.Table.Addresses[member], site)
 		switch {
 		case probe == nil && due.After(turnBy):
 			return false
 		case probe == nil:
 			time.Sleep(time.Until(due))
-		case time.Since(probe.Began) >= promptly, probe.Host != host && !endsBy(probe, turnBy):
+		case time.Since(probe.Began) >= promptly, probe.Site != site && !endsBy(probe, turnBy):
 			return false
 		}
 	}
 	return endsBy(probe, probe.Began.Add(promptly)) && probe.Result == backend.Passed
 }
 
-func (p *Pool) proberOf(address string) backend.Prober {
-	send := p.Probes.Send
-	return func(ctx context.Context, host string) (backend.ProbeResult, int) { return send(ctx, address, host) }
+func (p *Pool) startProbe(b *backend.Backend, address string, site backend.Site) (probe *backend.Probe, due time.Time) {
+	send := func(ctx context.Context, site backend.Site) (backend.ProbeResult, int) {
+		return p.Probes.Send(ctx, address, site)
+	}
+	return b.StartProbe(site, p.Probes.Silence+lateAnswerTime, send)
 }
 
-// NoteResponse tells the try's backend of a response with a status, to a request with a Host header. It follows Report.
-func (t *Try) NoteResponse(status int, host string) {
+// NoteResponse tells the try's backend of a response with a status, to a request for a site. It follows Report.
+func (t *Try) NoteResponse(status int, site backend.Site) {
 	if t.Backend == nil || t.Pool.Probes == nil {
 		return
 	}
 	t.Backend.NoteResponse(t.isForAsset, t.Result == backend.Answered)
 	if status/100 == 2 {
-		t.Pool.Counters.LastHost.Set(host)
-		t.Backend.Host().SetLike(host, &t.Pool.Counters.LastHost)
+		t.Backend.NoteSite(t.Pool.Counters.LatestSite.Set(site))
 	}
 }
 

@@ -87,9 +87,12 @@ func (s *scene) failUser(requests int, d time.Duration) {
 func (s *scene) failProbes(result backend.ProbeResult, d time.Duration) {
 	state := s.stateOf(s.home)
 	for end := time.Now().Add(d); time.Now().Before(end); time.Sleep(time.Second) {
-		probe, _ := state.StartProbe("", func(context.Context, string) (backend.ProbeResult, int) { return result, 0 })
+		probe, _ := state.StartProbe(backend.Site{}, time.Second, func(context.Context, backend.Site) (backend.ProbeResult, int) { return result, 0 })
 		<-probe.Done
 		state.Judge(probe, true)
+		// A client tries it in vain. Its error keeps the ring from sending probes of its own.
+		state.NoteRequest(false, time.Now())
+		state.NoteResponse(false, false)
 	}
 }
 

@@ -24,8 +24,8 @@ type Server struct {
 
 	// tokenAt is when it has last begun to answer any prompt, in Unix nanoseconds.
 	tokenAt atomic.Int64
-	// stalled is set if clients have given up on it since.
-	stalled atomic.Bool
+	// quitters has the clients that have given up on it since, or is nil. A list is never edited.
+	quitters atomic.Pointer[[]uint64]
 
 	mu sync.RWMutex
 	// newer and older have hashes of blocks and marks. A block's value counts the conversations that have begun with it.
@@ -119,21 +119,38 @@ func (s *Server) remember(hash uint64, bytes int, newSharer bool) {
 // NoteToken records that the server has begun to answer a prompt.
 func (s *Server) NoteToken() {
 	s.tokenAt.Store(time.Now().UnixNano())
-	s.stalled.Store(false)
+	s.quitters.Store(nil)
 }
 
 // NoteGivenUp records that a client has given up a prompt that was sent at some time.
 // It reports whether that counts against the server, as it does if the server has answered nobody since.
-func (s *Server) NoteGivenUp(sentAt time.Time) bool {
+func (s *Server) NoteGivenUp(client uint64, sentAt time.Time) bool {
 	if s.tokenAt.Load() > sentAt.UnixNano() {
 		return false
 	}
-	s.stalled.Store(true)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.IsStalledFor(client) {
+		s.quitters.Store(new(append(slices.Clone(s.listQuitters()), client)))
+	}
 	return true
 }
 
-// IsStalled reports whether a client has given up on the server since it last answered any.
-func (s *Server) IsStalled() bool { return s.stalled.Load() }
+// maxQuitters is how many clients must give up on a server before that speaks for all others.
+const maxQuitters = 3
+
+// IsStalledFor reports whether a client, or several others, have given up on the server since it last answered any.
+func (s *Server) IsStalledFor(client uint64) bool {
+	quitters := s.listQuitters()
+	return len(quitters) >= maxQuitters || slices.Contains(quitters, client)
+}
+
+func (s *Server) listQuitters() []uint64 {
+	if quitters := s.quitters.Load(); quitters != nil {
+		return *quitters
+	}
+	return nil
+}
 
 // NoteHealth has a server forget its prompts when it becomes unhealthy. Calls must not overlap.
 func (s *Server) NoteHealth(isSick bool) {
