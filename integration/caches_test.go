@@ -20,19 +20,28 @@ type cacheTier struct {
 	*proxy
 	caches           []*rig.Process
 	addresses        []string
+	origin           *rig.Server
 	edition, fetches atomic.Int32
+	// While pause is set, the origin waits for it to be closed.
+	pause atomic.Pointer[chan struct{}]
 }
 
 func startCacheTier(t *testing.T, options string) *cacheTier {
 	need(t, string(rig.Varnish))
 	tier := &cacheTier{proxy: newProxy(t), addresses: []string{rig.FreeAddress(), rig.FreeAddress(), rig.FreeAddress(), rig.FreeAddress()}}
-	origin := &rig.Server{Address: rig.FreeAddress(), Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		tier.fetches.Add(1)
+	origin := &rig.Server{Address: rig.FreeAddress(), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !isProbe(r) {
+			tier.fetches.Add(1)
+		}
+		if pause := tier.pause.Load(); pause != nil {
+			<-*pause
+		}
 		w.Header().Set("Cache-Control", "max-age=3600")
 		_, _ = fmt.Fprint(w, tier.edition.Load())
 	})}
 	must(t, origin.Start())
 	t.Cleanup(origin.Kill)
+	tier.origin = origin
 	// The site's own VCL chooses another backend than the default one.
 	const own = "vcl 4.1;\nbackend default none;\nbackend origin { .host = %q; }\nsub vcl_recv { set req.backend_hint = origin; }\n"
 	vcl := fmt.Sprintf(own, origin.Address) + recipe(t, recipes, "A cache tier", "vcl", tier.addresses[:3])

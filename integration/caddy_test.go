@@ -23,6 +23,7 @@ import (
 
 func TestMain(m *testing.M) {
 	rig.ActAsCaddy()
+	actAsGRPCServer()
 	// These tests mostly wait for other processes. The command line can still say otherwise.
 	if !raceDetector {
 		_ = flag.Set("test.parallel", strconv.Itoa(4*runtime.GOMAXPROCS(0)))

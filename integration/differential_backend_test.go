@@ -154,6 +154,8 @@ func (l *singleConnListener) Accept() (net.Conn, error) {
 func (b *scriptedBackend) handle(a *arrival) {
 	a.trial = b.trial
 	switch {
+	case b.trial.contender != caddysPolicy && isProbe(a.r):
+		b.answerProbe(a)
 	case b.trial.contender == promptRing && isInquiry(a.r):
 		a.answerUnrecorded(http.StatusNotFound)
 	case a.r.Header.Get(firstVisit) != "":
@@ -170,6 +172,30 @@ func (b *scriptedBackend) handle(a *arrival) {
 			step(a)
 		}
 	}
+}
+
+// answerProbe records a probe only if it is not as the manual promises.
+func (b *scriptedBackend) answerProbe(a *arrival) {
+	if !isDefaultProbe(a.r) {
+		a.note("probe", a.r.Method+" "+a.r.URL.RequestURI())
+	}
+	for _, field := range []string{"X-Key", "Cookie", "Content-Type", "Upgrade", "X-Forwarded-For"} {
+		if value := a.r.Header.Get(field); value != "" {
+			a.note("probe's "+field, value)
+		}
+	}
+	a.answerUnrecorded(b.trial.probeStatus(b.address))
+}
+
+// probeStatus returns what a backend answers to a probe.
+func (tr *trial) probeStatus(address string) int {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	if tr.failedProbes < tr.scenario.failingProbes && slices.Contains(tr.runs, tr.letterOf(address)) {
+		tr.failedProbes++
+		return http.StatusServiceUnavailable
+	}
+	return http.StatusOK
 }
 
 // isInquiry reports whether a request is one by which a prompt ring asks a server for its models or slots.

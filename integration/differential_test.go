@@ -59,6 +59,8 @@ type scenario struct {
 	client func(*trial)
 	// answers has one entry for each time that the request reaches a backend. The last one repeats.
 	answers []backendScript
+	// failingProbes is how many probes get 503 from a backend that the request has reached. All others pass.
+	failingProbes int
 
 	// caddy has facts that Caddy's policy must show. They prove that the scenario does what its name says.
 	caddy facts

@@ -56,6 +56,7 @@ type trial struct {
 	facts facts
 	// reached has the backends in the order in which they first got a request, and runs has one entry for each arrival.
 	reached, runs []string
+	failedProbes  int
 }
 
 func newTrial(s scenario, protocol clientProtocol, who contenders) *trial {

@@ -29,10 +29,12 @@ func phpProgram(t *testing.T) string {
 	return need(t, "php-fpm")
 }
 
+const phpChildren = 4
+
 func startPHP(t *testing.T, address, folder string) *rig.Process {
 	config := filepath.Join(folder, "pool.conf")
 	must(t, os.WriteFile(config, fmt.Appendf(nil,
-		"[global]\nerror_log = %s/log\n[www]\nlisten = %s\npm = static\npm.max_children = 4\nenv[BACKEND] = %[2]s\nphp_value[session.save_path] = %[1]s\n", folder, address), 0o600))
+		"[global]\nerror_log = %s/log\n[www]\nlisten = %s\npm = static\npm.max_children = %[3]d\nenv[BACKEND] = %[2]s\nphp_value[session.save_path] = %[1]s\n", folder, address, phpChildren), 0o600))
 	return run(t, exec.Command(phpProgram(t), "--nodaemonize", "--allow-to-run-as-root", "--fpm-config", config), address)
 }
 

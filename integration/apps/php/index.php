@@ -10,5 +10,11 @@ if ($path === '/login') {
     $_SESSION['user'] = true;
 } elseif ($path !== '/' && !isset($_SESSION['user'])) {
     http_response_code(401);
+} elseif ($path === '/busy') {
+    // Says that this child is busy, and keeps it so until the test releases it.
+    touch(session_save_path() . '/busy-' . getmypid());
+    while (!file_exists(session_save_path() . '/release')) {
+        usleep(20000);
+    }
 }
 echo getenv('BACKEND');
