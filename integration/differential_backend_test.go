@@ -2,6 +2,7 @@ package integration
 
 import (
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net"
@@ -10,9 +11,12 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/admin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
@@ -57,6 +61,8 @@ type scriptedBackend struct {
 	trial    *trial
 	address  string
 	listener net.Listener
+	// While isAppDead is set, it answers everything with 503, as a web server before a dead app does.
+	isAppDead atomic.Bool
 }
 
 func (tr *trial) startBackends(t *testing.T) {
@@ -160,12 +166,15 @@ func (b *scriptedBackend) handle(a *arrival) {
 		a.answerUnrecorded(http.StatusNotFound)
 	case a.r.Header.Get(firstVisit) != "":
 		b.trial.reach(b.address)
-		a.answerUnrecorded(http.StatusOK)
+		a.answerUnrecorded(b.usualStatus())
 	default:
 		b.trial.running.Add(1)
 		defer b.trial.running.Done()
 		b.trial.reach(b.address)
 		script := b.trial.beginRun(b.address)
+		if b.isAppDead.Load() {
+			script = unavailable
+		}
 		a.noteHead()
 		a.w.Header().Set(fromBackend, "yes")
 		for _, step := range script {
@@ -184,18 +193,44 @@ func (b *scriptedBackend) answerProbe(a *arrival) {
 			a.note("probe's "+field, value)
 		}
 	}
-	a.answerUnrecorded(b.trial.probeStatus(b.address))
+	a.answerUnrecorded(b.usualStatus())
 }
 
-// probeStatus returns what a backend answers to a probe.
-func (tr *trial) probeStatus(address string) int {
-	tr.mu.Lock()
-	defer tr.mu.Unlock()
-	if tr.failedProbes < tr.scenario.failingProbes && slices.Contains(tr.runs, tr.letterOf(address)) {
-		tr.failedProbes++
+// usualStatus is for the requests that no script answers.
+func (b *scriptedBackend) usualStatus() int {
+	if b.isAppDead.Load() {
 		return http.StatusServiceUnavailable
 	}
 	return http.StatusOK
+}
+
+// killOwnApp has the client's backend answer everything with 503, and shows that to the ring with one more visit.
+// It returns when the ring's probes have come to their verdict, so that the scenario depends on no timing.
+func (tr *trial) killOwnApp() {
+	tr.mu.Lock()
+	i := slices.IndexFunc(tr.backends, func(b *scriptedBackend) bool { return slices.Contains(tr.reached, b.address) })
+	tr.mu.Unlock()
+	if i < 0 {
+		return
+	}
+	own := tr.backends[i]
+	own.isAppDead.Store(true)
+	if response, err := tr.newTransport().RoundTrip(tr.newChat(firstVisit, "yes")); err == nil {
+		_ = response.Body.Close()
+	}
+	for tr.contender != caddysPolicy && tr.ctx.Err() == nil && !tr.failsProbe(own.address) {
+		time.Sleep(100 * time.Millisecond)
+	}
+}
+
+// failsProbe reports whether the status of the trial's ring has a verdict on a backend.
+func (tr *trial) failsProbe(address string) bool {
+	reply, err := rig.Get(tr.front.client, "http://"+tr.front.Admin+"/consistent_ring/status?ring="+tr.ringName())
+	var statuses admin.Statuses
+	if err != nil || json.Unmarshal([]byte(reply.Body), &statuses) != nil {
+		return false
+	}
+	return slices.ContainsFunc(statuses.Rings, func(s report.Status) bool { return memberOf(s, address).Probe != nil })
 }
 
 // isInquiry reports whether a request is one by which a prompt ring asks a server for its models or slots.

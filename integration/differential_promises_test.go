@@ -7,7 +7,8 @@ import (
 )
 
 // sharedPromises allow the differences that are not tied to one scenario: a newcomer's cookie (see withCookie),
-// the placeholders after a retry (see ranOn), and the questions that a prompt ring asks (see isInquiry).
+// the placeholders after a retry (see ranOn), the questions that a prompt ring asks (see isInquiry),
+// and probes (see answerProbe).
 var sharedPromises = []promise{
 	cookieForNewcomers,
 	{"sessions.md", "A response that gets it is `private`."},
@@ -16,6 +17,10 @@ var sharedPromises = []promise{
 	{"how-it-works.md", "The `{rp.upstream.*}` placeholders describe the last try."},
 	{"llm.md", "Caddy asks each server for `/v1/models`"},
 	{"llm.md", "Caddy knows how many prompts a `llama-server` runs at once from its `/props`."},
+	{"how-it-works.md", "**A backend is suspected** when it gives a 5xx or loses a connection"},
+	{"how-it-works.md", "**The probe** is `HEAD /?ring-probe=RANDOM`"},
+	{"how-it-works.md", "It has nothing else of any client's, and counts for nothing in Caddy's passive checks."},
+	{"how-it-works.md", "the same probe goes to up to three other backends"},
 }
 
 // The sentences about the cookie.
@@ -42,6 +47,12 @@ var (
 	headersWait     = promise{"llm.md", "So that a stream can be sent again, its headers wait for its first byte."}
 	retryGoesToNext = promise{"how-it-works.md", "A retry goes to the key's next backend."}
 	grpcUnavailable = promise{"how-it-works.md", "got a `grpc-status` in the head of its response | 503 for the code 14"}
+)
+
+// The sentences about a backend that fails its probes.
+var (
+	keysLeaveFailing  = promise{"how-it-works.md", "| 5xx twice in a row | `unhealthy`, failing | go to their next choice |"}
+	usersLeaveFailing = promise{"how-it-works.md", "go on to it, and move once it has failed them and its probes for `hold`"}
 )
 
 // ranOn returns the facts of a request that has reached some backends in turn, such as "a b", and some further facts.

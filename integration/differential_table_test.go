@@ -46,7 +46,7 @@ func (s backendScript) then(steps ...func(*arrival)) backendScript { return slic
 func scenarios() []scenario {
 	return slices.Concat(
 		plainScenarios(), streamScenarios(), grpcScenarios(), departureScenarios(),
-		failureScenarios(), retryScenarios(), handlerScenarios(),
+		failureScenarios(), probeScenarios(), retryScenarios(), handlerScenarios(),
 	)
 }
 
@@ -354,6 +354,23 @@ func failureScenarios() []scenario {
 		client: getsPage, answers: inTurn(succeeds),
 		caddy:   facts{"status": "502", "runs": "", "passive failures": "unreached"},
 		allowed: []difference{{rings: unpinned, because: refusedGoesOn, instead: facts{"{rp.retries}": "2"}}},
+	}}
+}
+
+// probeScenarios have a backend that fails its probes. With unhealthy_status, Caddy counts
+// each 503 that a client gets as a passive failure, and must count none that a probe gets.
+func probeScenarios() []scenario {
+	return []scenario{{
+		name: "a GET after its app has died", deadApp: true, without: keyless, proxy: "unhealthy_status 5xx",
+		client: getsPage, answers: inTurn(succeeds),
+		caddy: facts{"status": "503", "runs": "a", "passive failures": "a a"},
+		allowed: []difference{
+			{rings: headerRing, because: keysLeaveFailing, like: "a GET", instead: ranOn("b", failuresOn("a"))},
+			{
+				rings: returningUser, because: usersLeaveFailing, like: "a GET",
+				instead: ranOn("a b", failuresOn("a a"), privateCookie),
+			},
+		},
 	}}
 }
 

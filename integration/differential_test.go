@@ -53,14 +53,14 @@ type scenario struct {
 	spare bool
 	// stopped says which backends refuse connections.
 	stopped stoppedBackends
+	// deadApp has the backend of the client's first visit answer 503 from then on, also to probes.
+	deadApp bool
 	// without has the rings to which the scenario does not apply.
 	without contenders
 
 	client func(*trial)
 	// answers has one entry for each time that the request reaches a backend. The last one repeats.
 	answers []backendScript
-	// failingProbes is how many probes get 503 from a backend that the request has reached. All others pass.
-	failingProbes int
 
 	// caddy has facts that Caddy's policy must show. They prove that the scenario does what its name says.
 	caddy facts

@@ -56,7 +56,6 @@ type trial struct {
 	facts facts
 	// reached has the backends in the order in which they first got a request, and runs has one entry for each arrival.
 	reached, runs []string
-	failedProbes  int
 }
 
 func newTrial(s scenario, protocol clientProtocol, who contenders) *trial {
@@ -105,8 +104,11 @@ func (tr *trial) run() {
 	tr.ctx, cancel = context.WithTimeout(context.Background(), trialTimeout)
 	tr.front.t.Cleanup(cancel)
 
-	if tr.contender == returningUser || tr.scenario.stopped == ownBackend {
+	if tr.contender == returningUser || tr.scenario.stopped == ownBackend || tr.scenario.deadApp {
 		tr.visitFirst()
+	}
+	if tr.scenario.deadApp {
+		tr.killOwnApp()
 	}
 	tr.stopBackends()
 	tr.scenario.client(tr)
@@ -172,8 +174,10 @@ func (tr *trial) siteBlock() string {
 	return site.String()
 }
 
+func (tr *trial) ringName() string { return strings.TrimSuffix(tr.host, ".test") }
+
 func (tr *trial) policy() string {
-	name := "name " + strings.TrimSuffix(tr.host, ".test")
+	name := "name " + tr.ringName()
 	switch tr.contender {
 	case headerRing:
 		return "consistent_ring header X-Key {\n" + name + "\n}"

@@ -95,12 +95,16 @@ func TestRealFrozenProcessLosesItsUsersAfterAMinute(t *testing.T) {
 	logTime(t, start, "ejected")
 	p.wantNewcomersToAvoid(address)
 
-	for time.Since(start) < time.Minute {
-		if isServed() && time.Since(start) < time.Minute {
-			t.Fatalf("a user has moved after only %s", time.Since(start))
+	// The minute begins again if the machine is too busy for a control to pass.
+	for !isServed() {
+		if time.Since(start) > 5*time.Minute {
+			t.Fatal("the user is never served")
 		}
+		time.Sleep(100 * time.Millisecond)
 	}
-	eventually(t, "the user is served", isServed)
+	if time.Since(start) < time.Minute {
+		t.Errorf("the user has moved after only %s", time.Since(start))
+	}
 	logTime(t, start, "the first user moved")
 	p.entrance().want(http.StatusOK, its, "/")
 	p.wantLoggedIn(others)
