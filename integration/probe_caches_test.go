@@ -111,10 +111,21 @@ func TestRealVarnishesServeWhatTheyHaveWhileTheOriginRefuses(t *testing.T) {
 }
 
 func TestRealVarnishesServeWhatTheyHaveWhileTheOriginHangs(t *testing.T) {
-	for _, misses := range []int{1, 40} {
-		t.Run(fmt.Sprint(misses, " misses on one cache"), func(t *testing.T) {
+	needApps(t)
+	t.Parallel()
+	for _, load := range []struct {
+		name   string
+		misses int
+		// quiet is the time until the first hit. Until then the cache looks just like a frozen one.
+		quiet time.Duration
+	}{
+		{"one miss and later hits", 1, pastAnyVerdict},
+		{"many misses and later hits", 40, pastAnyVerdict},
+		{"many misses and hits at once", 40, 0},
+	} {
+		t.Run(load.name, func(t *testing.T) {
 			c, before := startWarmCaches(t)
-			paths := c.missesOn(c.addresses[0], misses)
+			paths := c.missesOn(c.addresses[0], load.misses)
 			pause := make(chan struct{})
 			resume := sync.OnceFunc(func() { close(pause) })
 			t.Cleanup(resume)
@@ -124,8 +135,7 @@ func TestRealVarnishesServeWhatTheyHaveWhileTheOriginHangs(t *testing.T) {
 			for _, path := range paths {
 				results = append(results, inBackground(func() string { return c.cacheOf(c.client, path) }))
 			}
-			// With no hit meanwhile, the cache looks just like a frozen one.
-			time.Sleep(pastAnyVerdict)
+			time.Sleep(load.quiet)
 			for range 10 {
 				wantSame(t, before, c.placePages())
 				time.Sleep(250 * time.Millisecond)

@@ -11,7 +11,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-// A llama-server has few threads for HTTP. While calls hold them all, it answers nothing else, though it is well.
+// A llama-server under a burst can be silent for seconds, though it is well. Even an ejection must then fail no call.
 func TestRealLlamaServersUnderABurstFailNoCall(t *testing.T) {
 	needApps(t)
 	t.Parallel()

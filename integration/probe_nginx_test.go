@@ -60,7 +60,13 @@ func TestRealFrozenProcessLosesOnlyItsKeysUntilItThaws(t *testing.T) {
 	thaw := freeze(t, first.nginx.PID())
 	start := time.Now()
 	hung := inBackground(func() string { return p.served("X-Key", before.keyOf(address)) })
-	p.awaitVerdict(address, silent)
+	// Traffic goes on, so requests pile up on the frozen backend.
+	var meanwhile []func() string
+	eventually(t, "the backend is silent", func() bool {
+		key := keyName(len(meanwhile) % len(before))
+		meanwhile = append(meanwhile, inBackground(func() string { return p.served("X-Key", key) }))
+		return p.verdictOn(address) == silent
+	})
 	logTime(t, start, "ejected")
 	if state := memberOf(p.status(), address).State; state != "unhealthy" {
 		t.Errorf("its state is %q", state)
@@ -76,6 +82,14 @@ func TestRealFrozenProcessLosesOnlyItsKeysUntilItThaws(t *testing.T) {
 	logTime(t, start, "all keys returned")
 	if served := hung(); served != address {
 		t.Errorf("the request that was already sent got %s", served)
+	}
+	for i, result := range meanwhile {
+		home := before[i%len(before)]
+		if !slices.Contains(before, result()) {
+			t.Errorf("a request for %s got %s", home, result())
+		} else if home != address && result() != home {
+			t.Errorf("a request for %s went to %s", home, result())
+		}
 	}
 	p.wantEjected(address)
 }
@@ -106,7 +120,7 @@ func TestRealFrozenProcessLosesItsUsersAfterAMinute(t *testing.T) {
 		t.Errorf("the user has moved after only %s", time.Since(start))
 	}
 	logTime(t, start, "the first user moved")
-	p.entrance().want(http.StatusOK, its, "/")
+	p.entrance().want(http.StatusOK, its[1:], "/")
 	p.wantLoggedIn(others)
 	p.wantEjected(address)
 }

@@ -42,16 +42,39 @@ func TestRealGunicornWithItsOneWorkerBusyKeepsItsUsers(t *testing.T) {
 func TestRealPHPWithAllChildrenBusyKeepsItsUsers(t *testing.T) {
 	needApps(t)
 	t.Parallel()
-	root, err := filepath.Abs("apps/php")
-	must(t, err)
 	keepsItsUsers(t, busyApp{
-		start: func(address, folder string) { startPHP(t, address, folder) },
-		site: func(upstreams []string) string {
-			return replaced(t, recipe(t, recipes, "PHP", "caddyfile", upstreams), "{$SITE_ROOT:/srv/www}", `"`+root+`"`)
-		},
+		start:   func(address, folder string) { startPHP(t, address, folder) },
+		site:    func(upstreams []string) string { return phpSite(t, upstreams) },
 		workers: phpChildren,
 		busyFor: 20 * time.Second,
 	})
+}
+
+func phpSite(t *testing.T, upstreams []string) string {
+	root, err := filepath.Abs("apps/php")
+	must(t, err)
+	return replaced(t, recipe(t, recipes, "PHP", "caddyfile", upstreams), "{$SITE_ROOT:/srv/www}", `"`+root+`"`)
+}
+
+// php-fpm itself answers a request that names no script. So a probe finds a broken app only if it runs index.php.
+func TestRealPHPThatAnswers500ToEverythingIsEjected(t *testing.T) {
+	needApps(t)
+	t.Parallel()
+	a := []string{rig.FreeAddress(), rig.FreeAddress(), rig.FreeAddress()}
+	folder := t.TempDir()
+	startPHP(t, a[0], folder)
+	startPHP(t, a[1], t.TempDir())
+	startPHP(t, a[2], t.TempDir())
+	p := startProxy(t, phpSite(t, a))
+	its, others := usersOf(a[0], p.logIn(60))
+
+	must(t, os.WriteFile(filepath.Join(folder, "broken"), nil, 0o600))
+	start := time.Now()
+	p.entrance().want(http.StatusInternalServerError, its[:1], "/")
+	p.awaitVerdict(a[0], failing)
+	logTime(t, start, "ejected")
+	p.wantNewcomersToAvoid(a[0])
+	p.wantLoggedIn(others)
 }
 
 func TestRealNodeWithABlockedEventLoopKeepsItsUsers(t *testing.T) {

@@ -4,6 +4,10 @@ $path = parse_url($_SERVER['REQUEST_URI'], PHP_URL_PATH);
 if ($path === '/crash') {
     posix_kill(getmypid(), 9);
 }
+if (file_exists(session_save_path() . '/broken')) {
+    http_response_code(500);
+    exit;
+}
 session_start();
 if ($path === '/login') {
     session_regenerate_id(true);
