@@ -132,11 +132,13 @@ func TestPoolPastTheLimitsUsesTheFallback(t *testing.T) {
 	t.Parallel()
 	a, names := startPool(t, 3).addresses, startResolver(t)
 	names.set("app.test", a...)
-	p := startProxy(t, names.ringOf(names.srv("app.test"), "vnodes 6000000", activeChecks))
+	// Without probes, nothing runs the active checks on a dynamic pool.
+	site := names.ringOf(names.srv("app.test"), "vnodes 6000000\nprobe off", activeChecks)
+	p := startProxy(t, site)
 	if counts := p.place(300).counts(); len(counts) != 3 || p.status().Requests.Outcomes["bad_pool"] != 300 {
 		t.Errorf("served by %v with %+v", counts, p.status().Requests)
 	}
-	p.reload(names.ringOf(names.srv("app.test"), "vnodes 6000000", activeChecks))
+	p.reload(site)
 	if errors := p.logged("pool cannot form a ring"); len(errors) == 0 || len(errors) > 2 || errors[0].Level != "error" {
 		t.Errorf("logged %+v, want one error for each config at most", errors)
 	}

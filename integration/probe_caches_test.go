@@ -131,10 +131,12 @@ func TestRealVarnishesServeWhatTheyHaveWhileTheOriginHangs(t *testing.T) {
 			t.Cleanup(resume)
 
 			c.pause.Store(&pause)
+			fetched := int(c.fetches.Load())
 			var results []func() string
 			for _, path := range paths {
 				results = append(results, inBackground(func() string { return c.cacheOf(c.client, path) }))
 			}
+			eventually(t, "the origin has all misses", func() bool { return int(c.fetches.Load()) >= fetched+len(paths) })
 			time.Sleep(load.quiet)
 			for range 10 {
 				wantSame(t, before, c.placePages())
