@@ -357,19 +357,24 @@ func failureScenarios() []scenario {
 	}}
 }
 
-// probeScenarios have a backend that fails its probes. With unhealthy_status, Caddy counts
-// each 503 that a client gets as a passive failure, and must count none that a probe gets.
+// probeScenarios have a backend that fails its probes.
 func probeScenarios() []scenario {
 	return []scenario{{
-		name: "a GET after its app has died", deadApp: true, without: keyless, proxy: "unhealthy_status 5xx",
+		name: "a GET after its app has died", deadApp: true, without: keyless,
+		client: getsPage, answers: inTurn(succeeds),
+		caddy: facts{"status": "503", "runs": "a"},
+		allowed: []difference{
+			{rings: headerRing, because: keysLeaveFailing, like: "a GET", instead: ranOn("b")},
+			{rings: returningUser, because: usersLeaveFailing, like: "a GET", instead: ranOn("a b", privateCookie)},
+		},
+	}, {
+		// The visit that shows the ring the dead app is one passive failure. The probes must add none.
+		name: "a GET after its app has died with unhealthy_status", proxy: "unhealthy_status 5xx",
+		deadApp: true, without: keyless | returningUser,
 		client: getsPage, answers: inTurn(succeeds),
 		caddy: facts{"status": "503", "runs": "a", "passive failures": "a a"},
 		allowed: []difference{
 			{rings: headerRing, because: keysLeaveFailing, like: "a GET", instead: ranOn("b", failuresOn("a"))},
-			{
-				rings: returningUser, because: usersLeaveFailing, like: "a GET",
-				instead: ranOn("a b", failuresOn("a a"), privateCookie),
-			},
 		},
 	}}
 }
