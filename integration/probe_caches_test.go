@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
@@ -67,7 +68,7 @@ func TestRealFrozenVarnishLosesOnlyItsPages(t *testing.T) {
 	thaw := freeze(t, childOf(t, c.caches[0]))
 	start := time.Now()
 	hung := inBackground(func() string { return c.cacheOf(c.client, pagePath(slices.Index(before, address))) })
-	c.awaitVerdict(address, silent)
+	c.awaitEjection(address, silent)
 	logTime(t, start, "ejected")
 	start = time.Now()
 	wantOnlyMoved(t, before, c.placePages(), address)
@@ -154,6 +155,27 @@ func TestRealVarnishesServeWhatTheyHaveWhileTheOriginHangs(t *testing.T) {
 	}
 }
 
+// The frozen cache is not this entry's owner, so all that it gets is the ring's copy of the write.
+func TestRealFrozenBuildCacheIsFoundByACopy(t *testing.T) {
+	needApps(t)
+	t.Parallel()
+	frozen, _ := startWebDAV(t)
+	owner, _ := startWebDAV(t)
+	p := startProxy(t, recipe(t, recipes, "A build cache", "caddyfile", []string{frozen.Address, owner.Address}))
+	var path string
+	for i := 0; path == "" || decode[report.Lookup](t, p.ring("lookup", "--json", path)).Owner != owner.Address; i++ {
+		path = fmt.Sprint("/entry", i)
+	}
+	request, err := http.NewRequestWithContext(t.Context(), http.MethodPut, "http://"+p.Site+path, strings.NewReader("entry"))
+	must(t, err)
+
+	freeze(t, frozen.PID())
+	start := time.Now()
+	go func() { _, _ = rig.Fetch(p.client, request) }()
+	p.awaitEjection(frozen.Address, silent)
+	logTime(t, start, "ejected")
+}
+
 func TestRealFrozenBuildCacheHoldsUpOnlyTheFirstFiles(t *testing.T) {
 	needApps(t)
 	t.Parallel()
@@ -194,7 +216,7 @@ func TestRealFrozenBuildCacheHoldsUpOnlyTheFirstFiles(t *testing.T) {
 		_, err := p.script(commands("during"))
 		return err
 	})
-	p.awaitVerdict(a[0], silent)
+	p.awaitEjection(a[0], silent)
 	logTime(t, start, "ejected")
 	must(t, during())
 	logTime(t, start, "the build that met the frozen cache ended")

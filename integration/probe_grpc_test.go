@@ -153,7 +153,7 @@ func TestRealFrozenGRPCServerLosesOnlyItsKeys(t *testing.T) {
 	thaw := freeze(t, s.first.PID())
 	start := time.Now()
 	hung := inBackground(func() string { return s.call(before.keyOf(address), 0) })
-	s.awaitVerdict(address, silent)
+	s.awaitEjection(address, silent)
 	logTime(t, start, "ejected")
 	wantOnlyMoved(t, before, s.placeCalls(), address)
 

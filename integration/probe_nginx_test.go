@@ -105,7 +105,7 @@ func TestRealFrozenProcessLosesItsUsersAfterAMinute(t *testing.T) {
 	impatient := &http.Client{Timeout: time.Second}
 	isServed := func() bool { return its[0].Get(impatient, p.Site, "/").Status == http.StatusOK }
 	isServed()
-	p.awaitVerdict(address, silent)
+	p.awaitEjection(address, silent)
 	logTime(t, start, "ejected")
 	p.wantNewcomersToAvoid(address)
 
@@ -133,7 +133,7 @@ func TestRealNginxWithADeadAppLosesOnlyItsKeys(t *testing.T) {
 	first.app.Kill()
 	start := time.Now()
 	p.served("X-Key", before.keyOf(address))
-	p.awaitVerdict(address, failing)
+	p.awaitEjection(address, failing)
 	logTime(t, start, "ejected")
 	if probe := memberOf(p.status(), address).Probe; probe.Status != http.StatusBadGateway {
 		t.Errorf("status says that the probe got %d", probe.Status)

@@ -3,6 +3,8 @@ package integration
 import (
 	"fmt"
 	"net/http"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -45,6 +47,13 @@ func (p *proxy) awaitVerdict(upstream, verdict string) {
 	})
 }
 
+// awaitEjection waits until a verdict is in status and in the log, which is written a moment later.
+func (p *proxy) awaitEjection(upstream, verdict string) {
+	p.t.Helper()
+	p.awaitVerdict(upstream, verdict)
+	p.awaitLog(left, "unhealthy")
+}
+
 // wantEjected checks that the log names exactly these backends as having left the ring, each of them once.
 func (p *proxy) wantEjected(upstreams ...string) {
 	p.t.Helper()
@@ -77,7 +86,20 @@ func freeze(t *testing.T, pid int) (thaw func()) {
 	must(t, syscall.Kill(pid, syscall.SIGSTOP))
 	thaw = sync.OnceFunc(func() { _ = syscall.Kill(pid, syscall.SIGCONT) })
 	t.Cleanup(thaw)
+	// Until each thread has taken the signal, the process may still answer.
+	eventually(t, "the process has stopped", func() bool { return isStopped(pid) })
 	return thaw
+}
+
+// isStopped reports whether a signal has stopped all threads of a process.
+func isStopped(pid int) bool {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid))
+	for _, thread := range threads {
+		if status, _ := os.ReadFile(thread); !strings.Contains(string(status), "(stopped)") {
+			return false
+		}
+	}
+	return true
 }
 
 // probeLog records the probes that reach some backends.

@@ -71,7 +71,7 @@ func TestRealPHPThatAnswers500ToEverythingIsEjected(t *testing.T) {
 	must(t, os.WriteFile(filepath.Join(folder, "broken"), nil, 0o600))
 	start := time.Now()
 	p.entrance().want(http.StatusInternalServerError, its[:1], "/")
-	p.awaitVerdict(a[0], failing)
+	p.awaitEjection(a[0], failing)
 	logTime(t, start, "ejected")
 	p.wantNewcomersToAvoid(a[0])
 	p.wantLoggedIn(others)
@@ -125,7 +125,7 @@ func keepsItsUsers(t *testing.T, app busyApp) {
 		busy, _ := filepath.Glob(filepath.Join(folder, "busy-*"))
 		return len(busy) == app.workers
 	})
-	p.awaitVerdict(a[0], silent)
+	p.awaitEjection(a[0], silent)
 	logTime(t, start, "ejected")
 	for _, user := range its[app.workers:][:waiting] {
 		request(user, "/me")
