@@ -171,7 +171,7 @@ func TestUsersLeaveAFrozenBackendAfterAMinute(t *testing.T) {
 				t.Fatalf("a newcomer got %d", got.status)
 			}
 		}
-		if early := w.browse(its, get, 52*time.Second); early.moved > 0 {
+		if early := w.browse(its, post, 52*time.Second); early.moved > 0 {
 			t.Errorf("%d users have moved before the minute was over", early.moved)
 		}
 		time.Sleep(8 * time.Second)

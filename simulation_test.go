@@ -38,10 +38,14 @@ type simulation struct {
 	// random is for the test's own goroutine.
 	random *rand.Rand
 	end    time.Time
+	// calmUntil is when the next fault may come. A long freeze moves nobody unless another app works all the while.
+	calmUntil time.Time
 	// changes is set if the operator does more than reload an unchanged config.
 	changes bool
-	clients sync.WaitGroup
-	events  *events
+	// opensWithFreeze is set if the first fault is a freeze that outlasts silenceGrace.
+	opensWithFreeze bool
+	clients         sync.WaitGroup
+	events          *events
 }
 
 // events counts what the checks have seen in all schedules of a test.
@@ -88,6 +92,7 @@ func simulate(t *testing.T, c scenario) {
 				s.changes = seed%4 > 0
 				// With versions the ring samples keys at each change of health, which makes a schedule several times as slow.
 				s.hasVersions = seed%8 == 1
+				s.opensWithFreeze = seed%8 == 4
 				t.Cleanup(s.logIfFailed)
 				c.play(s)
 			})
@@ -150,8 +155,14 @@ func (s *simulation) run() {
 		roles[s.random.IntN(3)] = role{listed: true, version: "first", percent: 50}
 		s.load(roles)
 	}
+	if s.opensWithFreeze {
+		s.apps[0].suffer(frozen, silenceGrace+4*hold)
+		s.calmUntil = time.Now().Add(silenceGrace + 4*hold)
+	}
 	for time.Now().Before(s.end) {
-		s.strike()
+		if time.Now().After(s.calmUntil) {
+			s.strike()
+		}
 		for range s.random.IntN(8) {
 			time.Sleep(between(s.random, time.Second, 10*time.Second))
 			switch draw := s.random.IntN(4); {
@@ -174,7 +185,8 @@ func (s *simulation) strike() {
 	longest := []time.Duration{hold, 2 * hold, patience + 2*hold}[s.random.IntN(3)]
 	length := between(s.random, time.Second, longest)
 	if f == frozen && s.random.IntN(3) == 0 {
-		length += 2 * silenceGrace
+		length += silenceGrace + 2*hold
+		s.calmUntil = time.Now().Add(length)
 	}
 	struck := []*app{s.apps[s.random.IntN(3)]}
 	if s.random.IntN(4) == 0 {

@@ -1,6 +1,7 @@
 package consistentring_test
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -205,6 +206,12 @@ func (a *app) respond(r *http.Request) (*http.Response, error) {
 		a.firstHung.CompareAndSwap(nil, new(time.Now()))
 	}
 	if f == frozen {
+		if r.ContentLength > 0 {
+			// The kernel takes a small body, though the app reads nothing.
+			taken, _ := io.ReadAll(r.Body)
+			r = r.WithContext(r.Context())
+			r.Body = io.NopCloser(bytes.NewReader(taken))
+		}
 		if err := a.awaitThaw(r.Context()); err != nil {
 			return nil, err
 		}

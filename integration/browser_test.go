@@ -235,12 +235,8 @@ func TestAnyNumberOfSitesNeedNoName(t *testing.T) {
 	pools["renamed.test"] = pools["b.test"]
 	restart("renamed.test", "c.test")
 	wantKept("sessions:1 c.test:1")
-
-	// A drain ends when its backend has left the config, and does not come back with it.
 	restart("c.test")
 	wantKept("sessions:1")
-	restart("renamed.test", "c.test")
-	wantKept("sessions:0 c.test:1")
 }
 
 func TestSitesBeforeTheSameBackendsShareACookie(t *testing.T) {

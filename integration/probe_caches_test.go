@@ -117,12 +117,12 @@ func TestRealVarnishesServeWhatTheyHaveWhileTheOriginHangs(t *testing.T) {
 	for _, load := range []struct {
 		name   string
 		misses int
-		// quiet is the time until the first hit. Until then the cache looks just like a frozen one.
+		// quiet is the time until the first hit. Until then the cache looks just like a frozen one, and at first like an overloaded one.
 		quiet time.Duration
 	}{
 		{"one miss and later hits", 1, pastAnyVerdict},
 		{"many misses and later hits", 40, pastAnyVerdict},
-		{"many misses and hits at once", 40, 0},
+		{"many misses and early hits", 40, suspicionDelay + 2*time.Second},
 	} {
 		t.Run(load.name, func(t *testing.T) {
 			c, before := startWarmCaches(t)

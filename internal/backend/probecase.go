@@ -250,14 +250,15 @@ func (b *Backend) acquitByResponse() {
 }
 
 // NoteProgress is called when a body moves to or from the backend. One that is silent may only be busy with that request.
-func (b *Backend) NoteProgress() {
+// began is when an upload began, and zero for a response. So the small bodies that a frozen backend's kernel takes count for nothing.
+func (b *Backend) NoteProgress(began time.Time) {
 	if !b.Has(FailsProbe) {
 		return
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	c, now := &b.probeCase, time.Now()
-	c.silentSince = Earlier(c.silentSince.Add(min(now.Sub(c.movedAt), maxProgressGap)), now)
+	c.silentSince = Earlier(c.silentSince.Add(min(now.Sub(Later(c.movedAt, began)), maxProgressGap)), now)
 	c.movedAt = now
 }
 

@@ -79,6 +79,8 @@ func (p *Proxy) send(r *http.Request) (o proxy.Outcome) {
 	// If a kept connection ends with no response, Go sends some requests again by itself. What has failed is then only its second attempt.
 	mayHaveArrived := watch != nil && watch.hadConnection.Load() && isResentByGo(r)
 	o.Unsent = (isDial || isHandshake) && !mayHaveArrived
+	// Go does not export this error.
+	o.MetClosedConnection = o.Err.Error() == "http: server closed idle connection"
 	o.Blameless = isHandshake && p.namesByRequest
 	return o
 }

@@ -92,7 +92,7 @@ func (e *Exchange) withBody(r *http.Request) *http.Request {
 		return r
 	}
 	sent := *r
-	sent.Body = e.Body.Open(uploadWatch{e.Try, e.Timer()})
+	sent.Body = e.Body.Open(uploadWatch{e.Try, e.Timer(), time.Now()})
 	if e.rare.readsDuringWait {
 		sent.Trailer = nil
 	}
@@ -110,10 +110,11 @@ func (e *Exchange) sealBody() {
 type uploadWatch struct {
 	try   *route.Try
 	timer *backend.Timer
+	began time.Time
 }
 
 func (w uploadWatch) Pause() {
-	w.try.NoteProgress()
+	w.try.NoteProgress(w.began)
 	w.timer.Pause()
 }
 

@@ -19,6 +19,8 @@ type Outcome struct {
 	ForClient error
 	// Unsent is set if no byte of the request was written, because the dial or the handshake has failed.
 	Unsent bool
+	// MetClosedConnection is set if the backend had closed a kept connection before the request was written to it.
+	MetClosedConnection bool
 	// Blameless is set if the client has chosen what has failed, as with the name in a handshake.
 	Blameless bool
 	// IsOwn is set for an error that only the ring has found, where Caddy's own policy would have passed a response on, or waited.

@@ -90,7 +90,7 @@ func (b *responseBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
 	timer.Pause()
 	if n > 0 {
-		b.try.NoteProgress()
+		b.try.NoteProgress(time.Time{})
 	}
 	if err != nil {
 		b.try.End()

@@ -107,6 +107,7 @@ func (e *Exchange) sendThrough(senders []Sender, r *http.Request) Outcome {
 // describeFailure says what the request, the operator and the reverse proxy allow after a failure.
 func (e *Exchange) describeFailure(last *Exchange, r *http.Request, o Outcome) route.Failure {
 	f := route.Failure{Result: o.Result, Throttled: o.Result == backend.Answered, TimedOut: o.TimedOut}
+	f.MetClosedConnection = o.MetClosedConnection
 	if last.Context.Err() != nil || !last.Body.Whole() {
 		return f
 	}

@@ -20,13 +20,23 @@ type Subrequest struct {
 	Cancel context.CancelFunc
 
 	carrier Carrier
+	// watched is the backend whose silence would be cause for a probe, or nil.
+	watched    *backend.Backend
+	isForAsset bool
 }
 
 // NewSubrequest prepares one that lasts no longer than ctx. With counted, it is load on the upstream while it lasts.
 // It reads the request's variables, and so is for the request's own goroutine.
 func (e *Exchange) NewSubrequest(ctx context.Context, upstream backend.Upstream, counted bool) *Subrequest {
 	ctx, cancel := context.WithCancel(ctx)
-	return &Subrequest{Request: e.BareRequest(ctx), Cancel: cancel, carrier: e.Host.NewCarrier(ctx, upstream, counted)}
+	s := &Subrequest{Request: e.BareRequest(ctx), Cancel: cancel, carrier: e.Host.NewCarrier(ctx, upstream, counted)}
+	if counted && e.Pool != nil && e.Pool.Probes != nil {
+		if member, isListed := e.Pool.Table.MemberAt(upstream.String()); isListed {
+			s.watched = e.Pool.Backends[member]
+			s.isForAsset = e.IsForAsset()
+		}
+	}
+	return s
 }
 
 // BareRequest returns a copy of the client's request with no body, and without the edits of header_up.
@@ -47,7 +57,14 @@ func (e *Exchange) BareRequest(ctx context.Context) *http.Request {
 
 // Run sends the subrequest, on any goroutine. The caller closes the response's body, if there is one.
 func (s *Subrequest) Run() Outcome {
+	if s.watched != nil {
+		s.watched.NoteRequest(s.isForAsset, time.Now())
+	}
 	o := s.carrier(s.Request, s.HasOwnURI)
+	if s.watched != nil && o.Err == nil {
+		// A cache may take a purge whatever has become of the app behind it, so this ends no verdict.
+		s.watched.NoteResponse(s.isForAsset, false)
+	}
 	o.classify(o.Blameless && !o.Unsent || s.Request.Context().Err() != nil)
 	if o.Err != nil {
 		s.Cancel()

@@ -83,6 +83,9 @@ func (b *Budget) Record(f Failure, on *backend.Backend, others int) {
 	case backend.ProxysFault, backend.ClientsFault:
 		return
 	case backend.ConnectionLost:
+		if f.MetClosedConnection {
+			return
+		}
 		b.lost++
 		others = 1
 	}

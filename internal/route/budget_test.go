@@ -88,3 +88,16 @@ func TestWhatABudgetAllowsAfterFailures(t *testing.T) {
 		}
 	}
 }
+
+func TestAConnectionThatWasClosedBeforeTheRequestCostsNoBackend(t *testing.T) {
+	var b Budget
+	for range 3 {
+		b.Record(Failure{Result: backend.ConnectionLost, MetClosedConnection: true}, new(backend.Backend), 1)
+	}
+	if !b.MayGoElsewhere() {
+		t.Error("the request may go to no other backend")
+	}
+	if b.HasArrived() {
+		t.Error("the request counts as arrived")
+	}
+}

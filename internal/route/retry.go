@@ -36,6 +36,8 @@ type Failure struct {
 	Throttled bool
 	// TimedOut is set if the try has used up a timeout, of the connection or of the response.
 	TimedOut bool
+	// MetClosedConnection is set for a connection that was lost before the request could arrive.
+	MetClosedConnection bool
 	// Repeatable is set if the request is safe to send again, and lb_retry_match does not forbid that.
 	Repeatable bool
 	// AnyWillDo is set if another backend could serve the request as well as this one.

@@ -210,10 +210,10 @@ func (t *Try) suspect(address string) {
 	}
 }
 
-// NoteProgress is called when the body of the request, or of its response, has moved.
-func (t *Try) NoteProgress() {
+// NoteProgress is called when the body of the request, or of its response, has moved. It takes the argument of Backend.NoteProgress.
+func (t *Try) NoteProgress(began time.Time) {
 	if t.Backend != nil && !t.Stream {
-		t.Backend.NoteProgress()
+		t.Backend.NoteProgress(began)
 	}
 }
 
