@@ -90,9 +90,9 @@ func TestWhatABudgetAllowsAfterFailures(t *testing.T) {
 }
 
 func TestAConnectionThatWasClosedBeforeTheRequestCostsNoBackend(t *testing.T) {
-	var b Budget
+	var b route.Budget
 	for range 3 {
-		b.Record(Failure{Result: backend.ConnectionLost, MetClosedConnection: true}, new(backend.Backend), 1)
+		b.Record(route.Failure{Result: backend.ConnectionLost, MetClosedConnection: true}, new(backend.Backend), 1)
 	}
 	if !b.MayGoElsewhere() {
 		t.Error("the request may go to no other backend")
