@@ -399,7 +399,7 @@ func TestALingeringBackendKeepsItsUsersUntilItHasRefusedForHold(t *testing.T) {
 	})
 }
 
-func TestWaitingRequestsShareOneProbe(t *testing.T) {
+func TestWaitingRequestsShareOnePortCheck(t *testing.T) {
 	inWorld(t, sessionPolicies["browser"], func(t *testing.T, w *world) {
 		u := w.logIn(1)[0][0]
 		var crowd []*user

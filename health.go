@@ -12,14 +12,14 @@ import (
 
 // Caddy fills in these defaults only after the policy is provisioned.
 const (
-	defaultProbeInterval = caddy.Duration(30 * time.Second)
-	defaultProbeTimeout  = caddy.Duration(5 * time.Second)
+	defaultCheckInterval = caddy.Duration(30 * time.Second)
+	defaultCheckTimeout  = caddy.Duration(5 * time.Second)
 )
 
-// verdictMargin covers the scheduling of the last probe.
+// verdictMargin covers the scheduling of the last check.
 const verdictMargin = 250 * time.Millisecond
 
-// relapseMargin covers a reload, and the first probe after it.
+// relapseMargin covers a reload, and the first check after it.
 const relapseMargin = time.Second
 
 func activeChecks(parent *reverseproxy.Handler) *reverseproxy.ActiveHealthChecks {
@@ -31,15 +31,15 @@ func activeChecks(parent *reverseproxy.Handler) *reverseproxy.ActiveHealthChecks
 
 func checksOf(parent *reverseproxy.Handler) (c backend.Checks) {
 	if checks := activeChecks(parent); checks != nil && parent.DynamicUpstreamsRaw == nil {
-		// A new config takes every backend for healthy. After this many probes it has seen either health_fails bad ones or health_passes good ones.
-		probes := max(checks.Fails, 1) + max(checks.Passes, 1) - 1
-		lastProbe := caddy.Duration(probes-1) * cmp.Or(checks.Interval, defaultProbeInterval)
-		c.Window = time.Duration(lastProbe+cmp.Or(checks.Timeout, defaultProbeTimeout)) + verdictMargin
-		interval := time.Duration(cmp.Or(checks.Interval, defaultProbeInterval))
+		// A new config takes every backend for healthy. After this many checks it has seen either health_fails bad ones or health_passes good ones.
+		runs := max(checks.Fails, 1) + max(checks.Passes, 1) - 1
+		lastCheck := caddy.Duration(runs-1) * cmp.Or(checks.Interval, defaultCheckInterval)
+		c.Window = time.Duration(lastCheck+cmp.Or(checks.Timeout, defaultCheckTimeout)) + verdictMargin
+		interval := time.Duration(cmp.Or(checks.Interval, defaultCheckInterval))
 		c.Relapse = time.Duration(max(checks.Fails, 1)-1)*interval + relapseMargin
-		c.Recheck = time.Duration(max(checks.Passes, 1)+1)*interval + time.Duration(cmp.Or(checks.Timeout, defaultProbeTimeout))
+		c.Recheck = time.Duration(max(checks.Passes, 1)+1)*interval + time.Duration(cmp.Or(checks.Timeout, defaultCheckTimeout))
 		if checks.Fails <= 1 || checks.Passes > 1 {
-			c.OneCheck = time.Duration(max(checks.Passes, 1))*interval + time.Duration(cmp.Or(checks.Timeout, defaultProbeTimeout)) + verdictMargin
+			c.OneCheck = time.Duration(max(checks.Passes, 1))*interval + time.Duration(cmp.Or(checks.Timeout, defaultCheckTimeout)) + verdictMargin
 		}
 		c.Tripped = func() bool { return parent.CB != nil && !parent.CB.OK() }
 	}

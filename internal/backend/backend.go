@@ -97,7 +97,7 @@ type Backend struct {
 	verdict   verdict
 	outage    outage
 	errors    errorLog
-	prober    prober
+	portCheck portCheck
 	probeCase probeCase
 	// nextTrial is when a request may next go to it although it is avoided.
 	nextTrial time.Time

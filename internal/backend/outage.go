@@ -7,7 +7,7 @@ const (
 	settleTime = 2 * time.Second
 	// An outage that no connection has confirmed for outageLife is forgotten.
 	outageLife = 30 * time.Second
-	// A probe that finds the port open vouches for proofReach before it and proofLife after it.
+	// A port check that finds the port open vouches for proofReach before it and proofLife after it.
 	proofReach, proofLife = time.Second, 4 * time.Second
 )
 
@@ -15,11 +15,11 @@ const (
 type outage struct {
 	// since is zero between outages.
 	since, refusedAt, endedAt time.Time
-	// openSince and openAt are the first and the last of an unbroken run of probes that found the port open.
+	// openSince and openAt are the first and the last of an unbroken run of port checks that found the port open.
 	openSince, openAt time.Time
 }
 
-// Refused begins an outage. began is when the connection was tried, and dial is nil if the backend cannot be probed.
+// Refused begins an outage. began is when the connection was tried, and dial is nil if the port cannot be checked.
 func (b *Backend) Refused(began time.Time, dial Dialer) {
 	b.mu.Lock()
 	defer b.unlock()
@@ -27,7 +27,7 @@ func (b *Backend) Refused(began time.Time, dial Dialer) {
 	b.refused(began)
 	if starts {
 		b.nextTrial = time.Now().Add(trialInterval)
-		b.probeSoon(dial)
+		b.checkPortSoon(dial)
 	}
 }
 

@@ -2,147 +2,119 @@ package backend
 
 import (
 	"context"
-	"errors"
-	"math/rand/v2"
-	"net"
-	"os"
 	"time"
 )
 
 const (
-	// In an outage a backend is probed every probeInterval. After busyProbing that is slowProbeInterval, unless requests wait for it.
-	probeInterval, slowProbeInterval = 100 * time.Millisecond, time.Second
-	busyProbing                      = 10 * time.Second
-	// leastPause bounds the probes that requests can ask for.
-	leastPause = 20 * time.Millisecond
-	// ProbeLimit is the longest that a probe takes, and Caddy's default dial_timeout.
-	ProbeLimit = 3 * time.Second
-	// A port proxy, as Docker's, accepts a connection for a backend that is down, and then closes it within closeTime.
-	closeTime = 50 * time.Millisecond
-	// Probes end once no pool has listed the backend, and no request has waited for it, for this long.
-	unneededLimit = 5 * time.Second
+	// probeGap is the least time between two probes of one backend.
+	probeGap = time.Second
+	// maxProbeTime is the longest that a probe stays open. A late answer counts.
+	maxProbeTime = 2 * time.Minute
+	// After two probes in a row that took longer than probeGap, the next waits slowProbeFactor times as long, up to maxProbePause.
+	// Otherwise probes would keep a backend with one worker and a slow front page busy. A single one may have met a freeze.
+	slowProbeFactor = 10
+	maxProbePause   = time.Minute
 )
 
-// Dialer connects to one backend.
-type Dialer func(context.Context) (net.Conn, error)
+// ProbeResult is how a probe has ended.
+type ProbeResult uint8
 
-// try returns nil if the backend takes a connection and keeps it open.
-func (dial Dialer) try() error {
-	ctx, cancel := context.WithTimeout(context.Background(), ProbeLimit)
-	defer cancel()
-	conn, err := dial(ctx)
-	if err != nil {
-		return err
-	}
-	// With read_timeout, Caddy's connections set a deadline of their own at every Read. So a timer ends the wait.
-	closer := time.AfterFunc(closeTime, func() { _ = conn.Close() })
-	_, err = conn.Read(make([]byte, 1))
-	if !closer.Stop() {
-		return nil
-	}
-	_ = conn.Close()
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return nil
-	}
-	return err
+// The results.
+const (
+	// Undecided is a probe that was refused or lost its connection.
+	Undecided ProbeResult = iota
+	Passed
+	// Failed is one that got a response which does not pass.
+	Failed
+	// Unanswered is one that a timeout has ended.
+	Unanswered
+)
+
+// Prober sends one HTTP probe for a site, which may be the zero value. status is 0 without a response.
+type Prober func(ctx context.Context, site Site) (result ProbeResult, status int)
+
+// Probe is one HTTP request of the ring's own, which asks whether a backend works.
+type Probe struct {
+	Site  Site
+	Began time.Time
+	// Done is closed when it has ended. Result and Status may be read from then on.
+	Done   chan struct{}
+	Result ProbeResult
+	Status int
+
+	cancel context.CancelFunc
 }
 
-// TakesConnection tries one now. If the backend cannot be probed, dial is nil, and what is known of it counts.
-func (b *Backend) TakesConnection(dial Dialer) bool {
-	if dial == nil {
-		return !b.Has(Refusing)
-	}
-	return dial.try() == nil
-}
-
-// prober is the one probe that all requests for a backend share. The backend's mutex guards it.
-type prober struct {
-	dial Dialer
-	// wanted holds a wish for a probe that has yet to begin. It is nil while no goroutine probes.
-	wanted chan struct{}
-	// probedAt is when the last finished probe began, and neededAt when the backend was last listed or asked about.
-	probedAt, neededAt time.Time
-}
-
-// Probe has a probe begin soon. dial is nil if the backend cannot be probed.
-func (b *Backend) Probe(dial Dialer) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.probeSoon(dial)
-}
-
-// ProbeIsDue reports whether a backend that vouches for the others' trouble should be probed again.
-// The pauses vary, or a backend in a crash loop could seem up at each probe.
-func (b *Backend) ProbeIsDue(now time.Time) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.prober.wanted == nil && now.Sub(b.prober.probedAt) >= slowProbeInterval-rand.N(slowProbeInterval*3/4)
-}
-
-// IsBeingProbed reports whether a probe is under way.
-func (b *Backend) IsBeingProbed() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.prober.wanted != nil
-}
-
-func (b *Backend) probeSoon(dial Dialer) {
-	p := &b.prober
-	if dial == nil {
-		return
-	}
-	p.dial, p.neededAt = dial, time.Now()
-	if p.wanted == nil {
-		p.wanted = make(chan struct{}, 1)
-		go b.keepProbing(p.wanted)
-		return
-	}
+// IsOpen reports whether the probe has yet to end.
+func (p *Probe) IsOpen() bool {
 	select {
-	case p.wanted <- struct{}{}:
+	case <-p.Done:
+		return false
 	default:
+		return true
 	}
 }
 
-func (b *Backend) keepProbing(wanted <-chan struct{}) {
-	for {
-		pause, again := b.probe()
-		if !again {
-			return
-		}
-		time.Sleep(leastPause)
-		select {
-		case <-time.After(pause - leastPause):
-		case <-wanted:
-		}
-	}
-}
-
-func (b *Backend) probe() (pause time.Duration, again bool) {
-	p, o := &b.prober, &b.outage
-	b.mu.Lock()
-	dial, began := p.dial, time.Now()
-	b.mu.Unlock()
-	err := dial.try()
-	accepts := err == nil
-
+// StartProbe returns the backend's open probe, or else begins one. It returns nil, and the time of the next, if none is due.
+//
+// The probe is given up after the time in patience, which doubles with each that goes unanswered. A backend that has
+// recovered may never answer the probe that met its fault, and one that is only busy should not find a pile of them.
+func (b *Backend) StartProbe(site Site, patience time.Duration, send Prober) (probe *Probe, due time.Time) {
 	b.mu.Lock()
 	defer b.unlock()
-	p.probedAt = began
-	if accepts {
-		b.foundOpen(began)
-	} else if !IsShortage(err) {
-		b.refused(began)
+	c, now := &b.probeCase, time.Now()
+	if c.probe != nil && c.probe.IsOpen() {
+		return c.probe, now
 	}
-	b.wakeWaiters()
-	if time.Since(p.neededAt) > unneededLimit && b.Waiting() == 0 {
-		b.endOutage(time.Now())
+	if now.Before(c.nextProbe) {
+		return nil, c.nextProbe
 	}
-	switch {
-	case o.since.IsZero() && len(p.wanted) == 0:
-		p.wanted = nil
-		return 0, false
-	case accepts || b.Waiting() > 0 || time.Since(o.since) < busyProbing:
-		return probeInterval, true
+	c.patience = max(c.patience, patience)
+	ctx, cancel := context.WithTimeout(context.Background(), c.patience)
+	probe = &Probe{Site: site, Began: now, Done: make(chan struct{}), cancel: cancel}
+	c.probe = probe
+	b.suspicion.isRaised.Store(false)
+	go func() {
+		defer cancel()
+		result, status := send(ctx, site)
+		b.endProbe(probe, result, status)
+	}()
+	return probe, now
+}
+
+// LastProbe returns the backend's latest probe, or nil.
+func (b *Backend) LastProbe() *Probe {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.probeCase.probe
+}
+
+func (b *Backend) endProbe(probe *Probe, result ProbeResult, status int) {
+	b.mu.Lock()
+	defer b.unlock()
+	c, now := &b.probeCase, time.Now()
+	probe.Result = result
+	probe.Status = status
+	close(probe.Done)
+	if result == Unanswered {
+		c.patience = min(2*c.patience, maxProbeTime)
+	} else {
+		b.suspicion.endSilence()
+		c.isSharedStall = false
+		// A page that is slow gets the time that it needs.
+		c.patience = min(2*now.Sub(probe.Began), maxProbeTime)
 	}
-	return slowProbeInterval, true
+	if result == Passed {
+		c.passedAt = now
+		c.judgedAt = probe.Began
+		b.acquit(now)
+	}
+	c.nextProbe = probe.Began.Add(probeGap)
+	// A backend that is off the ring, or still silent, has no better use for its time.
+	took := now.Sub(probe.Began)
+	isSlow := took > probeGap && result != Unanswered && c.verdict == NoVerdict
+	if isSlow && c.wasSlow {
+		c.nextProbe = now.Add(min(slowProbeFactor*took, maxProbePause))
+	}
+	c.wasSlow = isSlow
 }

@@ -80,10 +80,10 @@ func (c *Counts) Count(result Result) {
 type Trouble struct {
 	// RefusingSince is the start of its outage, or zero. RefusedAt is when a connection last failed.
 	RefusingSince, RefusedAt time.Time
-	// OpenAt is when the last probe began if that found the port open and nothing has been refused since, else zero.
+	// OpenAt is when the last port check began if that found the port open and nothing has been refused since, else zero.
 	OpenAt time.Time
-	// ProbedAt is when the last finished probe began.
-	ProbedAt time.Time
+	// PortCheckedAt is when the last finished port check began.
+	PortCheckedAt time.Time
 	// FailsChecksSince is zero unless it fails active checks. ChecksConfirmed is set once more than one of them has failed.
 	FailsChecksSince time.Time
 	ChecksConfirmed  bool
@@ -114,7 +114,7 @@ func (b *Backend) Trouble(key uint64) Trouble {
 		RefusingSince:    b.outage.since,
 		RefusedAt:        b.outage.refusedAt,
 		OpenAt:           b.outage.openAt,
-		ProbedAt:         b.prober.probedAt,
+		PortCheckedAt:    b.portCheck.checkedAt,
 		FailsChecksSince: b.verdict.failingSince,
 		ChecksConfirmed:  b.verdict.confirmed,
 		JudgedAt:         c.judgedAt,
@@ -134,7 +134,7 @@ func (b *Backend) Trouble(key uint64) Trouble {
 
 // UpSince returns the time from which the backend has been up without a break, as far as is known. That is zero
 // if nothing was ever against it, and now if it is down. port says whether its port is asked about, or its app.
-func (b *Backend) UpSince(port, canBeProbed bool, now time.Time) time.Time {
+func (b *Backend) UpSince(port, canCheckPort bool, now time.Time) time.Time {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	o := &b.outage
@@ -150,10 +150,10 @@ func (b *Backend) UpSince(port, canBeProbed bool, now time.Time) time.Time {
 	switch {
 	case !port:
 		return Later(since, b.errors.doubtedAt)
-	case !canBeProbed:
+	case !canCheckPort:
 		return since
 	case now.Sub(o.openAt) > proofLife:
-		// With no traffic and no probe, an outage that it shares with the others would pass unseen.
+		// With no traffic and no port check, an outage that it shares with the others would pass unseen.
 		return Later(since, now.Add(-proofReach))
 	}
 	return Later(since, o.openSince.Add(-proofReach))

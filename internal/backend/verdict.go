@@ -70,7 +70,7 @@ func (b *Backend) Observe(f Finding, checks *Checks, now time.Time) {
 	}
 	b.mu.Lock()
 	defer b.unlock()
-	b.prober.neededAt = now
+	b.portCheck.neededAt = now
 	b.errors.lapse(now, b.trialPause)
 	b.lapseCase(now)
 	if now.Sub(b.outage.refusedAt) > outageLife {

@@ -111,6 +111,6 @@ func sampleFor(transport *reverseproxy.HTTPTransport, address caddy.NetworkAddre
 // DescribeTransport returns a text that is equal for proxies whose transports connect in the same way.
 func (p *Proxy) DescribeTransport() string {
 	// Caddy has cleared a transport's network_proxy by now, but a forward proxy shows in the lack of a dialer.
-	canBeProbed := p.Dialer("backend.invalid:80") != nil
-	return fmt.Sprint(caddy.GetModuleID(p.transport), string(p.TransportJSON()), canBeProbed)
+	canCheckPort := p.Dialer("backend.invalid:80") != nil
+	return fmt.Sprint(caddy.GetModuleID(p.transport), string(p.TransportJSON()), canCheckPort)
 }

@@ -23,7 +23,7 @@ func (r *Revision) addTransport(d *Definition) {
 }
 
 // dialer connects through any of the transports, so that one which cannot reach a backend keeps it from no other.
-// It returns nil if one of them cannot be probed, since only that proxy's requests can show that the backend is back.
+// It returns nil if one of them cannot check the port, since only that proxy's requests can show that the backend is back.
 func (t transports) dialer(address string) backend.Dialer {
 	var dialers []backend.Dialer
 	for _, dialerOf := range t {

@@ -116,7 +116,7 @@ func (r *request) Placeholder(name string) string {
 	return address
 }
 
-// findPrevious returns the last other address that has had the key lately and is still usable, or "". It has that backend probed.
+// findPrevious returns the last other address that has had the key lately and is still usable, or "". It has that backend checked.
 //
 // Of those that have had the key, only its owner is told of another, and it is named only if there is no other.
 // So no two caches wait for each other's copy, and none fills from one that is filling itself.
@@ -145,8 +145,8 @@ func (r *request) findPrevious() string {
 		return ""
 	}
 	// It may have no requests of its own that would show it to be gone.
-	if b := p.Backends[named]; p.FailsOver() && b.ProbeIsDue(now) {
-		b.Probe(p.DialerOf(named))
+	if b := p.Backends[named]; p.FailsOver() && b.PortCheckIsDue(now) {
+		b.CheckPort(p.DialerOf(named))
 	}
 	return p.Table.Addresses[named]
 }

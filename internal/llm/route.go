@@ -185,7 +185,7 @@ func (r *request) nextForCall(t *route.Try, f route.Failure) route.Direction {
 	mayLeave := budget.MayGoElsewhere() && (!r.call.FollowsUp || !budget.HasArrived())
 	if mayLeave && t.HasAlternative(t.Pool) {
 		if !f.Throttled {
-			t.Backend.Probe(t.Pool.Dialer(t.Upstream.String()))
+			t.Backend.CheckPort(t.Pool.Dialer(t.Upstream.String()))
 		}
 		return route.Elsewhere
 	}
@@ -193,7 +193,7 @@ func (r *request) nextForCall(t *route.Try, f route.Failure) route.Direction {
 		return route.Done
 	}
 	// Servers close kept connections at any time, so one that has lost the call deserves another try.
-	if f.Result == backend.ConnectionLost && !t.AwaitProbe() {
+	if f.Result == backend.ConnectionLost && !t.AwaitPortCheck() {
 		return route.Again
 	}
 	if lostBy := t.History().LostBy; mayLeave && slices.Contains(t.Tried, lostBy) {

@@ -29,7 +29,7 @@ type Config struct {
 	Probes *Probes
 
 	Counters *Counters
-	// Dialer returns nil for an address that cannot be probed.
+	// Dialer returns nil for an address whose port cannot be checked.
 	Dialer func(address string) backend.Dialer
 	// VariesByRequest holds for an address with a request's placeholder, which has no outages.
 	VariesByRequest func(address string) bool
@@ -190,7 +190,7 @@ func (p *Pool) addNewBackends(earlier *Pool, dynamic bool, now time.Time) {
 	}
 }
 
-// DialerOf returns nil for a member that cannot be probed.
+// DialerOf returns nil for a member whose port cannot be checked.
 func (p *Pool) DialerOf(member int) backend.Dialer { return p.dialers()[member] }
 
 // Upstreams returns those that the watcher and reports read health and load from, in the table's order.

@@ -135,7 +135,7 @@ func (x *examination) follow(probe *backend.Probe) {
 	case probe.Result == backend.Passed:
 	case probe.Result == backend.Undecided:
 		// If its port has closed, that is for the port's check to find.
-		x.backend.Probe(x.pool.Dialer(x.address))
+		x.backend.CheckPort(x.pool.Dialer(x.address))
 		x.backend.Judge(probe, false)
 	case x.backend.Has(backend.FailsProbe) && time.Since(x.controlledAt) < controlInterval:
 		x.backend.Judge(probe, x.control != nil)

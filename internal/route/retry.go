@@ -90,7 +90,7 @@ func (ByHash) Next(t *Try, f Failure) Step {
 	if f.Throttled {
 		return Step{To: Done}
 	}
-	isAway := f.Result == backend.Refused || f.Result == backend.ConnectionLost && t.AwaitProbe()
+	isAway := f.Result == backend.Refused || f.Result == backend.ConnectionLost && t.AwaitPortCheck()
 	mayLeave := isAway || t.Free || f.AnyWillDo
 	return t.elsewhereIf(f.Repeatable && (mayLeave || f.Result == backend.GatewayError && t.isFailingProbes()))
 }
@@ -102,16 +102,16 @@ func (t *Try) elsewhereIf(wanted bool) Step {
 	return Step{To: Done}
 }
 
-// AwaitProbe waits for a probe of the try's backend, and reports whether that refuses connections. So it tells a lost
+// AwaitPortCheck waits for a port check of the try's backend, and reports whether that refuses connections. So it tells a lost
 // connection that was the request's own fault from a backend that has gone, or a port proxy with nothing behind it.
-func (t *Try) AwaitProbe() (refuses bool) {
+func (t *Try) AwaitPortCheck() (refuses bool) {
 	if dial := t.Pool.Dialer(t.Upstream.String()); dial != nil {
-		t.Backend.Probe(dial)
+		t.Backend.CheckPort(dial)
 		failedAt := t.History().FailedAt
-		deadline := failedAt.Add(backend.ProbeLimit)
+		deadline := failedAt.Add(backend.PortCheckLimit)
 		for time.Now().Before(deadline) {
 			trouble := t.Backend.Trouble(0)
-			if !trouble.ProbedAt.Before(failedAt) || !Sleep(t.Context, deadline, trouble.Changed, nil, nil) {
+			if !trouble.PortCheckedAt.Before(failedAt) || !Sleep(t.Context, deadline, trouble.Changed, nil, nil) {
 				break
 			}
 		}

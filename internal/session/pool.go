@@ -53,7 +53,7 @@ func (p *Pool) Round(now time.Time) (busy bool) {
 	refuses := func(b *backend.Backend) bool { return b.Has(backend.Refusing) }
 	lingering := p.lingering(now)
 	if slices.ContainsFunc(p.Backends, refuses) || slices.ContainsFunc(lingering, func(d *route.Departed) bool { return refuses(d.Backend) }) {
-		p.probeWitnesses(now)
+		p.checkWitnesses(now)
 	}
 	return len(lingering) > 0
 }

@@ -174,7 +174,7 @@ func (r *Request) Next(t *route.Try, f route.Failure) route.Step {
 		return route.Step{To: route.Done}
 	}
 	if f.Result == backend.ConnectionLost {
-		t.AwaitProbe()
+		t.AwaitPortCheck()
 	}
 	// A request that was refused has not been sent, so waiting for its backend is no retry.
 	isHeld := f.Result == backend.Refused && Of(t.Pool).Sessions.Hold > 0

@@ -92,7 +92,7 @@ type outage struct {
 	witnessed bool
 	// met is set if a connection has been refused since the request came. Nobody moves for what only others have met.
 	met bool
-	// portIsOpen is set if a probe has found that since then.
+	// portIsOpen is set if a port check has found that since then.
 	portIsOpen bool
 }
 
@@ -172,7 +172,7 @@ func (s *situation) isInBlackout() bool {
 	return s.isClosed() && s.outage.overdue && (s.outage.met || s.visit.DryRun)
 }
 
-// mustWaitForPort takes a trial for a backend that cannot be probed, if one is due: only a request can find that one back.
+// mustWaitForPort takes a trial for a backend whose port cannot be checked, if one is due: only a request can find that one back.
 func (s *situation) mustWaitForPort() bool {
 	if !s.isClosed() {
 		return false
@@ -184,7 +184,7 @@ func (s *situation) mustWaitForPort() bool {
 	return !isTrial
 }
 
-// waitForPort also starts a probe, if the request has yet to meet the outage itself.
+// waitForPort also starts a port check, if the request has yet to meet the outage itself.
 func (s *situation) waitForPort() ruling {
 	until := s.outage.due
 	dial := s.pool.Dialer(s.upstream.String())
@@ -193,10 +193,10 @@ func (s *situation) waitForPort() ruling {
 	case dial == nil:
 		until = backend.Earlier(until, s.now.Add(time.Second))
 	case s.outage.overdue:
-		until = s.now.Add(backend.ProbeLimit)
-		s.backend.Probe(dial)
+		until = s.now.Add(backend.PortCheckLimit)
+		s.backend.CheckPort(dial)
 	case !s.outage.met:
-		s.backend.Probe(dial)
+		s.backend.CheckPort(dial)
 	}
 	return s.waitUntil(until)
 }

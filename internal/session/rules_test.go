@@ -27,7 +27,7 @@ func newScene(p *fakeproxy.Process, edit func(*Config)) *scene {
 		if edit != nil {
 			edit(&f.Config)
 		}
-		c.CanProbe = true
+		c.CanCheckPorts = true
 		// The cases give the verdicts themselves, as the only other backend is a backup and so no control.
 		c.Probes = &route.Probes{Silence: route.DefaultSilence}
 		c.Checks.MaxFails = 1

@@ -8,8 +8,8 @@ import (
 
 // A backend's trouble counts only while another backend, a witness, is up. Otherwise the fault may be Caddy's own.
 
-// probedWitnesses is how many other backends are probed during an outage.
-const probedWitnesses = 2
+// checkedWitnesses is how many other backends are checked during an outage.
+const checkedWitnesses = 2
 
 // troubleKind says what has to be up in a witness.
 type troubleKind bool
@@ -26,8 +26,8 @@ func (p *Pool) clockStart(b *backend.Backend, since time.Time, kind troubleKind,
 		if other == b || p.Balancer.Weights[member] == 0 {
 			continue
 		}
-		canBeProbed := kind == ofPort && p.DialerOf(member) != nil
-		start = backend.Earlier(start, other.UpSince(kind == ofPort, canBeProbed, now))
+		canCheckPort := kind == ofPort && p.DialerOf(member) != nil
+		start = backend.Earlier(start, other.UpSince(kind == ofPort, canCheckPort, now))
 		if !start.After(since) && start.Before(now) {
 			break
 		}
@@ -44,21 +44,21 @@ func (p *Pool) hasLastedHold(b *backend.Backend, since, now time.Time) bool {
 	return witnessed && now.Sub(start) >= p.Sessions.Hold
 }
 
-// probeWitnesses finds out, during an outage of one backend, whether others are up.
-func (p *Pool) probeWitnesses(now time.Time) {
+// checkWitnesses finds out, during an outage of one backend, whether others are up.
+func (p *Pool) checkWitnesses(now time.Time) {
 	found := 0
-	for member := 0; member < len(p.Backends) && found < probedWitnesses; member++ {
+	for member := 0; member < len(p.Backends) && found < checkedWitnesses; member++ {
 		b := p.Backends[member]
 		if p.Balancer.Weights[member] == 0 || !b.UpSince(true, false, now).Before(now) {
 			continue
 		}
-		// One whose probe has lasted since an earlier round may be dropping connections, so a further one is tried beside it.
-		if b.IsBeingProbed() {
+		// One whose port check has lasted since an earlier round may be dropping connections, so a further one is tried beside it.
+		if b.IsPortBeingChecked() {
 			continue
 		}
 		found++
-		if b.ProbeIsDue(now) {
-			b.Probe(p.DialerOf(member))
+		if b.PortCheckIsDue(now) {
+			b.CheckPort(p.DialerOf(member))
 		}
 	}
 }

@@ -65,8 +65,8 @@ type Config struct {
 	Sources []source.Source
 	// Read is for a feature to wrap.
 	Read proxy.Reader
-	// CanProbe lets the ring connect to the listed backends.
-	CanProbe bool
+	// CanCheckPorts lets the ring connect to the listed backends.
+	CanCheckPorts bool
 	// Fallback, if it is not nil, configures a second ring that is the fallback of this one.
 	Fallback func(*Config)
 	// RejectedStatus is a status that lb_retry_match rejects, or 0.
@@ -146,7 +146,7 @@ func (c *Config) describePool(backends []*Backend) {
 	if addresses != nil {
 		c.Static = c.Placement.Listed(addresses)
 	}
-	if c.CanProbe {
+	if c.CanCheckPorts {
 		c.Dialer = func(address string) backend.Dialer {
 			b := backends[slices.Index(addresses, address)]
 			return func(context.Context) (net.Conn, error) { return b.connect() }
