@@ -338,6 +338,29 @@ func TestProbesDoNotKeepASlowFrontPageBusy(t *testing.T) {
 	})
 }
 
+func TestASlowFrontPageThatAllShareGetsOneProbeEach(t *testing.T) {
+	inWorld(t, byHeader, func(t *testing.T, w *world) {
+		users := w.logIn(1)
+		for _, a := range w.apps {
+			work := oneWorker(0, 6*time.Second)
+			a.handle(func(out http.ResponseWriter, r *http.Request) {
+				work(out, r)
+				onPath("/bug", withStatus(500))(out, r)
+			})
+		}
+		w.send(users[0][0], get, "/bug")
+		for range 30 {
+			for _, its := range users {
+				w.send(its[0], get, "/page")
+			}
+			time.Sleep(time.Second)
+		}
+		if probes := w.probes(); probes > 3 {
+			t.Errorf("%d probes", probes)
+		}
+	})
+}
+
 func TestSlowRequestsOnAQuietSiteMoveNobody(t *testing.T) {
 	inWorld(t, byHeader, func(t *testing.T, w *world) {
 		users := w.logIn(1)

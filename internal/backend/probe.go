@@ -10,8 +10,8 @@ const (
 	probeGap = time.Second
 	// maxProbeTime is the longest that a probe stays open. A late answer counts.
 	maxProbeTime = 2 * time.Minute
-	// After two probes in a row that took longer than probeGap, the next waits slowProbeFactor times as long, up to maxProbePause.
-	// Otherwise probes would keep a backend with one worker and a slow front page busy. A single one may have met a freeze.
+	// After a probe that took longer than probeGap, the next waits slowProbeFactor times as long, up to maxProbePause.
+	// Otherwise probes would keep a backend with one worker and a slow front page busy.
 	slowProbeFactor = 10
 	maxProbePause   = time.Minute
 )
@@ -35,8 +35,9 @@ type Prober func(ctx context.Context, site Site) (result ProbeResult, status int
 
 // Probe is one HTTP request of the ring's own, which asks whether a backend works.
 type Probe struct {
-	Site  Site
-	Began time.Time
+	Site Site
+	// Began is when it was sent, and GiveUpAt when a fresh one is to take its place if the backend is silent.
+	Began, GiveUpAt time.Time
 	// Done is closed when it has ended. Result and Status may be read from then on.
 	Done   chan struct{}
 	Result ProbeResult
@@ -57,7 +58,7 @@ func (p *Probe) IsOpen() bool {
 
 // StartProbe returns the backend's open probe, or else begins one. It returns nil, and the time of the next, if none is due.
 //
-// The probe is given up after the time in patience, which doubles with each that goes unanswered. A backend that has
+// The probe of a silent backend is given up after the time in patience, which doubles with each that goes unanswered. A backend that has
 // recovered may never answer the probe that met its fault, and one that is only busy should not find a pile of them.
 func (b *Backend) StartProbe(site Site, patience time.Duration, send Prober) (probe *Probe, due time.Time) {
 	b.mu.Lock()
@@ -70,8 +71,8 @@ func (b *Backend) StartProbe(site Site, patience time.Duration, send Prober) (pr
 		return nil, c.nextProbe
 	}
 	c.patience = max(c.patience, patience)
-	ctx, cancel := context.WithTimeout(context.Background(), c.patience)
-	probe = &Probe{Site: site, Began: now, Done: make(chan struct{}), cancel: cancel}
+	ctx, cancel := context.WithTimeout(context.Background(), maxProbeTime)
+	probe = &Probe{Site: site, Began: now, GiveUpAt: now.Add(c.patience), Done: make(chan struct{}), cancel: cancel}
 	c.probe = probe
 	b.suspicion.isRaised.Store(false)
 	go func() {
@@ -104,6 +105,7 @@ func (b *Backend) endProbe(probe *Probe, result ProbeResult, status int) {
 		// A page that is slow gets the time that it needs.
 		c.patience = min(2*now.Sub(probe.Began), maxProbeTime)
 	}
+	wasSilent := c.verdict == Silent
 	if result == Passed {
 		c.passedAt = now
 		c.judgedAt = probe.Began
@@ -113,7 +115,8 @@ func (b *Backend) endProbe(probe *Probe, result ProbeResult, status int) {
 	// A backend that is off the ring, or still silent, has no better use for its time.
 	took := now.Sub(probe.Began)
 	isSlow := took > probeGap && result != Unanswered && c.verdict == NoVerdict
-	if isSlow && c.wasSlow {
+	// One late answer from a silent backend may be the end of a freeze, and the next freeze must be found as quickly.
+	if isSlow && (c.wasSlow || !wasSilent) {
 		c.nextProbe = now.Add(min(slowProbeFactor*took, maxProbePause))
 	}
 	c.wasSlow = isSlow

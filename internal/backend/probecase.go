@@ -128,6 +128,9 @@ func (b *Backend) ContinueExamination(canProbe bool) bool {
 		c.isExamined = false
 		return false
 	}
+	if isOpen && c.verdict == Silent && !now.Before(c.probe.GiveUpAt) {
+		c.probe.cancel()
+	}
 	c.isOverdue = c.isOverdue && isOpen
 	c.isExamined = isOpen || c.sharesStall() || c.isAgainst() || b.IsSuspected(now)
 	return c.isExamined

@@ -61,7 +61,8 @@ func (p *Proxy) NewProbes(ctx caddy.Context) (*route.Probes, error) {
 	}
 	check := &healthCheck{ActiveHealthChecks: *p.HealthChecks.Active}
 	var err error
-	if check.uri, err = url.Parse(cmp.Or(check.URI, check.Path, "/")); err != nil {
+	uri := cmp.Or(check.URI, check.Path, "/") //nolint:staticcheck // Caddy still takes health_path.
+	if check.uri, err = url.Parse(uri); err != nil {
 		return nil, fmt.Errorf("health_uri: %w", err)
 	}
 	if check.ExpectBody != "" {

@@ -40,7 +40,7 @@ func (r *request) Respond(t *route.Try) *proxy.Reply {
 	for _, member := range members {
 		targets = append(targets, t.Upstreams[member])
 	}
-	return &proxy.Reply{Address: targets[0].String(), Make: func() *http.Response { return r.answer(targets, broadcast) }} //nolint:bodyclose // Caddy closes it.
+	return &proxy.Reply{Address: targets[0].String(), Make: func() *http.Response { return r.answer(targets, broadcast) }}
 }
 
 // targetsOf returns the members that get a copy, the key's own first: all of the pool, or else the key's usable replicas.

@@ -34,7 +34,7 @@ func (r *request) Respond(t *route.Try) *proxy.Reply {
 		return nil
 	}
 	t.Outcome = balance.Keyless
-	return &proxy.Reply{Address: servers[0].String(), Make: func() *http.Response { return merge(r.fetchLists(servers)) }} //nolint:bodyclose // Caddy closes it.
+	return &proxy.Reply{Address: servers[0].String(), Make: func() *http.Response { return merge(r.fetchLists(servers)) }}
 }
 
 func (r *request) fetchLists(servers []backend.Upstream) []answer {

@@ -126,7 +126,11 @@ func (x *examination) follow(probe *backend.Probe) {
 		if !endsBy(probe, silentAt) {
 			// This control also gives an answer time to arrive, if Caddy itself has been paused.
 			x.backend.Judge(probe, x.askControls(probe.Site))
-			if !endsBy(probe, time.Now().Add(controlInterval)) {
+			next := time.Now().Add(controlInterval)
+			if time.Now().Before(probe.GiveUpAt) {
+				next = backend.Earlier(next, probe.GiveUpAt)
+			}
+			if !endsBy(probe, next) {
 				return
 			}
 		}

@@ -145,7 +145,12 @@ func (s *Subject) serve(pool reverseproxy.UpstreamPool, r *http.Request) {
 	if s.Policy.Select(pool, r, nil) == nil {
 		panic("no upstream selected")
 	}
-	response, err := s.transport.RoundTrip(r)
+	roundTrip(s.transport, r)
+}
+
+//go:noinline
+func roundTrip(transport http.RoundTripper, r *http.Request) {
+	response, err := transport.RoundTrip(r)
 	if err != nil {
 		panic(err)
 	}
@@ -223,11 +228,10 @@ func (s *Subject) Allocations() float64 {
 func (s *Subject) Bytes() int {
 	pool := s.pools()[0]
 	whole := s.leastBytes(func(r *http.Request) { s.serve(pool, r) })
-	return whole - s.leastBytes(func(r *http.Request) { keptResponse, _ = instantBackend{}.RoundTrip(r) }) //nolint:bodyclose // It has no body.
+	// The stub is called through an interface, so that its response is allocated as in serve.
+	var stub http.RoundTripper = instantBackend{}
+	return whole - s.leastBytes(func(r *http.Request) { roundTrip(stub, r) })
 }
-
-// keptResponse makes the compiler allocate a response that is only measured.
-var keptResponse *http.Response
 
 // leastBytes takes the least of several batches, since other goroutines allocate too.
 func (s *Subject) leastBytes(serve func(*http.Request)) int {
