@@ -67,27 +67,29 @@ func (g *Group) add(r *Revision) {
 	}
 }
 
-// takeOverLedgers gives a group the running config's ledger for the same options, or else one that one of its rings has had.
+// takeOverLedgers gives a group a ledger that one of its rings has had, at best with
+// the same options. A group of rings that are all new gets any that is left with its options.
 func (s *Stage) takeOverLedgers(running []*Group) {
-	byID, taken := map[Share]*Ledger{}, map[*Ledger]bool{}
-	for _, g := range running {
-		if g.IsShared() {
-			byID[g.Share] = g.Ledger
-		}
-	}
-	for _, g := range s.Groups {
-		if g.IsShared() && byID[g.Share] != nil {
-			g.Ledger = byID[g.Share]
-			taken[g.Ledger] = true
+	taken := map[*Ledger]bool{}
+	take := func(g, old *Group) {
+		if g.Ledger == nil && !taken[old.Ledger] && (old.Ledger.Store == nil) == (g.Rings[0].Users == nil) {
+			g.Ledger = old.Ledger
+			taken[old.Ledger] = true
 		}
 	}
 	for _, r := range s.Revisions {
-		if r.Group.Ledger != nil || r.Predecessor == nil {
-			continue
+		if r.Predecessor != nil && r.Predecessor.Group.Share == r.Group.Share {
+			take(r.Group, r.Predecessor.Group)
 		}
-		if l := r.Predecessor.Group.Ledger; !taken[l] && (l.Store == nil) == (r.Users == nil) {
-			r.Group.Ledger = l
-			taken[l] = true
+	}
+	for _, r := range s.Revisions {
+		if r.Predecessor != nil {
+			take(r.Group, r.Predecessor.Group)
+		}
+	}
+	for _, g := range s.sharedGroups() {
+		if i := slices.IndexFunc(running, func(old *Group) bool { return old.Share == g.Share }); i >= 0 {
+			take(g, running[i])
 		}
 	}
 }

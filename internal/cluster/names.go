@@ -43,6 +43,11 @@ func (d *Definition) Site() string {
 	return d.Sites[0]
 }
 
+// SharesSite reports whether two rings serve one site.
+func (r *Revision) SharesSite(other *Revision) bool {
+	return slices.ContainsFunc(r.Sites, func(site string) bool { return slices.Contains(other.Sites, site) })
+}
+
 // nameBySites gives the first unnamed ring that is named by its site the default name, and calls the others after their sites.
 func (s *Stage) nameBySites() {
 	s.Labels = map[string]bool{}

@@ -107,8 +107,7 @@ func (s *Stage) heirOf(old *Revision, address string) *Snapshot {
 			continue
 		}
 		for _, p := range g.Ledger.PoolsWith(pin.Named(address)) {
-			servesSite := slices.ContainsFunc(old.Sites, func(site string) bool { return slices.Contains(p.Revision.Sites, site) })
-			if g.Ledger == old.Group.Ledger || servesSite {
+			if g.Ledger == old.Group.Ledger || old.SharesSite(p.Revision) {
 				return p
 			}
 		}

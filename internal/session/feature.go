@@ -37,7 +37,8 @@ func (c *Config) Describe(d *cluster.Definition) {
 	d.Linger = c.Linger
 	// The signature is shown, and so leaves the secret out.
 	d.HiddenOptions = fmt.Sprintf("%#v", c.Options)
-	if c.CountsOnly && c.Store == "file" {
+	// Beside another source the table routes, and so no other site may see or move its pins.
+	if c.CountsOnly && c.Store == "file" && len(d.Placement.Key) == 1 {
 		d.Share = cluster.Share{Place: c.Folder, Name: c.groupName()}
 	}
 }
@@ -62,9 +63,9 @@ type Feature struct {
 
 	revision *cluster.Revision
 	store    *store
-	// sharedFile is set in the first ring of a group that shares its pins.
-	sharedFile *filestore.Group
-	learner    *source.Learner
+	// file is set in the first ring of a group, if its store is a file.
+	file    *filestore.Group
+	learner *source.Learner
 	// newUpstream is for a backend that lingers and that only the store knows.
 	newUpstream func(dial string) backend.Upstream
 	// backupsChecked belongs to the watcher.
@@ -81,6 +82,9 @@ func New(c Config, sources []source.Source, newUpstream func(dial string) backen
 	d.Stewards = append(d.Stewards, steward{})
 	return f
 }
+
+// hasFileBySite reports whether the ring's file is found by its sites and backends, since its name depends on the other rings.
+func (f *Feature) hasFileBySite() bool { return f.Store == "file" && f.revision.Label != "" }
 
 // featureOf returns nil for a ring without pins.
 func featureOf(r *cluster.Revision) *Feature { return cluster.FeatureOf[*Feature](r) }

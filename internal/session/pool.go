@@ -106,25 +106,7 @@ func (p *Pool) addressOf(name pin.Member) string {
 func (p *Pool) addressOrUnknown(name pin.Member) string { return cmp.Or(p.addressOf(name), "unknown") }
 
 // DigestOf returns where the table has a key's pin.
-//
-// Rings that share a table also share a key's pin, as long as it is to a backend that they have. Two apps
-// with different backends may use the same key, though. The second then pins it in a scope of its own.
-func (p *Pool) DigestOf(key string) pin.Digest {
-	pins := p.Sessions.Pins
-	common := pin.DigestOf(p.ID, key)
-	if pins.AnyRingHas == nil {
-		return common
-	}
-	scoped := common.Within(pins.Scope)
-	if own, _ := pins.Peek(scoped); own.Member != Nobody {
-		return scoped
-	}
-	known, _ := pins.Peek(common)
-	if known.Member == Nobody || p.Has(known.Member) || !pins.AnyRingHas(known.Member) {
-		return common
-	}
-	return scoped
-}
+func (p *Pool) DigestOf(key string) pin.Digest { return pin.DigestOf(p.ID, key) }
 
 // FindPin returns a key's pin, also from a shared store, which gets as long as timeout if that
 // is more than its usual time. The record has no member if there is no pin.

@@ -28,27 +28,26 @@ func (steward) Bind(next, running *cluster.Stage) {
 	}
 }
 
-// describeFolders gives each group that shares its pins a file, and tells that what else the config keeps in its folder.
+// describeFolders gives each group with a file store its file, and tells that what else the config keeps in its folder.
 func describeFolders(groups, running []*cluster.Group) {
 	folders := map[string]*filestore.Folder{}
 	folderAt := func(path string) *filestore.Folder {
 		if folders[path] == nil {
-			folders[path] = &filestore.Folder{Path: path, Rings: map[string]bool{}, InMemory: map[string]bool{}}
+			folders[path] = &filestore.Folder{Path: path}
 		}
 		return folders[path]
 	}
-	for _, g := range groups {
-		switch f := featureOf(g.Rings[0]); {
-		case g.IsShared():
-			f.sharedFile = newSharedFile(g)
-			folderAt(f.Folder).Add(f.sharedFile)
-		case f != nil:
-			folderAt(f.Folder).Rings[g.Rings[0].Name] = true
+	former := map[*cluster.Ledger]*filestore.Group{}
+	for _, g := range running {
+		if f := featureOf(g.Rings[0]); f != nil && f.file != nil {
+			former[g.Ledger] = f.file
+			folderAt(f.Folder).AddRunning(f.file)
 		}
 	}
-	for _, g := range running {
-		if g.IsShared() {
-			folderAt(g.Share.Place).InMemory[g.Share.Name] = true
+	for _, g := range groups {
+		if f := featureOf(g.Rings[0]); f != nil && f.Store == "file" {
+			f.file = describeFile(g)
+			folderAt(f.Folder).Add(f.file, former[g.Ledger])
 		}
 	}
 }
@@ -63,10 +62,6 @@ func bindGroup(g *cluster.Group) {
 		f := featureOf(r)
 		f.store = storeOf(g.Ledger)
 		f.Pins = &keeper.Handle{Keeper: f.store.pins, Counts: cluster.StateOf[keeper.Counts](r)}
-		if g.IsShared() {
-			f.Pins.AnyRingHas = g.Ledger.HasBackend
-			f.Pins.Scope = pin.ScopeOf(r.Label)
-		}
 	}
 }
 
@@ -116,6 +111,15 @@ func countsOnly(g *cluster.Group) bool {
 	return f != nil && f.CountsOnly
 }
 
+// mayAdoptFrom holds if pins only count in both groups. Where they also route, they pass only between the rings of one site.
+func mayAdoptFrom(g, old *cluster.Group) bool {
+	taker, giver := g.Rings[0], old.Rings[0]
+	if taker.IssuesAllKeys && giver.IssuesAllKeys {
+		return true
+	}
+	return slices.ContainsFunc(g.Rings, func(r *cluster.Revision) bool { return slices.ContainsFunc(old.Rings, r.SharesSite) })
+}
+
 // adoptUsers copies the pins to the backends that an old group's rings no longer have. Their users carry the backend's
 // name, so any other such ring with that backend may serve them next, and its drain has to wait for them.
 func adoptUsers(groups []*cluster.Group, old *cluster.Group) {
@@ -132,7 +136,7 @@ func adoptUsers(groups []*cluster.Group, old *cluster.Group) {
 	}
 	for _, g := range groups {
 		adopts := func(member pin.Member) bool { return orphans[member] && g.Ledger.HasBackend(member) }
-		if countsOnly(g) && slices.ContainsFunc(slices.Collect(maps.Keys(orphans)), adopts) {
+		if countsOnly(g) && mayAdoptFrom(g, old) && slices.ContainsFunc(slices.Collect(maps.Keys(orphans)), adopts) {
 			storeOf(g.Ledger).pins.CopyFrom(pins.Table, adopts)
 		}
 	}

@@ -73,9 +73,9 @@ func (p *Pool) sightingsOfItsApp(all []fleet.Sighting) map[string]fleet.Sighting
 	return latest
 }
 
-// sightingSite returns what a ring's sightings go by. Rings that share a store need their labels, as they may have one site.
+// sightingSite returns what a ring's sightings go by. Rings that may come to share a file need their labels, as they may have one site.
 func sightingSite(r *cluster.Revision) string {
-	if r.Group.IsShared() {
+	if featureOf(r).hasFileBySite() {
 		return r.Label
 	}
 	return r.Site()

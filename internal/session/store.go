@@ -1,6 +1,11 @@
 package session
 
 import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -38,7 +43,7 @@ func (s *store) withPeers(use func(*fleet.Peers)) {
 func keeperConfig(g *cluster.Group, running bool) keeper.Config {
 	first := g.Rings[0]
 	f := featureOf(first)
-	return keeper.Config{Ring: first.Name, Group: f.sharedFile, Options: f.Options, Log: first.Log(), Running: running}
+	return keeper.Config{Ring: first.Name, Group: f.file, Options: f.Options, Log: first.Log(), Running: running}
 }
 
 // Start implements cluster.Store.
@@ -139,18 +144,26 @@ func (s *store) CountPins(pins *keeper.Keeper) {
 	}
 }
 
-// newSharedFile describes the file of a group whose rings share their pins.
-func newSharedFile(g *cluster.Group) *filestore.Group {
-	file := &filestore.Group{Name: g.Share.Name, Sites: map[string]bool{}, Backends: map[string]bool{}}
+// describeFile tells the file store which rings a group has.
+func describeFile(g *cluster.Group) *filestore.Group {
+	first := g.Rings[0]
+	file := new(filestore.Group)
+	switch {
+	case g.IsShared():
+		file.Kind = g.Share.Name
+	case featureOf(first).hasFileBySite():
+		file.Kind = "keyed"
+	default:
+		file.Name = first.Name
+	}
 	for _, r := range g.Rings {
-		file.Sites[r.Label] = true
+		ring := &filestore.Ring{Label: cmp.Or(r.Label, r.Site()), Sites: r.Sites}
 		if r.Static == nil {
-			file.Dynamic = true
-			continue
+			ring.Source = fmt.Sprintf("%.8x", sha256.Sum256([]byte(r.Source)))
+		} else {
+			ring.Backends = slices.Sorted(maps.Keys(r.Static.ByPinName()))
 		}
-		for name := range r.Static.ByPinName() {
-			file.Backends[name] = true
-		}
+		file.Rings = append(file.Rings, ring)
 	}
 	return file
 }

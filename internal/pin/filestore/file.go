@@ -12,6 +12,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"reflect"
 	"regexp"
 	"slices"
 	"time"
@@ -40,7 +41,7 @@ type Store struct {
 	origin pin.Origin
 	path   string
 	lock   *flock.Flock
-	// group is nil for the file of a single ring. imports has the other files that a group has yet to finish with.
+	// group is nil for a file that is opened by itself. imports has the other files that a group has yet to finish with.
 	group   *Group
 	imports []*fileImport
 
@@ -79,8 +80,9 @@ func pathOf(ring, folder string) string {
 }
 
 // Open does no I/O.
-func Open(t *pin.Table, ring, folder string) *Store {
-	path := pathOf(ring, folder)
+func Open(t *pin.Table, ring, folder string) *Store { return openPath(t, pathOf(ring, folder)) }
+
+func openPath(t *pin.Table, path string) *Store {
 	return &Store{table: t, origin: t.NewOrigin(), edited: map[string]bool{}, path: path, lock: flock.New(path + lockSuffix)}
 }
 
@@ -116,10 +118,9 @@ func (f *Store) Sync(own pin.Local) (news pin.News, err error) {
 	return news, cmp.Or(f.failure, unread)
 }
 
-// mustExist holds for a group that has files to read in, or that the next start
-// must not take for a new one, which would begin with the drains of the folder's other groups.
+// mustExist holds for a group that has files to read in, or whose rings the next start must not take for another group's.
 func (f *Store) mustExist() bool {
-	return f.group != nil && (len(f.imports) > 0 || len(f.group.folder.groups) > 1)
+	return len(f.imports) > 0 || f.group.IsBySite() && len(f.group.folder.bySite) > 1
 }
 
 // unneeded reports whether there is no file, and no need of one. It removes a file that has long been empty.
@@ -150,7 +151,7 @@ func (f *Store) release() error {
 
 // Close implements pin.Store.
 func (f *Store) Close(own pin.Local) (err error) {
-	if own.Superseded && f.group != nil {
+	if own.Superseded && f.group.IsBySite() {
 		return f.discard()
 	}
 	if !f.loaded && own.Running && f.table.Size()+int64(len(own.Drains)) > 0 {
@@ -198,7 +199,7 @@ func (f *Store) load(own pin.Local) error {
 	}
 	f.stopFollowing()
 	f.loaded = true
-	f.whole = unread == nil && untouched && len(f.edited)+len(own.Edited) == 0
+	f.whole = unread == nil && untouched && len(f.edited)+len(own.Edited) == 0 && reflect.DeepEqual(f.read.owners, f.group.recorded())
 	return nil
 }
 
@@ -353,7 +354,7 @@ func (f *Store) rewrite(own pin.Local) error {
 	f.records = 0
 	_, err = fmt.Fprintf(file, "%s%d\n", fileMagic, fileVersion)
 	if err == nil {
-		err = writeFrame(file, own.Drains, nil)
+		err = writeFrameWith(file, frameHead{Drains: own.Drains, Owners: f.group.recorded()}, nil)
 	}
 	for i := 0; i < pin.Shards && err == nil; i++ {
 		err = f.write(file, f.table.Changes(i, true))

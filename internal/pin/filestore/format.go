@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,6 +38,8 @@ type frameHead struct {
 	Members []string `json:"members,omitempty"`
 	// Drains replaces all earlier drains, unless it is nil.
 	Drains map[string]fleet.Drain `json:"drains,omitzero"`
+	// Owners is set in the first frame of a group's file.
+	Owners *Owners `json:"owners,omitempty"`
 	// Until has the end of each record's own life in Unix seconds, or 0. It is left out if no record has one.
 	Until []int64 `json:"until,omitempty"`
 }
@@ -47,7 +50,10 @@ var (
 )
 
 func writeFrame(w io.Writer, drains map[string]fleet.Drain, records []pin.Record) error {
-	head := frameHead{Drains: drains}
+	return writeFrameWith(w, frameHead{Drains: drains}, records)
+}
+
+func writeFrameWith(w io.Writer, head frameHead, records []pin.Record) error {
 	indexes := map[pin.Member]uint32{}
 	body := make([]byte, 0, len(records)*recordSize)
 	if slices.ContainsFunc(records, func(r pin.Record) bool { return r.Until != 0 }) {
@@ -82,6 +88,23 @@ func writeFrame(w io.Writer, drains map[string]fleet.Drain, records []pin.Record
 type reading struct {
 	offset int64
 	drains map[string]fleet.Drain
+	owners *Owners
+	// firstOnly has it stop after one frame.
+	firstOnly bool
+}
+
+// readOwners returns none for a file whose start cannot be read. Whoever reads the rest reports that.
+func readOwners(path string) Owners {
+	file, err := os.Open(path)
+	if err != nil {
+		return Owners{}
+	}
+	defer func() { _ = file.Close() }()
+	start := reading{firstOnly: true}
+	if start.resume(file, func(pin.Record) {}) != nil || start.owners == nil || slices.Contains(start.owners.Rings, nil) {
+		return Owners{}
+	}
+	return *start.owners
 }
 
 // resume visits every further record up to the first damage. rest is the file from the offset on.
@@ -121,6 +144,12 @@ func (at *reading) resume(rest io.Reader, visit func(pin.Record)) error {
 		at.offset += int64(len(prefix)) + size
 		if head.Drains != nil {
 			at.drains = head.Drains
+		}
+		if head.Owners != nil {
+			at.owners = head.Owners
+		}
+		if at.firstOnly {
+			return nil
 		}
 	}
 }

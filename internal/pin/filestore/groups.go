@@ -3,6 +3,7 @@ package filestore
 import (
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -13,112 +14,143 @@ import (
 )
 
 const (
-	// groupsFolder has one file for each group.
+	// groupsFolder has one file for each group of unnamed rings.
 	groupsFolder = "shared"
 	// Earlier releases kept a file for each site in sitesFolder. The first site's was that
 	// of firstRing instead, and a file beside it, which ends in markSuffix, named the site.
 	sitesFolder, firstRing, markSuffix = "sites", "sessions", ".site"
 )
 
-// Group is the rings of one config that share a file.
-type Group struct {
-	// Name is that of the file.
-	Name string
-	// Sites has the label of each ring.
-	Sites map[string]bool
-	// Backends has the names of the backends that the config lists. With Dynamic, the rings may have any other too.
-	Backends map[string]bool
-	Dynamic  bool
-
-	folder *Folder
+// Ring is what tells a ring again after a restart.
+type Ring struct {
+	Label string   `json:"label"`
+	Sites []string `json:"sites,omitempty"`
+	// Backends has the sorted names of those that the config lists. A dynamic pool has a hash of its Source instead.
+	Backends []string `json:"backends,omitempty"`
+	Source   string   `json:"source,omitempty"`
 }
 
-func (g *Group) mayList(backend string) bool { return g.Dynamic || g.Backends[backend] }
+func (r *Ring) lists(backend string) bool {
+	_, found := slices.BinarySearch(r.Backends, backend)
+	return found
+}
+
+func (r *Ring) mayList(backend string) bool { return r.Source != "" || r.lists(backend) }
+
+// Owners is what a group's file says about the rings that it belongs to.
+type Owners struct {
+	// Kind is equal for rings that would share a file, and is the name of a new one.
+	Kind  string  `json:"kind"`
+	Rings []*Ring `json:"rings"`
+}
+
+// Group is the rings of one config that use one file.
+type Group struct {
+	Owners
+	// Name is set for a ring whose file goes by its name. Any other group finds its file by the Owners in it.
+	Name string
+
+	folder *Folder
+	// file is nil if there is a Name.
+	file *groupFile
+	// isKept is set if the file is that of a group in the running config.
+	isKept bool
+	// claims has the records of its rings in the folder's files, and path the file that it writes. The folder's survey sets them.
+	claims []claim
+	path   string
+}
+
+// groupFile is a file that passes from group to group at reloads. Its path is known once its first folder has been surveyed.
+type groupFile struct{ path func() string }
+
+// IsBySite reports whether the group finds its file by its rings. It is false for nil.
+func (g *Group) IsBySite() bool { return g != nil && g.file != nil }
+
+// HasFileOf reports whether two groups that go by their sites, in different configs, use one file.
+func (g *Group) HasFileOf(other *Group) bool {
+	return g.IsBySite() && other.IsBySite() && g.file == other.file
+}
+
+// recorded returns what the group's file is to say about its rings, or nil.
+func (g *Group) recorded() *Owners {
+	if !g.IsBySite() {
+		return nil
+	}
+	return &g.Owners
+}
 
 // Folder is what one config keeps in a folder. It tells the files of its groups from leftovers,
 // which an earlier release or an earlier config wrote, and which the groups read in and then remove.
 type Folder struct {
 	Path string
-	// Rings has the names of the rings that have a file of their own.
-	Rings map[string]bool
-	// InMemory has the names of the running config's groups, whose state a reload hands on without their files.
-	InMemory map[string]bool
 
-	groups []*Group
+	// bySite and byName have the config's groups.
+	bySite, byName []*Group
+	// running has the files of the running config, whose state a reload hands on in memory.
+	running  []*groupFile
+	surveyed sync.Once
 
-	// mu guards the rest, and keeps one group from taking another's test of a lock for another process.
+	// mu guards the readers of leftovers, and keeps one group from taking another's test of a lock for another process.
 	mu sync.Mutex
-	// found is nil until the folder has been listed.
-	found []*otherFile
 }
 
-// Add is for a folder that no store has opened yet.
-func (d *Folder) Add(g *Group) {
+// Add is for a folder that no store has opened yet. former is the running config's group with the same pins, or nil.
+func (d *Folder) Add(g, former *Group) {
 	g.folder = d
-	d.groups = append(d.groups, g)
+	if g.Name != "" {
+		d.byName = append(d.byName, g)
+		return
+	}
+	d.bySite = append(d.bySite, g)
+	g.isKept = former.IsBySite() && former.folder.Path == d.Path
+	if g.isKept {
+		g.file = former.file
+		return
+	}
+	g.file = &groupFile{sync.OnceValue(func() string {
+		d.surveyed.Do(d.survey)
+		return g.path
+	})}
 }
 
-// otherFile is a pin file that a group may have to read besides its own.
-type otherFile struct {
-	path string
-	// owner is the group that writes it, or nil for a leftover.
-	owner *Group
-	// site is the label of the site that an earlier release kept it for, or "".
-	site string
-	// readers counts the groups that have yet to save what a leftover holds.
-	readers int
+// AddRunning tells the folder of a group that the running config has in it.
+func (d *Folder) AddRunning(g *Group) {
+	if g.IsBySite() {
+		d.running = append(d.running, g.file)
+	}
 }
 
-func (g *Group) path() string { return pathOf(g.Name, filepath.Join(g.folder.Path, groupsFolder)) }
-
-// Open returns the group's store. It lists the folder, and reads nothing yet.
+// Open returns the group's store. It lists the folder, and reads no pins yet.
 func (g *Group) Open(t *pin.Table) *Store {
-	f := Open(t, g.Name, filepath.Dir(g.path()))
+	g.folder.surveyed.Do(g.folder.survey)
+	path := pathOf(g.Name, g.folder.Path)
+	if g.IsBySite() {
+		path = g.file.path()
+	}
+	f := openPath(t, path)
 	f.group = g
-	files := g.folder.files()
-	isNew := !slices.ContainsFunc(files, func(file *otherFile) bool { return file.owner == g })
-	for _, file := range files {
-		if file.owner != g && (file.owner == nil || len(g.folder.InMemory) == 0) {
-			f.imports = append(f.imports, newImport(file, g, isNew))
-		}
+	for _, file := range g.otherFiles() {
+		f.imports = append(f.imports, newImport(file, g))
 	}
 	return f
 }
 
-// Regroup tells a store of its group in a later config. It takes nil for the file of a single ring.
-func (f *Store) Regroup(g *Group) { f.group = g }
+// otherFiles returns those that the group reads besides its own.
+func (g *Group) otherFiles() (files []*foundFile) {
+	for _, c := range g.claims {
+		if c.file.owner != g && !slices.Contains(files, c.file) {
+			files = append(files, c.file)
+		}
+	}
+	return files
+}
 
-// files lists the folder once, so that all groups see it as it was before any of them wrote.
-func (d *Folder) files() []*otherFile {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.found != nil {
-		return d.found
+// Regroup tells a store of its group in a later config.
+func (f *Store) Regroup(g *Group) {
+	if g != f.group && !reflect.DeepEqual(g.recorded(), f.group.recorded()) {
+		f.whole = false
 	}
-	known := map[string]otherFile{}
-	for _, g := range d.groups {
-		known[g.path()] = otherFile{owner: g}
-		for site := range g.Sites {
-			known[pathOf(site, filepath.Join(d.Path, sitesFolder))] = otherFile{site: site}
-		}
-	}
-	paths := slices.Concat(pinFilesIn(filepath.Join(d.Path, groupsFolder)), pinFilesIn(filepath.Join(d.Path, sitesFolder)))
-	if first := pathOf(firstRing, d.Path); !d.Rings[firstRing] && slices.Contains(pinFilesIn(d.Path), first) {
-		// Without a readable mark, the file is no site's.
-		mark, _ := os.ReadFile(first + markSuffix)
-		known[first] = otherFile{site: string(mark)}
-		paths = append(paths, first)
-	}
-	d.found = []*otherFile{}
-	for _, path := range paths {
-		file := known[path]
-		file.path, file.readers = path, len(d.groups)
-		inMemory := filepath.Base(filepath.Dir(path)) == groupsFolder && d.InMemory[strings.TrimSuffix(filepath.Base(path), fileSuffix)]
-		if !inMemory {
-			d.found = append(d.found, &file)
-		}
-	}
-	return d.found
+	f.group = g
 }
 
 // pinFilesIn takes a folder that cannot be read for an empty one. A store reports that once it has something to write.
@@ -132,24 +164,8 @@ func pinFilesIn(folder string) (paths []string) {
 	return paths
 }
 
-// filter returns the test of which backends' pins and drains the group takes from a file. isNew is set if it has no file yet.
-func (g *Group) filter(file *otherFile, isNew bool) func(backend string) bool {
-	groups := g.folder.groups
-	switch {
-	case file.owner != nil:
-		// A site has changed its pin options, and so its group, while Caddy was stopped.
-		return func(backend string) bool { return g.mayList(backend) && (isNew || !file.owner.mayList(backend)) }
-	case slices.ContainsFunc(groups, func(other *Group) bool { return other.Sites[file.site] }):
-		return func(string) bool { return g.Sites[file.site] }
-	}
-	// A backend that nobody lists may still linger.
-	return func(backend string) bool {
-		return g.mayList(backend) || !slices.ContainsFunc(groups, func(other *Group) bool { return other.Backends[backend] })
-	}
-}
-
 // isAbandoned reports whether no other process writes a leftover, as the Caddy before this one does during an upgrade.
-func (d *Folder) isAbandoned(file *otherFile) bool {
+func (d *Folder) isAbandoned(file *foundFile) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	lock := flock.New(file.path + lockSuffix)
@@ -159,7 +175,7 @@ func (d *Folder) isAbandoned(file *otherFile) bool {
 }
 
 // release notes that a group has saved its part of a leftover. The last to do so removes the file, or sets a damaged one aside.
-func (d *Folder) release(file *otherFile, damaged bool) {
+func (d *Folder) release(file *foundFile, damaged bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	file.readers--

@@ -16,7 +16,7 @@ import (
 
 // fileImport is one group's reading of a file that is not its own. It goes on for as long as another process writes that.
 type fileImport struct {
-	file  *otherFile
+	file  *foundFile
 	group *Group
 	takes func(backend string) bool
 
@@ -30,8 +30,8 @@ type fileImport struct {
 	complete, damaged bool
 }
 
-func newImport(file *otherFile, g *Group, isNew bool) *fileImport {
-	return &fileImport{file: file, group: g, takes: g.filter(file, isNew), imported: map[pin.Digest]pin.Record{}}
+func newImport(file *foundFile, g *Group) *fileImport {
+	return &fileImport{file: file, group: g, takes: g.filter(file), imported: map[pin.Digest]pin.Record{}}
 }
 
 // readImports puts the other files' pins into the table, and returns the store's drains with theirs.
@@ -101,19 +101,13 @@ func (in *fileImport) resume(visit func(pin.Record)) error {
 	return in.read.resume(io.NewSectionReader(file, in.read.offset, math.MaxInt64-in.read.offset), visit)
 }
 
-// importPin gives a key a pin of its site's own if another site has pinned it elsewhere.
+// importPin leaves a key alone that the table has pinned elsewhere.
 func (in *fileImport) importPin(t *pin.Table, r pin.Record) {
-	key := r.Digest
-	if earlier, known := in.imported[key]; known {
-		r.Digest, r.From = earlier.Digest, earlier.Member
+	if earlier, known := in.imported[r.Digest]; known {
+		r.From = earlier.Member
 	}
-	taken := t.Import(r)
-	if !taken && r.Digest == key && in.group.Sites[in.file.site] {
-		r.Digest = key.Within(pin.ScopeOf(in.file.site))
-		taken = t.Import(r)
-	}
-	if taken && !in.complete {
-		in.imported[key] = r
+	if t.Import(r) && !in.complete {
+		in.imported[r.Digest] = r
 	}
 }
 
@@ -156,7 +150,7 @@ func (in *fileImport) wantedDrains() map[string]fleet.Drain {
 			address, drain = s.Entry()
 			backend = s.Names[0]
 		}
-		if in.takes(backend) || in.group.Sites[drain.Site] {
+		if in.takes(backend) {
 			wanted[address] = drain
 		}
 	}

@@ -1,19 +1,11 @@
 package keeper
 
-import (
-	"sync/atomic"
-
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
-)
+import "sync/atomic"
 
 // Handle is one ring's use of a Keeper, which several rings may share.
 type Handle struct {
 	*Keeper
 	*Counts
-	// AnyRingHas reports whether one of the rings that share the keeper has a backend. It is nil for a ring with pins of its own.
-	AnyRingHas func(pin.Member) bool
-	// Scope has the ring's pins for the keys that another of those rings has pinned to a backend which this one lacks.
-	Scope pin.Scope
 }
 
 // Counts says what one ring has done with its pins.

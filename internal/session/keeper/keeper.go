@@ -25,7 +25,7 @@ type Ring interface {
 // Config is what one config says about a ring's pins.
 type Config struct {
 	Ring string
-	// Group is set for rings that share their pins. Its file does not go by Ring, which is the first of them.
+	// Group is set for a file store. If it goes by its sites, Ring is only the first of its rings.
 	Group *filestore.Group
 	Options
 	Log *zap.Logger
@@ -34,10 +34,10 @@ type Config struct {
 }
 
 func (c *Config) sameStore(other *Config) bool {
-	if c.Group != nil && other.Group != nil {
-		return c.Group.Name == other.Group.Name && c.StoreOptions == other.StoreOptions
+	if c.Group.IsBySite() || other.Group.IsBySite() {
+		return c.Group.HasFileOf(other.Group)
 	}
-	return c.Group == other.Group && c.Ring == other.Ring && c.StoreOptions == other.StoreOptions
+	return c.Ring == other.Ring && c.StoreOptions == other.StoreOptions
 }
 
 // Keeper is a pin table with its store. A goroutine of its own talks to the store, so that I/O holds up nothing else.

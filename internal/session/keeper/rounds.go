@@ -59,6 +59,7 @@ func (k *Keeper) keep() {
 			last := k.config.Load()
 			// Otherwise the store that the config names now has yet to get the pins.
 			if last.sameStore(k.under) {
+				k.follow(last)
 				k.closeStore(last, k.superseded.Load())
 				close(k.end)
 				return
@@ -93,10 +94,7 @@ func (k *Keeper) round() {
 		k.openStore(c)
 		k.inherited = true
 	}
-	k.under = c
-	if file, is := k.current.(*filestore.Store); is {
-		file.Regroup(c.Group)
-	}
+	k.follow(c)
 	news, state, err := k.exchange()
 	k.overdue.Stop()
 	k.report(c, state, err)
@@ -108,6 +106,14 @@ func (k *Keeper) round() {
 	}
 	if news.Idle {
 		k.inherited = false
+	}
+}
+
+// follow goes on with the open store under a later config.
+func (k *Keeper) follow(c *Config) {
+	k.under = c
+	if file, is := k.current.(*filestore.Store); is {
+		file.Regroup(c.Group)
 	}
 }
 
