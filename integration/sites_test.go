@@ -254,7 +254,7 @@ func TestADrainReachesEverySiteThatSharesItsBackend(t *testing.T) {
 	}
 	wantIn(t, p.ring("status", "--ring", "www.one.test"), "Sites", "one.test, www.one.test")
 	wantIn(t, p.ring("plan", "--ring", "named.test", "--remove", a[2]), "apart")
-	wantIn(t, p.refusal("status", "--ring", "unknown.test"), "there is no ring")
+	wantIn(t, p.refusal("status", "--ring", "unknown.test"), "there is no ring", "apart", "named.test")
 }
 
 func TestMaxCountsTheSitesTogether(t *testing.T) {

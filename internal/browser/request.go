@@ -129,8 +129,13 @@ func (r *request) moveIfIdle(v *session.Visit) bool {
 
 // Begin implements session.Homes. It counts the user on the backend that their cookie names.
 func (r *request) Begin(v *session.Visit) {
-	if !v.Moves && v.Pin.Member != v.Home {
+	switch {
+	case v.Moves:
+	case v.Pin.Member != v.Home:
 		r.countOn(v, v.Home)
+	default:
+		// Another site may have moved the user, by a cookie that the two share.
+		v.Pin.Settle(session.Of(v.Pool).Sessions.Pins.Party)
 	}
 }
 
@@ -142,6 +147,7 @@ func (r *request) countOn(v *session.Visit, backend pin.Member) (changed bool) {
 	pins := session.Of(v.Pool).Sessions.Pins
 	wasCounted := v.Pin.Member != session.Nobody
 	use, changed := pins.Swap(pin.Record{Digest: v.Digest, Member: backend, From: pin.AnyMember, Flags: pin.Returning | pin.Firm})
+	use.Settle(pins.Party)
 	v.UsePin(use)
 	if !changed || wasCounted {
 		return changed

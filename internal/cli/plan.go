@@ -164,7 +164,7 @@ func (p *planner) choose(sides []plan.Side) (chosen []int, err error) {
 	case len(sides) == 0:
 		return nil, errors.New("the config has no lb_policy consistent_ring")
 	case len(chosen) == 0:
-		return nil, fmt.Errorf("there is no ring %q; the config has %s", p.ring, placement.Summary(names))
+		return nil, fmt.Errorf("there is no ring %q; the config has %s", p.ring, cluster.Choices(traits))
 	case len(chosen) > 1 && (p.edits() || p.keys != ""):
 		return nil, fmt.Errorf("there are several rings; choose one of %s with --ring", placement.Summary(names))
 	}

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
 // SiteNames returns what a site goes by, in order: the hosts that it matches, or else the port that its server listens at.
@@ -33,6 +35,19 @@ func Choose(rings []Traits, text string) (chosen []int) {
 		}
 	}
 	return chosen
+}
+
+// Choices lists what Choose would accept.
+func Choices(rings []Traits) string {
+	var names, sites []string
+	for _, ring := range rings {
+		names = append(names, ring.Name)
+		sites = append(sites, ring.Sites...)
+	}
+	if sites == nil {
+		return placement.Summary(names)
+	}
+	return placement.Summary(names) + ", for the sites " + placement.Summary(withoutRepeats(sites))
 }
 
 // Site returns the first name of the ring's first site.

@@ -60,7 +60,7 @@ func (g *Registry) FindAll(name string) (found []*Cluster, err error) {
 		found = append(found, rings[i])
 	}
 	if found == nil {
-		return nil, fmt.Errorf("there is no ring %q; the running config has %s", strings.TrimSpace(name), placement.Summary(namesOf(rings)))
+		return nil, fmt.Errorf("there is no ring %q; the running config has %s", strings.TrimSpace(name), Choices(traits))
 	}
 	return found, nil
 }

@@ -1,5 +1,19 @@
 package pin
 
+import "crypto/subtle"
+
+// Scope sets one site's pins apart in a table that several share.
+type Scope Digest
+
+// ScopeOf returns the scope of a site. It is a stored format.
+func ScopeOf(site string) Scope { return Scope(DigestOf("site", site)) }
+
+// Within returns the digest that a key has in a scope.
+func (d Digest) Within(scope Scope) (scoped Digest) {
+	subtle.XORBytes(scoped[:], d[:], scope[:])
+	return scoped
+}
+
 // Import takes in a pin that another table or its file has held, and has it saved.
 // It reports false if the key is pinned here to a member that is neither the record's Member nor its From.
 func (t *Table) Import(r Record) (taken bool) {

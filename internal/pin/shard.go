@@ -62,11 +62,15 @@ type traffic struct {
 	// heir is where requests go while the pin waits for an answer to move it.
 	heir    Member
 	streams map[*stream]struct{}
+	// settledBy is the party that last said where the user is.
+	settledBy *Party
 }
 
 type stream struct {
 	member Member
-	close  func()
+	// party is nil unless several rings share the pin.
+	party *Party
+	close func()
 }
 
 // shard is the part of a table behind one lock.
@@ -192,7 +196,10 @@ func (s *shard) set(i int32, to Member, flags Flags) {
 	s.count(i, -1)
 	if e.member != to {
 		e.member, e.origin, e.strays = to, 0, uint16(min(e.open, math.MaxUint16))
-		s.closeStrayStreams(i)
+		if t := s.traffic[i]; t != nil {
+			t.heir = Member{}
+		}
+		s.closeStrayStreams(i, nil)
 	}
 	e.Flags = flags
 	s.count(i, 1)
@@ -217,15 +224,14 @@ func (s *shard) trafficOf(i int32) *traffic {
 	return s.traffic[i]
 }
 
-// closeStrayStreams keeps a room from being in two places.
-func (s *shard) closeStrayStreams(i int32) {
-	t := s.traffic[i]
+// closeStrayStreams keeps a room from being in two places. It closes a party's streams that are not on the pin's member.
+func (s *shard) closeStrayStreams(i int32, party *Party) {
+	t, member := s.traffic[i], s.entries[i].member
 	if t == nil {
 		return
 	}
-	t.heir = Member{}
 	for open := range t.streams {
-		if open.member != s.entries[i].member {
+		if open.member != member && (open.party == party || member == Member{}) {
 			delete(t.streams, open)
 			go open.close()
 		}

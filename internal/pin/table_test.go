@@ -255,19 +255,43 @@ func TestStreamsAreClosedWhenTheirPinLeaves(t *testing.T) {
 			table := inMemory(10)
 			var closed atomic.Int32
 			socket, _ := swap(table, 1, none, a)
-			socket.Stream(a, func() { closed.Add(1) })
-			socket.Stream(a, func() { closed.Add(10) })()
+			socket.Stream(a, nil, func() { closed.Add(1) })
+			socket.Stream(a, nil, func() { closed.Add(10) })()
 			table.Retire(digest(1))
 			if synctest.Wait(); closed.Load() != 0 {
 				t.Errorf("%s: closed early", name)
 			}
 			leave(table)
-			socket.Stream(a, func() { closed.Add(100) })
+			socket.Stream(a, nil, func() { closed.Add(100) })
 			if synctest.Wait(); closed.Load() != 101 {
 				t.Errorf("%s: %d", name, closed.Load())
 			}
 		})
 	}
+}
+
+func TestAPartyClosesOnlyItsOwnStreams(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		table, one, two := inMemory(10), new(Party), new(Party)
+		var closed atomic.Int32
+		want := func(when string, sum int32) {
+			t.Helper()
+			if synctest.Wait(); closed.Load() != sum {
+				t.Fatalf("%s: closed %d, want %d", when, closed.Load(), sum)
+			}
+		}
+		socket, _ := swap(table, 1, none, a)
+		socket.Stream(a, one, func() { closed.Add(1) })
+		socket.Stream(a, two, func() { closed.Add(10) })
+		moved, _ := swap(table, 1, a, b)
+		moved.Settle(one)
+		want("after the first party's move", 1)
+		socket.Stream(a, one, func() { closed.Add(100) })
+		socket.Stream(a, two, func() { closed.Add(1000) })
+		want("after streams that were late", 101)
+		moved.Settle(two)
+		want("after the second has followed", 1111)
+	})
 }
 
 func TestAPinInUseIsWrittenOncePerLease(t *testing.T) {

@@ -5,9 +5,11 @@ type Use struct {
 	// Member and Flags are as the request found them.
 	Member Member
 	Flags
-	entry int32
-	table *Table
-	shard *shard
+	// hasTraffic is set if the key may have had streams open then.
+	hasTraffic bool
+	entry      int32
+	table      *Table
+	shard      *shard
 }
 
 func (t *Table) use(s *shard, i int32) Use {
@@ -19,7 +21,7 @@ func (t *Table) use(s *shard, i int32) Use {
 	if e.open == 1 {
 		s.relink(i)
 	}
-	return Use{e.member, e.Flags, i, t, s}
+	return Use{e.member, e.Flags, e.open > 1 && s.traffic[i] != nil, i, t, s}
 }
 
 // Release is called once for each Use.
@@ -88,14 +90,34 @@ func (u Use) Heir(proposed, unfit Member) Member {
 	return t.heir
 }
 
-// Stream has a stream closed once the pin is not on the stream's member. forget is called before Release.
-func (u Use) Stream(on Member, closeStream func()) (forget func()) {
+// Party is one of several rings that count a user by one pin. Each may have that user on another
+// member, so a change of the pin closes none of their streams. Each closes its own, by Settle.
+type Party struct{ _ byte }
+
+// Settle says that a party has the user on the member, and closes its streams to any other. It does nothing for nil.
+func (u Use) Settle(party *Party) {
+	if party == nil || !u.hasTraffic {
+		return
+	}
 	u.shard.mu.Lock()
 	defer u.shard.mu.Unlock()
-	t, open := u.shard.trafficOf(u.entry), &stream{on, closeStream}
+	if u.shard.entries[u.entry].member == u.Member {
+		u.shard.trafficOf(u.entry).settledBy = party
+		u.shard.closeStrayStreams(u.entry, party)
+	}
+}
+
+// Stream has a stream closed once the pin is not on the stream's member. party may be nil. forget is called before Release.
+func (u Use) Stream(on Member, party *Party, closeStream func()) (forget func()) {
+	u.shard.mu.Lock()
+	defer u.shard.mu.Unlock()
+	t, open := u.shard.trafficOf(u.entry), &stream{on, party, closeStream}
 	t.streams[open] = struct{}{}
 	if on != u.shard.entries[u.entry].member {
-		u.shard.closeStrayStreams(u.entry)
+		// The pin has left while the stream was being opened.
+		t.heir = Member{}
+		u.shard.closeStrayStreams(u.entry, nil)
+		u.shard.closeStrayStreams(u.entry, t.settledBy)
 	}
 	return func() {
 		u.shard.mu.Lock()

@@ -74,11 +74,12 @@ func (v *Visit) closeOnMove(use pin.Use) (forget func()) {
 	if v.IsOn(use.Member) {
 		on = use.Member
 	}
-	if Of(v.Pool).Sessions.MoveOnPageLoad {
+	f := Of(v.Pool).Sessions
+	if f.MoveOnPageLoad {
 		// The user's other pages keep their sockets.
-		return use.Stream(on, func() {})
+		return use.Stream(on, f.Pins.Party, func() {})
 	}
-	return use.Stream(on, e.CloseStream)
+	return use.Stream(on, f.Pins.Party, e.CloseStream)
 }
 
 func (r *Request) learnFrom(v *Visit, response *http.Response) {

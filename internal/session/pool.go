@@ -106,7 +106,25 @@ func (p *Pool) addressOf(name pin.Member) string {
 func (p *Pool) addressOrUnknown(name pin.Member) string { return cmp.Or(p.addressOf(name), "unknown") }
 
 // DigestOf returns where the table has a key's pin.
-func (p *Pool) DigestOf(key string) pin.Digest { return pin.DigestOf(p.ID, key) }
+//
+// Rings that share a table count a browser by one pin, as long as that is to a backend that they have.
+// If the browser uses another backend in a second ring, that counts it in a scope of its own.
+func (p *Pool) DigestOf(key string) pin.Digest {
+	pins := p.Sessions.Pins
+	common := pin.DigestOf(p.ID, key)
+	if pins.AnyRingHas == nil {
+		return common
+	}
+	scoped := common.Within(pins.Scope)
+	if own, _ := pins.Peek(scoped); own.Member != Nobody {
+		return scoped
+	}
+	known, _ := pins.Peek(common)
+	if known.Member == Nobody || p.Has(known.Member) || !pins.AnyRingHas(known.Member) {
+		return common
+	}
+	return scoped
+}
 
 // FindPin returns a key's pin, also from a shared store, which gets as long as timeout if that
 // is more than its usual time. The record has no member if there is no pin.

@@ -62,6 +62,11 @@ func bindGroup(g *cluster.Group) {
 		f := featureOf(r)
 		f.store = storeOf(g.Ledger)
 		f.Pins = &keeper.Handle{Keeper: f.store.pins, Counts: cluster.StateOf[keeper.Counts](r)}
+		if g.IsShared() {
+			f.Pins.AnyRingHas = g.Ledger.HasBackend
+			f.Pins.Scope = pin.ScopeOf(r.Label)
+			f.Pins.Party = cluster.StateOf[pin.Party](r)
+		}
 	}
 }
 

@@ -101,13 +101,19 @@ func (in *fileImport) resume(visit func(pin.Record)) error {
 	return in.read.resume(io.NewSectionReader(file, in.read.offset, math.MaxInt64-in.read.offset), visit)
 }
 
-// importPin leaves a key alone that the table has pinned elsewhere.
+// importPin gives a browser a pin of its site's own if another site counts it elsewhere.
 func (in *fileImport) importPin(t *pin.Table, r pin.Record) {
-	if earlier, known := in.imported[r.Digest]; known {
-		r.From = earlier.Member
+	key := r.Digest
+	if earlier, known := in.imported[key]; known {
+		r.Digest, r.From = earlier.Digest, earlier.Member
 	}
-	if t.Import(r) && !in.complete {
-		in.imported[r.Digest] = r
+	taken := t.Import(r)
+	if !taken && r.Digest == key && in.file.site != "" && len(in.group.Rings) > 1 {
+		r.Digest = key.Within(pin.ScopeOf(in.file.site))
+		taken = t.Import(r)
+	}
+	if taken && !in.complete {
+		in.imported[key] = r
 	}
 }
 
