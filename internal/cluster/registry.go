@@ -243,6 +243,8 @@ func (s *Stage) Close() {
 		successor.commit()
 	default:
 		g.live.Store(nil)
+		// The watcher may not have got to the drains of a site that has gone, which would come back with it.
+		expireSharedDrains(s.sharedGroups(), time.Now())
 	}
 	for _, r := range s.Revisions {
 		r.cluster.drop(r)
