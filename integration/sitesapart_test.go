@@ -99,12 +99,22 @@ func TestEditsThatChangeNoBackendMoveNoKeyOfASite(t *testing.T) {
 	})
 }
 
+func TestANewSiteThatComesFirstTakesNoKeysFromAnother(t *testing.T) {
+	byReloadAndByRestart(t, func(t *testing.T, change func(*proxy, ...site)) {
+		a, p := startPool(t, 4).addresses, newProxy(t)
+		must(t, p.Start(p.sites(site{"m.test", keyedOn(a[:2], "")})))
+		keys := p.keysAt("m.test")
+		change(p, site{"the-first.test", keyedOn(a[:3], "")}, site{"m.test", keyedOn(a, "")})
+		wantSame(t, keys, p.keysAt("m.test"))
+	})
+}
+
 func TestADrainStaysWithItsSite(t *testing.T) {
 	for kind, ring := range map[string]func([]string, string) string{"plain": browserRing, "keyed": keyedOn} {
 		t.Run(kind, func(t *testing.T) {
 			byReloadAndByRestart(t, func(t *testing.T, change func(*proxy, ...site)) {
-				a, p := startPool(t, 4).addresses, newProxy(t)
-				m := func(options string) site { return site{"m.test", ring(a[:3], options)} }
+				a, p := startPool(t, 3).addresses, newProxy(t)
+				m := func(options string) site { return site{"m.test", ring(a, options)} }
 				n := func(options string) site { return site{"n.test", ring(a, options)} }
 				must(t, p.Start(p.sites(m(""), n("pin 8h"))))
 				p.ring("drain", a[0], "--ring", "n.test")
@@ -153,7 +163,7 @@ func TestAMoveOnOneSiteClosesNoSocketOfAnother(t *testing.T) {
 	p.socket("", "Cookie: "+user.cookie)
 	streams := func() (open int) {
 		for _, status := range p.statuses() {
-			open = max(open, int(memberOf(status, user.home).Streams))
+			open = max(open, memberOf(status, user.home).Streams)
 		}
 		return open
 	}

@@ -36,6 +36,17 @@ func (t Traits) HasBrowser() bool {
 	return slices.ContainsFunc(t.Key, func(source string) bool { return strings.HasPrefix(source, "browser") })
 }
 
+// siteMarks joins a text to each site of an unnamed browser ring, whose pins and drains belong to its sites. Other rings have none.
+func (t Traits) siteMarks(text string) (marks []string) {
+	if t.Named || !t.HasBrowser() {
+		return nil
+	}
+	for _, site := range t.Sites {
+		marks = append(marks, site+" "+text)
+	}
+	return marks
+}
+
 func traitsOf(revisions []*Revision) (traits []Traits) {
 	for _, r := range revisions {
 		traits = append(traits, r.Traits())
@@ -54,6 +65,7 @@ func Match(olds, news []Traits) []int {
 		return nil
 	})
 	for _, marks := range []func(Traits) []string{
+		func(t Traits) []string { return t.siteMarks(fmt.Sprintf("%q %q %q", t.Dials, t.Source, t.Key)) },
 		func(t Traits) []string {
 			if t.Named {
 				return nil
@@ -75,6 +87,7 @@ func Match(olds, news []Traits) []int {
 			}
 			return marks
 		},
+		func(t Traits) []string { return t.siteMarks("") },
 		func(t Traits) []string {
 			if t.Pinned {
 				return []string{t.Name}
