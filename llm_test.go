@@ -575,3 +575,22 @@ func TestAModelIsNotSaidToBeMissingWhileItsServerMayBeStarting(t *testing.T) {
 		})
 	}
 }
+
+func TestAServerThatLosesTheQuestionForItsSlotsIsAskedAgain(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		var asked atomic.Int32
+		w.apps[0].handle(onPath("/props", func(out http.ResponseWriter, r *http.Request) {
+			if asked.Add(1) == 1 {
+				hangingUp(out, r)
+			}
+			_, _ = io.WriteString(out, `{"total_slots": 2}`)
+		}))
+		for range 10 {
+			w.ask(chat("m", "", "Hello"))
+			time.Sleep(time.Second)
+		}
+		if slots := w.status().Members[0].Prompts.Slots; slots != 2 {
+			t.Errorf("it has %d slots", slots)
+		}
+	})
+}

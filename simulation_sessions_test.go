@@ -13,11 +13,23 @@ import (
 // patience is how long a user may stay on a dead backend while another serves.
 const patience = 2*hold + 15*time.Second
 
+// hasSockets is false under the race detector, which would report a race of Caddy's own. With stream_close_delay and
+// an open socket, a reload sets a timer in the proxy, while each running request copies the whole proxy and ignores that timer.
+const hasSockets = !underRaceDetector
+
 func TestSimulatedFaults(t *testing.T) {
 	withOptions := strings.NewReplacer("browser", "browser {\nOPTIONS\n}", "\npin\n", "\npin\nOPTIONS\n")
 	var policies []string
 	for _, name := range slices.Sorted(maps.Keys(sessionPolicies)) {
 		policies = append(policies, withOptions.Replace(sessionPolicies[name]))
+	}
+	events := []string{
+		"a user leaves a fault", "a user leaves a frozen app", "a user leaves by the operator's will",
+		"a user stays on a drained app", "an app is removed while its user waits", "a version answers",
+		"a drained app is passed over", "a request has to succeed", "a newcomer has to avoid a frozen app",
+	}
+	if hasSockets {
+		events = append(events, "a socket stays open")
 	}
 	simulate(t, scenario{
 		schedules: *schedules,
@@ -25,11 +37,7 @@ func TestSimulatedFaults(t *testing.T) {
 		policies:  policies,
 		extras:    []string{quickChecks, "fail_duration 5s", retryOn502},
 		play:      (*simulation).playSessions,
-		events: []string{
-			"a user leaves a fault", "a user leaves by the operator's will", "a user stays on a drained app",
-			"an app is removed while its user waits", "a version answers", "a drained app is passed over",
-			"a request has to succeed", "a socket stays open", "a newcomer has to avoid a frozen app", "a user leaves a frozen app",
-		},
+		events:    events,
 	})
 }
 
@@ -44,7 +52,9 @@ func (s *simulation) playSessions() {
 			s.live(u)
 		}
 		s.missAssets(users[4])
-		s.keepSockets(users[5])
+		if hasSockets {
+			s.keepSockets(users[5])
+		}
 	}
 	s.repeat(4*time.Second, func(*rand.Rand) {
 		began, u := time.Now(), newUser()

@@ -19,7 +19,8 @@ var sharedPromises = []promise{
 	{"llm.md", "Caddy knows how many prompts a `llama-server` runs at once from its `/props`."},
 	{"how-it-works.md", "**A backend is suspected** when it gives a 5xx or loses a connection"},
 	{"how-it-works.md", "**The probe** is `HEAD /?ring-probe=RANDOM`"},
-	{"how-it-works.md", "It has nothing else of any client's, and counts for nothing in Caddy's passive checks."},
+	{"how-it-works.md", "and counts for nothing in Caddy's passive checks."},
+	{"how-it-works.md", "Of any client's request, a probe has only a `Host`"},
 	{"how-it-works.md", "the same probe goes to up to three other backends"},
 }
 

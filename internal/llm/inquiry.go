@@ -77,7 +77,10 @@ func (r *request) inquire(inquiry *prompt.Inquiry, b *backend.Backend, upstream 
 		}
 		facts := prompt.Facts{Models: prompt.ParseModels(list.success())}
 		if inquiry.WithSlots && (list.status == http.StatusOK || list.status == http.StatusNotFound) {
-			facts.Slots = prompt.ParseSlots(fetch(props).success())
+			told := fetch(props)
+			facts.Slots = prompt.ParseSlots(told.success())
+			// A server that has gone between the two questions is to be asked again.
+			inquiry.WithSlots = told.status != 0 && told.status < http.StatusBadGateway
 		}
 		if ctx.Err() != nil && list.status == 0 {
 			// A slow list says nothing about the server's other calls.

@@ -1,0 +1,5 @@
+//go:build race
+
+package consistentring_test
+
+const underRaceDetector = true
