@@ -102,17 +102,22 @@ func TestKeysLeaveAFrozenBackendAndReturn(t *testing.T) {
 }
 
 func TestASecondFreezeIsFoundAsSoonAsTheFirst(t *testing.T) {
-	inWorld(t, byHeader, func(t *testing.T, w *world) {
-		u := impatient(w.logIn(1)[0], 500*time.Millisecond)[0]
-		for range 2 {
-			w.apps[0].suffer(frozen, 20*time.Second)
-			w.send(u, get, "/")
-			time.Sleep(5 * time.Second)
-			w.wantState(0, "unhealthy")
-			time.Sleep(20 * time.Second)
-			w.wantState(0, "up")
-		}
-	})
+	// A client that waits gets its answer at about the time of the probe, and perhaps before.
+	for _, patience := range []time.Duration{500 * time.Millisecond, time.Minute} {
+		inWorld(t, byHeader, func(t *testing.T, w *world) {
+			u := impatient(w.logIn(1)[0], patience)[0]
+			time.Sleep(20 * time.Millisecond)
+			for range 2 {
+				w.apps[0].suffer(frozen, 20*time.Second)
+				wait := w.inBackground(func() { w.send(u, get, "/") })
+				time.Sleep(5500 * time.Millisecond)
+				w.wantState(0, "unhealthy")
+				time.Sleep(20 * time.Second)
+				w.wantState(0, "up")
+				wait()
+			}
+		})
+	}
 }
 
 func TestKeysLeaveABackendThatGivesOnlyErrors(t *testing.T) {

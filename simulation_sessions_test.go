@@ -74,10 +74,13 @@ func (s *simulation) hasOneKnownFreeze() bool {
 	from := time.Now().Add(-silenceTime)
 	isKnown := func(a *app) bool {
 		hung := a.firstHung.Load()
-		// An app that has answered two probes late gets the next only after a pause.
-		return hung != nil && hung.Before(from) && s.stayed(a, *hung, isListed) && a.freezes() <= 2
+		return hung != nil && hung.Before(from) && s.stayed(a, *hung, isListed)
 	}
 	if !slices.ContainsFunc(s.apps, isKnown) || len(s.troubled(from)) > 1 || s.ready(from) == 0 {
+		return false
+	}
+	// After a late answer, an app may get no probe for a minute.
+	if slices.ContainsFunc(s.apps, func(a *app) bool { return a.hasThawedSince(from.Add(-time.Minute - silenceTime)) }) {
 		return false
 	}
 	s.events.count("a newcomer has to avoid a frozen app")

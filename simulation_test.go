@@ -211,16 +211,16 @@ func (a *app) always(from, to time.Time, holds func(fault) bool) bool {
 	})
 }
 
-// freezes counts those that an app has had.
-func (a *app) freezes() (count int) {
+// hasThawedSince reports whether a freeze of the app's has ended since some time.
+func (a *app) hasThawedSince(from time.Time) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for _, c := range a.history {
-		if c.fault == frozen {
-			count++
+	for i := 1; i < len(a.history); i++ {
+		if a.history[i-1].fault == frozen && a.history[i].at.After(from) {
+			return true
 		}
 	}
-	return count
+	return false
 }
 
 func isNone(f fault) bool { return f == none }

@@ -105,7 +105,8 @@ func (b *Backend) endProbe(probe *Probe, result ProbeResult, status int) {
 		// A page that is slow gets the time that it needs.
 		c.patience = min(2*now.Sub(probe.Began), maxProbeTime)
 	}
-	wasSilent := c.verdict == Silent
+	// A client may have got its answer, and ended the verdict, a moment before the probe did.
+	wasSilent := c.verdict == Silent || c.acquittedAt.After(probe.Began)
 	if result == Passed {
 		c.passedAt = now
 		c.judgedAt = probe.Began
