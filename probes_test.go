@@ -167,6 +167,20 @@ func TestAnAppsOwn503IsNeitherDelayedNorSentAgain(t *testing.T) {
 	})
 }
 
+func TestABackendThatFailsPassiveChecksIsStillAControl(t *testing.T) {
+	inWorld(t, byHeader+"\nfail_duration 1m", func(t *testing.T, w *world) {
+		users := w.logIn(1)
+		w.send(users[1][0], post, "/rude")
+		w.send(users[2][0], post, "/rude")
+		w.apps[0].set(buggy)
+		w.send(users[0][0], get, "/")
+		time.Sleep(3 * time.Second)
+		if w.status().Members[0].Probe == nil {
+			t.Error("the broken backend has no verdict")
+		}
+	})
+}
+
 func TestUsersLeaveAFrozenBackendAfterAMinute(t *testing.T) {
 	withSessions(t, "", func(t *testing.T, w *world, its, _ []*user) {
 		w.apps[0].set(frozen)

@@ -218,7 +218,9 @@ func (s *simulation) checkStay(u *user, began time.Time) {
 	// A deadline waits until another backend answers, which may take a moment to find out.
 	from := began.Add(-noticeTime)
 	isOverdue := func(r role) bool { return !r.evicted.IsZero() && r.evicted.Before(from) }
-	if s.stayed(u.home, from, isOverdue) && s.ready(from) > 0 && len(s.troubled(from)) == 0 {
+	// One that has erred is trusted again only after several good answers, or when that verdict lapses.
+	calmFrom := from.Add(-30 * time.Second)
+	if s.stayed(u.home, from, isOverdue) && s.ready(from) > 0 && len(s.troubled(calmFrom)) == 0 {
 		s.errorf("%s is still on %s after its drain's deadline", u.name, u.home.address)
 	}
 }

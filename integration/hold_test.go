@@ -194,8 +194,8 @@ func TestAWaitOutlastsAReloadAndEndsWithItsClientOrCaddy(t *testing.T) {
 		_, _ = rig.Fetch(p.client, request)
 	})
 	eventually(t, "the crowd waits", func() bool { return memberOf(p.status(), s.app.Address).Waiting == crowd })
-	if probes := strings.Count(p.ask(http.MethodGet, "/debug/pprof/goroutine?debug=2", "", "").Body, ".keepProbing("); probes < 1 || probes > len(apps.all) {
-		t.Errorf("%d probes", probes)
+	if checks := strings.Count(p.ask(http.MethodGet, "/debug/pprof/goroutine?debug=2", "", "").Body, ".keepChecking("); checks < 1 || checks > len(apps.all) {
+		t.Errorf("%d goroutines check ports", checks)
 	}
 	hangUp()
 	eventually(t, "nothing is left of it", func() bool { return p.goroutines() < idle+20 })

@@ -233,6 +233,9 @@ func (b *Backend) clearVerdict(now time.Time) {
 	c := &b.probeCase
 	if c.isAgainst() {
 		c.acquittedAt = now
+		// Its errors may have ended with the fault that the probes saw.
+		b.trialPause = 0
+		b.nextTrial = Earlier(b.nextTrial, now)
 		b.wakeWaiters()
 	}
 	c.verdict = NoVerdict

@@ -174,7 +174,6 @@ func (x *examination) askControls(site backend.Site) bool {
 func (x *examination) controls() (members []int) {
 	p := x.pool
 	own := slices.Index(p.Backends, x.backend)
-	upstreams := p.Upstreams()
 	first := slices.Index(p.Backends, x.control)
 	if first < 0 {
 		first = rand.IntN(max(len(p.Backends), 1))
@@ -184,7 +183,9 @@ func (x *examination) controls() (members []int) {
 		b := p.Backends[member]
 		isOtherVersion := own != ring.None && p.Table.VersionName(member) != p.Table.VersionName(own)
 		switch {
-		case member == own, b.IsAway(upstreams[member]), p.VariesByRequest(p.Table.Addresses[member]):
+		case member == own, p.VariesByRequest(p.Table.Addresses[member]):
+		case b.Has(backend.Refusing | backend.FailsProbe | backend.Unproven):
+			// Passive checks rule out no control, since any client can make those fail.
 		case p.Table.Backup[member]:
 			// A backup may be a fixed page, which passes whatever is wrong.
 		case (b.Has(backend.Draining) || p.Balancer.Weights[member] == 0) && !isOtherVersion:
