@@ -176,12 +176,13 @@ func (s *simulation) checkMove(u *user, last answer) {
 	}
 	s.events.count("a user leaves a fault")
 	now := time.Now()
+	harmless := func(f fault) bool { return f == none || f == buggy }
 	// 1. The user has met the trouble since their last answer.
-	if u.home.always(last.ended.Add(-noticeTime), now, isNone) {
+	if u.home.always(last.ended.Add(-noticeTime), now, harmless) {
 		s.errorf("%s left %s, with which nothing was wrong", u.name, u.home.address)
 		return
 	}
-	// 2. It has lasted hold, with no break that could be noticed.
+	// 2. It has lasted hold, with no break that could be noticed. A 500 neither runs a clock nor resets it.
 	start := now
 	for t := now; t.After(start.Add(-noticeTime)) || t.After(last.ended); t = t.Add(-step) {
 		if u.home.faultAt(t) != none {
@@ -234,7 +235,7 @@ func (s *simulation) checkFailure(u *user, began time.Time, last answer) {
 		s.errorf("a request of %s has failed, with all apps well", u.name)
 	}
 	from := began.Add(-patience)
-	dead := u.home.always(from, began, func(f fault) bool { return f.closesPort() || f == gateway || f == buggy })
+	dead := u.home.always(from, began, func(f fault) bool { return f.closesPort() || f == gateway })
 	served := slices.ContainsFunc(s.apps, func(other *app) bool {
 		return s.stayed(other, from, isOpen) && other.always(from, time.Now(), isNone)
 	})
