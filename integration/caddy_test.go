@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strconv"
@@ -40,6 +41,8 @@ type proxy struct {
 	t      *testing.T
 	client *http.Client
 	global string
+	// meetsCaddysRaces is set for traffic that brings out data races in Caddy itself, under any policy.
+	meetsCaddysRaces bool
 }
 
 // newProxy is enough for commands that need no running Caddy.
@@ -52,6 +55,9 @@ func newProxy(t *testing.T) *proxy {
 		}
 		p.Stop()
 		output := p.Output()
+		if p.meetsCaddysRaces {
+			output = withoutCaddysRaces(output)
+		}
 		for _, sign := range []string{"DATA RACE", "panic", ringSecret} {
 			if at := strings.Index(output, sign); at >= 0 {
 				t.Errorf("Caddy reported: %.4000s", output[at:])
@@ -62,6 +68,22 @@ func newProxy(t *testing.T) *proxy {
 		}
 	})
 	return p
+}
+
+var (
+	raceReport = regexp.MustCompile(`(?s)WARNING: DATA RACE\n.*?={18}`)
+	// accessInCaddy matches a read or a write that Caddy's own code makes.
+	accessInCaddy = regexp.MustCompile(`at 0x\w+ by goroutine \d+:\n\s+github\.com/caddyserver/caddy/v2/`)
+)
+
+// withoutCaddysRaces removes the race detector's reports in which both accesses are Caddy's.
+func withoutCaddysRaces(output string) string {
+	return raceReport.ReplaceAllStringFunc(output, func(report string) string {
+		if len(accessInCaddy.FindAllString(report, -1)) == 2 {
+			return ""
+		}
+		return report
+	})
 }
 
 func startProxy(t *testing.T, site string) *proxy {

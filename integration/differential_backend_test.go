@@ -266,7 +266,8 @@ type arrival struct {
 
 // answerUnrecorded leaves no idle connection behind, since Go's client would itself repeat a GET that is cut on one.
 func (a *arrival) answerUnrecorded(status int) {
-	_, _ = io.Copy(io.Discard, a.r.Body)
+	// io.Copy would write to the empty body that all requests of fcgi share.
+	_, _ = io.ReadAll(a.r.Body)
 	a.w.Header().Set("Connection", "close")
 	a.w.WriteHeader(status)
 }

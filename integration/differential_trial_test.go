@@ -249,6 +249,8 @@ type trialFront struct {
 
 func newTrialFront(t *testing.T) *trialFront {
 	f := &trialFront{proxy: newProxy(t), secure: rig.FreeAddress(), roots: x509.NewCertPool()}
+	// When a stream of HTTP/2 ends early, Caddy closes and measures its body while another goroutine reads that.
+	f.meetsCaddysRaces = true
 	f.certificate, f.key = writeCertificate(t)
 	pem, err := os.ReadFile(f.certificate)
 	must(t, err)
