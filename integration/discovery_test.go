@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/http"
@@ -54,6 +55,14 @@ func TestConsulRecipe(t *testing.T) {
 	consul, err := rig.Run(exec.Command(program, "agent", "-dev", "-config-file", filepath.Join(files.Dir, config)), dns)
 	must(t, err)
 	t.Cleanup(consul.Kill)
+	// Consul listens before it has its services, and Caddy keeps a failed first lookup for the whole grace_period.
+	toConsul := &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "tcp", dns)
+	}}
+	eventually(t, "Consul has the service", func() bool {
+		_, records, _ := toConsul.LookupSRV(t.Context(), "", "", "cache.service.consul.")
+		return len(records) > 0
+	})
 	site := replaced(t, recipe(t, fleetPage, "Consul", "caddyfile", nil), "resolvers tcp/127.0.0.1:8600", "resolvers tcp/"+dns)
 	site = replaced(t, site, "resolvers 127.0.0.1:8600", "resolvers "+dns)
 	wantWholePool(t, site, 100)
