@@ -99,7 +99,7 @@ func TestADrainActsOnAllItsArgumentsOrOnNone(t *testing.T) {
 	inWorld(t, blueGreen("browser", ""), func(t *testing.T, w *world) {
 		w.apps[2].set(closing)
 		for names, want := range map[string]string{
-			"blue": "of version green is not listening", w.apps[0].address + " purple": `no upstream or version "purple"`, "blue green": "the pool has no other",
+			"blue": "of version green is not listening", w.apps[0].address + " purple": `no backend or version "purple"`, "blue green": "the pool has no other",
 		} {
 			_, err := cluster.Process.Drain(cluster.Order{Names: strings.Fields(names)})
 			if err == nil || !strings.Contains(err.Error(), want) {

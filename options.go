@@ -229,7 +229,7 @@ func byUpstream[V string | float64](option string, typed map[string]V, clean fun
 			values[address] = value
 		}
 		if len(values) > ring.MaxMembers {
-			return nil, placement.Refuse(option, "is given for more than the %d members that a ring can have; narrow the port range", ring.MaxMembers)
+			return nil, placement.Refuse(option, "is given for more than the %d backends that a ring can have; narrow the port range", ring.MaxMembers)
 		}
 	}
 	return values, nil

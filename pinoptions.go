@@ -114,7 +114,7 @@ func (s *Selection) sessionConfig(sources []source.Source, replicas int) (*sessi
 	case len(s.Key) == 0:
 		err = errors.New(`needs a key source, since pinning every URI is seldom meant; name one, as in "consistent_ring cookie session"`)
 	case replicas > 1:
-		err = errors.New("keeps a key on one member, as does a session source, so it cannot go with replicas above 1; remove one of them")
+		err = errors.New("keeps a key on one backend, as does a session source, so it cannot go with replicas above 1; remove one of them")
 	default:
 		err = cmp.Or(p.applyRules(o), p.applyStore(&o.StoreOptions))
 	}

@@ -438,7 +438,7 @@ func TestAFaultThatAllShareEjectsNobody(t *testing.T) {
 					a.suffer(f, 100*time.Second)
 				}
 				w.browse(impatient(all, 3*time.Second), get, 90*time.Second)
-				w.wantWarning("no upstream answers the ring's probe")
+				w.wantWarning("no backend answers the ring's probe")
 				time.Sleep(12 * time.Second)
 				w.browse(all, get, 0).want(t, 0, 0)
 				w.wantNoTransitions()

@@ -122,7 +122,7 @@ func TestLastUsableMemberCannotBeDrained(t *testing.T) {
 	p := startProxy(t, ringOf(a, "weight "+a[1]+" 0", activeChecks))
 	p.awaitLog(left, "unhealthy")
 	p.ring("drain", a[2])
-	wantIn(t, p.refusal("drain", a[3]), "no other usable member", "has weight 0", "is drained", "fails its health checks")
+	wantIn(t, p.refusal("drain", a[3]), "no other usable backend", "has weight 0", "is drained", "fails its health checks")
 	if served := p.where("/", "X-Key", "k"); served != a[3] {
 		t.Errorf("served by %s", served)
 	}
@@ -158,7 +158,7 @@ func TestCommandsRefuseBadInputInOneLine(t *testing.T) {
 		{"plan --add " + a[0] + " " + users, "already has"},
 		{"plan --add c:1-9000 " + users, "limit of 4096"},
 		{"plan --remove c:1 " + users, a[1]},
-		{"plan --remove " + a[0] + "," + a[1] + " " + users, "no upstream left"},
+		{"plan --remove " + a[0] + "," + a[1] + " " + users, "no backend left"},
 		{"plan --add c:1 --keys missing.txt " + users, "missing.txt"},
 		{"plan --add c:1 " + users + " --keys " + p.file("long.txt", strings.Repeat("k", 2<<20)), "line 1 is past the limit"},
 		{"plan --add c:1 " + users + " --keys " + p.file("blank.txt", "\n\n"), "no key"},

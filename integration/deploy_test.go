@@ -248,7 +248,7 @@ func TestADrainActsOnEveryRingThatHasTheBackend(t *testing.T) {
 	t.Parallel()
 	a := startPool(t, 3).addresses
 	p := startProxy(t, route("/one", ringOf(a, "name one\nversion old "+a[0], ""))+route("/two", ringOf(a, "name two\nversion old "+a[1], "")))
-	wantIn(t, p.refusal("drain", "old"), "means different upstreams", "--ring")
+	wantIn(t, p.refusal("drain", "old"), "means different backends", "--ring")
 	p.ring("drain", a[0], a[1], "--wait")
 	p.ring("undrain", "old", "--ring", "two")
 	if rings := p.statuses(); len(rings[0].Drains)+len(rings[1].Drains) != 3 {

@@ -30,7 +30,7 @@ func TestConfigsInTheDocsAreValid(t *testing.T) {
 			}
 			checked++
 			_, stderr, err := p.try("", "ring", "plan", "--from", file, "--config", file)
-			if err != nil && !strings.Contains(stderr, "has no known members") {
+			if err != nil && !strings.Contains(stderr, "has no known backends") {
 				t.Errorf("%s: %s", page, stderr)
 			}
 		}

@@ -93,7 +93,7 @@ func TestADrainedMemberIsTheLastResort(t *testing.T) {
 		if counts := append(p.place(50), p.where("/")).counts(); counts[a[0]] != 51 {
 			t.Errorf("%s: served by %v", name, counts)
 		}
-		p.awaitWarning("a drained upstream is taking requests")
+		p.awaitWarning("a drained backend is taking requests")
 	}
 }
 
@@ -216,7 +216,7 @@ func TestARetryDuringADNSOutageKeepsThePoolForItsGracePeriod(t *testing.T) {
 			continue
 		}
 		wantOnlyMoved(t, before, p.place(45), backends.addresses[0])
-		p.awaitWarning("the dynamic source gives no members")
+		p.awaitWarning("the dynamic source gives no backends")
 		names.down.Store(false)
 		// Only another retry makes Caddy ask again before the grace period is over.
 		names.set("app.test", backends.addresses[2:]...)

@@ -81,7 +81,7 @@ func TestPlanOfALiveDynamicPool(t *testing.T) {
 	a, names := startPool(t, 5).addresses, startResolver(t)
 	names.set("app.test", a[:4]...)
 	p := startProxy(t, names.ringOf(names.srv("app.test"), "", ""))
-	wantIn(t, p.refusal("plan", "--remove", "x:1"), "no upstream")
+	wantIn(t, p.refusal("plan", "--remove", "x:1"), "no backend")
 	before := p.place(300)
 	// People leave out the final dot that DNS answers have.
 	output := p.plan("--add", strings.Replace(target(a[4]), ".:", ":", 1), "--remove", strings.ToUpper(target(a[0])), "--keys", p.file("keys.txt", keyLines(300)))

@@ -15,7 +15,7 @@ groups:
         expr: count by (job, ring) (count by (job, ring, fingerprint) (caddy_consistent_ring_fingerprint_info)) > 1
         for: 5m
         annotations:
-          summary: The Caddys of ring {{ $labels.ring }} have different members or options.
+          summary: The Caddys of ring {{ $labels.ring }} have different backends or options.
 
       - alert: RingStoreAway
         expr: caddy_consistent_ring_store_up == 0

@@ -50,7 +50,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: shop, ring: r}
             exp_annotations:
-              summary: The Caddys of ring r have different members or options.
+              summary: The Caddys of ring r have different backends or options.
 
   - name: two jobs with a ring of one name
     interval: 1m

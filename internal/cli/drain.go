@@ -109,7 +109,7 @@ func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Durati
 		case !drain.Done() && time.Now().After(limit):
 			advice := "wait again, raise --timeout, or set a deadline with --within"
 			if !drain.Deadline.IsZero() {
-				advice = "its deadline waits for another upstream to answer, so repair one, or undrain it"
+				advice = "its deadline waits for another backend to answer, so repair one, or undrain it"
 			}
 			return drain, fmt.Errorf("%s still has %s after %s, and stays drained; %s", drain.Upstream, report.Remaining(drain), timeout, advice)
 		}
@@ -141,7 +141,7 @@ func printDrain(c *common, out *terminal, drain report.Drain) error {
 	if c.json {
 		return printJSON(out, drain)
 	}
-	rows := [][]string{{"RING", "UPSTREAM", "STATE", "IN FLIGHT", "PINS", "DEADLINE", "SITES", "NOTE"}}
+	rows := [][]string{{"RING", "BACKEND", "STATE", "IN FLIGHT", "PINS", "DEADLINE", "SITES", "NOTE"}}
 	for _, d := range drain.Each() {
 		standing := "undrained"
 		if d.Drained {

@@ -41,8 +41,8 @@ func planCommand(c *common, define Definer) *cobra.Command {
 		return p.print(out, result)
 	})
 	cmd.Flags().StringVar(&p.from, "from", "", "Config file to compare with (default: the running config)")
-	cmd.Flags().StringSliceVar(&p.add, "add", nil, "Upstream to add; repeatable")
-	cmd.Flags().StringSliceVar(&p.remove, "remove", nil, "Upstream to remove; repeatable")
+	cmd.Flags().StringSliceVar(&p.add, "add", nil, "Backend to add; repeatable")
+	cmd.Flags().StringSliceVar(&p.remove, "remove", nil, "Backend to remove; repeatable")
 	cmd.Flags().StringVar(&p.keys, "keys", "", "File of real keys, one a line, or - for standard input")
 	cmd.Flags().StringSliceVar(&p.envFiles, "envfile", nil, "Environment file to load, as by \"caddy run\"; repeatable")
 	poolFlag(cmd, &p.pool)
@@ -185,7 +185,7 @@ func (p *planner) planRing(from, to plan.Side, carried bool) (*plan.Plan, error)
 	}
 	made, err := plan.New(from, to, carried)
 	if err == nil && assumed {
-		made.Notes = append(made.Notes, "The new config's dynamic source is taken to find the members that the pool has now.")
+		made.Notes = append(made.Notes, "The new config's dynamic source is taken to find the backends that the pool has now.")
 	}
 	return made, err
 }

@@ -118,7 +118,7 @@ func printPlan(out *terminal, p *plan.Plan) {
 	}
 	out.table(rows)
 
-	rows = [][]string{{"UPSTREAM", "BEFORE", "AFTER", "CHANGE"}}
+	rows = [][]string{{"BACKEND", "BEFORE", "AFTER", "CHANGE"}}
 	for _, m := range p.Members {
 		rows = append(rows, []string{m.Upstream, report.Percent(m.Before), report.Percent(m.After), m.Change})
 	}

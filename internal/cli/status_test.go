@@ -50,7 +50,7 @@ func TestTheTerminalAndThePageUseTheSameWords(t *testing.T) {
 	for view, text := range bothViews(t, status) {
 		for _, words := range []string{
 			"1 of 3 backends failing: b:1", "unhealthy, failing", "the probe has got status 502 since", "1 of 3 backends slow: c:1",
-			"up, slow", "share of newcomers", "users", "working / cap", "stayed put", "75.00%", "unhealthy 1 (25.00%)",
+			"up, slow", "share of new users", "users", "working / cap", "stayed put", "75.00%", "unhealthy 1 (25.00%)",
 		} {
 			if !strings.Contains(text, words) {
 				t.Errorf("the %s lacks %q", view, words)

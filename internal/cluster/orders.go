@@ -27,7 +27,7 @@ type Order struct {
 
 var (
 	// ErrNoneRemains refuses a drain that would leave requests nowhere to go.
-	ErrNoneRemains = errors.New("no other usable member would remain")
+	ErrNoneRemains = errors.New("no other usable backend would remain")
 	// ErrNoRing is also the answer of a Caddy that is starting or stopping.
 	ErrNoRing = errors.New("the running config has no lb_policy consistent_ring")
 	// ErrSeveralRings refuses a request that has to name its ring.
@@ -124,11 +124,11 @@ func errUnknown(rings []*Cluster, name string) error {
 	summary := placement.Summary(slices.Compact(slices.Sorted(slices.Values(known))))
 	switch {
 	case len(rings) > 1:
-		return fmt.Errorf("no ring has an upstream or version %q; they have %s", name, summary)
+		return fmt.Errorf("no ring has a backend or version %q; they have %s", name, summary)
 	case known == nil:
 		return rings[0].errNoPool()
 	}
-	return fmt.Errorf("ring %q has no upstream or version %q; it has %s", rings[0].Name(), name, summary)
+	return fmt.Errorf("ring %q has no backend or version %q; it has %s", rings[0].Name(), name, summary)
 }
 
 // part is what an order means in one ring.
@@ -175,7 +175,7 @@ func (g *Registry) resolve(o Order) ([]part, error) {
 			case first == nil:
 				meant, first = addressesOf(found), c
 			case !slices.Equal(meant, addressesOf(found)):
-				return nil, fmt.Errorf("%w in which %q means different upstreams; choose %s or %s with --ring", ErrSeveralRings, name, first.Name(), c.Name())
+				return nil, fmt.Errorf("%w in which %q means different backends; choose %s or %s with --ring", ErrSeveralRings, name, first.Name(), c.Name())
 			}
 			parts[i].add(found)
 		}

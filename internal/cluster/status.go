@@ -111,7 +111,7 @@ func (c *Cluster) findSnapshot(snapshots []*Snapshot, id string) (*Snapshot, err
 }
 
 func (c *Cluster) errNoPool() error {
-	return fmt.Errorf("ring %q has no members yet; a dynamic pool is discovered by its first request", c.Name())
+	return fmt.Errorf("ring %q has no backends yet; a dynamic pool is discovered by its first request", c.Name())
 }
 
 func (r *Revision) unreadBodies() uint64 {

@@ -56,18 +56,18 @@ var (
 	NoMemory = NewWarning("request bodies go unread because the memory for reading bodies is used up, so their requests are keyless or, with pins, get 503; lower max_body")
 	TooLong  = NewWarning("request bodies have no key within max_body, so their requests are keyless or, with pins, get 413; raise max_body")
 	TooDeep  = NewWarning("request bodies go unread, and their requests keyless, because their JSON is nested more than 256 deep before the key; no ordinary client sends that")
-	Shortage = NewWarning("Caddy itself has run out of ports, file descriptors or memory for connections, so requests fail; no upstream is blamed and nobody moves. " +
+	Shortage = NewWarning("Caddy itself has run out of ports, file descriptors or memory for connections, so requests fail; no backend is blamed and nobody moves. " +
 		"Raise the process's limit on open files, or widen the system's range of local ports")
 	// KeysIssued never shows. Once it is noted, requests without a key are newcomers, and no sign of a mistake.
 	KeysIssued = NewCondition()
 )
 
 var (
-	lastResort   = NewWarning("a drained upstream is taking requests because no other is available; undrain it, or add or repair another")
-	lateDeadline = NewWarning("a drain has passed its deadline, and keeps its users because no other upstream answers; repair one, or undrain it")
+	lastResort   = NewWarning("a drained backend is taking requests because no other is available; undrain it, or add or repair another")
+	lateDeadline = NewWarning("a drain has passed its deadline, and keeps its users because no other backend answers; repair one, or undrain it")
 	crowdedOut   = NewWarning("pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +
 		"lower vnodes (which moves keys once), or split the names over several rings")
-	emptySource = NewWarning("the dynamic source gives no members; using the last known ones for its grace_period")
+	emptySource = NewWarning("the dynamic source gives no backends; using the last known ones for its grace_period")
 
 	noKey       = NewCondition().LoggedOnce()
 	oneKey      = NewCondition().LoggedOnce()
@@ -162,7 +162,7 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 	for _, snapshot := range c.lockedSnapshots() {
 		churns = churns || snapshot.pool.churn.constant()
 		if len(snapshot.Table.Displaced) > 0 {
-			clash = placement.Summary(snapshot.Table.Displaced) + " serves only as a backup, because identity gives its name to another member; give each its own"
+			clash = placement.Summary(snapshot.Table.Displaced) + " serves only as a backup, because identity gives its name to another backend; give each its own"
 		}
 	}
 	r.Warn(churning, churns, "the pool changes at nearly every refresh, most likely because DNS answers are truncated and Caddy does not ask again over TCP; "+
@@ -189,7 +189,7 @@ func (c *Cluster) checkBackends(r *Revision) {
 			isUnexplained = isUnexplained || found.IsUnexplained
 		}
 	}
-	text := "requests of many users end in errors on " + placement.Summary(errs) + "; check the app there. New users go to another upstream if one answers"
+	text := "requests of many users end in errors on " + placement.Summary(errs) + "; check the app there. New users go to another backend if one answers"
 	if errsBehindProbe {
 		text += ". The ring's probe still passes, so set health_uri to a page that fails when the app does"
 	}

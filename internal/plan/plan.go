@@ -156,7 +156,7 @@ func (e *Endpoint) build(s Side) (err error) {
 		}
 	}
 	if len(e.slots) == 0 {
-		return fmt.Errorf("ring %q would have no usable member, since %s are unhealthy, drained or of weight 0", s.Name, placement.Summary(s.Dials))
+		return fmt.Errorf("ring %q would have no usable backend, since %s are unhealthy, drained or of weight 0", s.Name, placement.Summary(s.Dials))
 	}
 	return nil
 }
@@ -239,11 +239,11 @@ func (p *Plan) annotate(from, to Side, carried bool) {
 		"The key source changes from %s to %s. These figures hold only for requests whose key stays the same text; the others are placed afresh.",
 		strings.Join(from.Spec.Key, ", "), strings.Join(to.Spec.Key, ", ")))
 	note(max(from.Spec.Replicas, to.Spec.Replicas) > 1, "Only each key's owner is compared, not its further replicas.")
-	note(from.Stock, "The old side is one of Caddy's own hash policies, with all its upstreams taken to be healthy.")
+	note(from.Stock, "The old side is one of Caddy's own hash policies, with all its backends taken to be healthy.")
 	note(!carried && !from.Stock, fmt.Sprintf("A reload takes this for another ring than %q, and hands on none of its state; to keep that, keep the name.", from.Name))
 	note(len(p.EndedDrains) > 0, "This change ends the drain of "+placement.Summary(p.EndedDrains)+".")
 	note(to.Spec.Versions != nil, "Shares of versions: "+p.versionShares()+".")
-	note(len(to.Spec.Backup) > 0, "Backups have keys only while no other member is available: "+placement.Summary(to.Spec.Backup)+".")
+	note(len(to.Spec.Backup) > 0, "Backups have keys only while no other backend is available: "+placement.Summary(to.Spec.Backup)+".")
 	away := slices.DeleteFunc(slices.Clone(from.Dials), func(dial string) bool { return !to.Away[placement.Canonical(dial)] })
 	note(len(away) > 0, "Unhealthy or drained now, and left off both sides: "+placement.Summary(away)+".")
 }

@@ -76,7 +76,7 @@ func (s Side) Losses() string {
 func (s Side) build() (table *placement.Table, away []bool, err error) {
 	switch {
 	case len(s.Dials) == 0:
-		return nil, nil, fmt.Errorf("ring %q has no known members; a dynamic pool has them only in a running Caddy that has served a request, or from --add", s.Name)
+		return nil, nil, fmt.Errorf("ring %q has no known backends; a dynamic pool has them only in a running Caddy that has served a request, or from --add", s.Name)
 	case s.Dynamic:
 		table = s.Spec.Dynamic(s.Dials)
 		err = table.Err
@@ -117,7 +117,7 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 				return placement.Means(address, placement.Canonical(dial)) || upstream != "" && s.Spec.IdentityOf(placement.Canonical(dial)) == upstream
 			})
 			if i < 0 {
-				return s, fmt.Errorf("ring %q has no upstream %q to remove; it has %s", s.Name, upstream, placement.Summary(s.Dials))
+				return s, fmt.Errorf("ring %q has no backend %q to remove; it has %s", s.Name, upstream, placement.Summary(s.Dials))
 			}
 			removed := func(typed string) bool { return placement.Means(typed, placement.Canonical(s.Dials[i])) }
 			maps.DeleteFunc(s.Spec.Weight, func(typed string, _ float64) bool { return removed(typed) })
@@ -131,11 +131,11 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 		}
 	}
 	if len(s.Dials)+len(add) > ring.MaxMembers {
-		return s, fmt.Errorf("ring %q would be past the limit of %d members; add fewer", s.Name, ring.MaxMembers)
+		return s, fmt.Errorf("ring %q would be past the limit of %d backends; add fewer", s.Name, ring.MaxMembers)
 	}
 	for _, dial := range add {
 		if s.has(dial) {
-			return s, fmt.Errorf("ring %q already has the upstream %s", s.Name, dial)
+			return s, fmt.Errorf("ring %q already has the backend %s", s.Name, dial)
 		}
 		if fromSRV {
 			dial = network + rooted(strings.TrimPrefix(dial, network))
@@ -143,7 +143,7 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 		s.Dials = append(s.Dials, dial)
 	}
 	if len(s.Dials) == 0 && hadMembers {
-		return s, fmt.Errorf("ring %q would have no upstream left; keep or add one", s.Name)
+		return s, fmt.Errorf("ring %q would have no backend left; keep or add one", s.Name)
 	}
 	return s, nil
 }

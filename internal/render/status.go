@@ -63,7 +63,7 @@ func (v StatusView) HasRemarks() bool {
 // ShareHeading names the column of shares.
 func (v StatusView) ShareHeading() string {
 	if v.Pins != nil {
-		return "Share of newcomers"
+		return "Share of new users"
 	}
 	return "Share of keys"
 }

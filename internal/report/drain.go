@@ -77,7 +77,7 @@ func TimeLeft(deadline time.Time) string {
 	case deadline.IsZero():
 		return ""
 	case left < -2*time.Second:
-		return "past its deadline, until another upstream answers"
+		return "past its deadline, until another backend answers"
 	}
 	return max(left, 0).Round(time.Second).String() + " left"
 }

@@ -10,7 +10,7 @@ import (
 
 // NoneAnswers begins the warning about a pool in which no backend passes the probe.
 // No member is blamed then, so that warning is the only sign of the outage.
-const NoneAnswers = "no upstream answers the ring's probe"
+const NoneAnswers = "no backend answers the ring's probe"
 
 // Trouble says what is wrong with a ring, the worst first. A problem fails requests or loses pins now.
 // A warning is about something that still works.

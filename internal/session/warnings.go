@@ -63,7 +63,7 @@ func (f *Feature) checkBackups(pools []*cluster.Snapshot) {
 			backups = p.needlessBackups(p.pinsByMember(f.Pins.ByMember()))
 		}
 	}
-	const text = "pins sit on the backup %s though other upstreams are usable; they stay until their users are idle. " +
+	const text = "pins sit on the backup %s though other backends are usable; they stay until their users are idle. " +
 		`To move them at the cost of their sessions, run "caddy ring drain ADDR --now" and then undrain it`
 	f.revision.Warn(pinsOnBackup, backups != nil, fmt.Sprintf(text, placement.Summary(backups)))
 }
