@@ -44,14 +44,14 @@ func startCacheTier(t *testing.T, options string) *cacheTier {
 	tier.origin = origin
 	// The site's own VCL chooses another backend than the default one.
 	const own = "vcl 4.1;\nbackend default none;\nbackend origin { .host = %q; }\nsub vcl_recv { set req.backend_hint = origin; }\n"
-	vcl := fmt.Sprintf(own, origin.Address) + recipe(t, recipes, "A cache tier", "vcl", tier.addresses[:3])
+	vcl := fmt.Sprintf(own, origin.Address) + recipe(t, cachesGuide, "A cache tier", "vcl", tier.addresses[:3])
 	for _, address := range tier.addresses {
 		cache, err := rig.Varnish.StartAt(address, t.TempDir(), vcl)
 		must(t, err)
 		t.Cleanup(cache.Stop)
 		tier.caches = append(tier.caches, cache)
 	}
-	site := withOptions(recipe(t, recipes, "A cache tier", "caddyfile", tier.addresses[:3]), options)
+	site := withOptions(recipe(t, cachesGuide, "A cache tier", "caddyfile", tier.addresses[:3]), options)
 	must(t, tier.Start(replaced(t, tier.Caddyfile("", site), "servers {", "servers {\ntrusted_proxies static private_ranges")))
 	return tier
 }
@@ -131,7 +131,7 @@ func TestCacheRecipeSparesTheOrigin(t *testing.T) {
 	const pages = 600
 	c := startCacheTier(t, "")
 	c.read(pages, 1)
-	c.reload(recipe(t, recipes, "A cache tier", "caddyfile", c.addresses))
+	c.reload(recipe(t, cachesGuide, "A cache tier", "caddyfile", c.addresses))
 	if _, fetches := c.read(pages, 1); fetches > 0 || memberOf(c.status(), c.addresses[3]).Requests < pages/8 {
 		t.Errorf("growth has cost %d fetches, with %+v", fetches, c.status().Members)
 	}
@@ -146,7 +146,7 @@ func TestCacheRecipeSparesTheOrigin(t *testing.T) {
 func TestCacheRecipeRefillsNoPurgedPageAndOutlivesThePreviousCache(t *testing.T) {
 	t.Parallel()
 	c := startCacheTier(t, "")
-	c.reload(replaced(t, recipe(t, recipes, "A cache tier", "caddyfile", c.addresses), "header_up", "header_down Previous {rp.ring.previous}\nheader_up"))
+	c.reload(replaced(t, recipe(t, cachesGuide, "A cache tier", "caddyfile", c.addresses), "header_up", "header_down Previous {rp.ring.previous}\nheader_up"))
 	var moved []string
 	for page := 0; len(moved) < 10; page++ {
 		if path := fmt.Sprint("/page/", page); c.get(path).Header.Get("Previous") == c.addresses[0] {
@@ -198,7 +198,7 @@ func TestAVarnishBehindBrowserCachesForAnonymousVisitors(t *testing.T) {
 func startWebDAV(t *testing.T) (server *rig.Process, folder string) {
 	need(t, string(rig.Nginx))
 	folder = t.TempDir()
-	server, err := rig.StartNginxSite(t.TempDir(), replaced(t, recipe(t, recipes, "A build cache", "nginx", nil), "/var/cache/builds", folder))
+	server, err := rig.StartNginxSite(t.TempDir(), replaced(t, recipe(t, cachesGuide, "A build cache", "nginx", nil), "/var/cache/builds", folder))
 	must(t, err)
 	t.Cleanup(server.Stop)
 	return server, folder
@@ -213,7 +213,7 @@ func TestBuildCacheRecipeLosesNoEntry(t *testing.T) {
 		server, _ := startWebDAV(t)
 		servers, a = append(servers, server), append(a, server.Address)
 	}
-	p := startProxy(t, recipe(t, recipes, "A build cache", "caddyfile", a[:3]))
+	p := startProxy(t, recipe(t, cachesGuide, "A build cache", "caddyfile", a[:3]))
 	const files = 20
 	for i := range files {
 		p.file(fmt.Sprint(i, ".c"), fmt.Sprintf("int f(void) { return %d; }\n", i))
@@ -221,14 +221,14 @@ func TestBuildCacheRecipeLosesNoEntry(t *testing.T) {
 	// Each build is on a new machine, with an empty cache of its own.
 	wantHits := func(step string, hits int) {
 		t.Helper()
-		output := p.mustScript(replaced(t, recipe(t, recipes, "A build cache", "sh", nil), "cache.example.com", p.Site) +
+		output := p.mustScript(replaced(t, recipe(t, cachesGuide, "A build cache", "sh", nil), "cache.example.com", p.Site) +
 			fmt.Sprintf("export CCACHE_DIR=%s\nfor file in *.c; do %s %s -c $file; done\n%[2]s --print-stats", t.TempDir(), ccache, compiler))
 		if !strings.Contains(output, fmt.Sprintf("\ncache_miss\t%d\n", files-hits)) || !strings.Contains(output, "remote_storage_error\t0") {
 			t.Errorf("%s: want %d hits in\n%s", step, hits, output)
 		}
 	}
 	wantHits("the first build", 0)
-	p.reload(recipe(t, recipes, "A build cache", "caddyfile", a))
+	p.reload(recipe(t, cachesGuide, "A build cache", "caddyfile", a))
 	wantHits("after growth", files)
 	servers[0].Kill()
 	wantHits("after a death", files)
@@ -246,7 +246,7 @@ func TestRealUploadOfAGigabyteTakesConstantMemory(t *testing.T) {
 	const size = 1 << 30
 	first, firstFolder := startWebDAV(t)
 	second, secondFolder := startWebDAV(t)
-	p := startProxy(t, recipe(t, recipes, "A build cache", "caddyfile", []string{first.Address, second.Address}))
+	p := startProxy(t, recipe(t, cachesGuide, "A build cache", "caddyfile", []string{first.Address, second.Address}))
 	peak := func() (kilobytes int) {
 		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
 		must(t, err)

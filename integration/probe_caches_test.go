@@ -23,7 +23,7 @@ func startWarmCaches(t *testing.T) (*cacheTier, placement) {
 	needApps(t)
 	t.Parallel()
 	c := startCacheTier(t, "")
-	site := recipe(t, recipes, "A cache tier", "caddyfile", c.addresses[:3])
+	site := recipe(t, cachesGuide, "A cache tier", "caddyfile", c.addresses[:3])
 	c.reload(replaced(t, site, "header_up", "header_down Cache {upstream_hostport}\nheader_up"))
 	return c, c.placePages()
 }
@@ -161,7 +161,7 @@ func TestRealFrozenBuildCacheIsFoundByACopy(t *testing.T) {
 	t.Parallel()
 	frozen, _ := startWebDAV(t)
 	owner, _ := startWebDAV(t)
-	p := startProxy(t, recipe(t, recipes, "A build cache", "caddyfile", []string{frozen.Address, owner.Address}))
+	p := startProxy(t, recipe(t, cachesGuide, "A build cache", "caddyfile", []string{frozen.Address, owner.Address}))
 	var path string
 	for i := 0; path == "" || decode[report.Lookup](t, p.ring("lookup", "--json", path)).Owner != owner.Address; i++ {
 		path = fmt.Sprint("/entry", i)
@@ -185,7 +185,7 @@ func TestRealFrozenBuildCacheHoldsUpOnlyTheFirstFiles(t *testing.T) {
 	var a, accessLogs []string
 	for range 3 {
 		accessLog := filepath.Join(t.TempDir(), "access.log")
-		site := replaced(t, recipe(t, recipes, "A build cache", "nginx", nil), "/var/cache/builds", t.TempDir())
+		site := replaced(t, recipe(t, cachesGuide, "A build cache", "nginx", nil), "/var/cache/builds", t.TempDir())
 		server, err := rig.StartNginxSite(t.TempDir(), "access_log "+accessLog+";\n"+site)
 		must(t, err)
 		t.Cleanup(server.Stop)
@@ -193,7 +193,7 @@ func TestRealFrozenBuildCacheHoldsUpOnlyTheFirstFiles(t *testing.T) {
 		a = append(a, server.Address)
 		accessLogs = append(accessLogs, accessLog)
 	}
-	p := startProxy(t, recipe(t, recipes, "A build cache", "caddyfile", a))
+	p := startProxy(t, recipe(t, cachesGuide, "A build cache", "caddyfile", a))
 	const files = 20
 	for i := range files {
 		p.file(fmt.Sprint(i, ".c"), fmt.Sprintf("int f(void) { return %d; }\n", i))

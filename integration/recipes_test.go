@@ -12,6 +12,8 @@ import (
 
 const recipes, ownCookie = "../docs/recipes.md", "The app's own cookie"
 
+const cachesGuide = "../docs/caches.md"
+
 // recipe returns the first block in a language after a heading, or after the start of a line, with real upstreams.
 func recipe(t *testing.T, page, heading, language string, upstreams []string) string {
 	t.Helper()
