@@ -41,7 +41,12 @@ type carrier struct {
 
 // NewCarrier implements proxy.Host.
 func (p *pass) NewCarrier(ctx context.Context, upstream backend.Upstream, counted bool) proxy.Carrier {
-	return p.carrierTo(ctx, upstream, counted).carry
+	template := p.carrierTo(ctx, upstream, counted)
+	return func(r *http.Request, hasOwnURI bool) proxy.Outcome {
+		c := *template
+		c.outcomes = make(chan proxy.Outcome, 1)
+		return c.carry(r, hasOwnURI)
+	}
 }
 
 func (p *Proxy) newCarrier(upstream *reverseproxy.Upstream) *carrier {

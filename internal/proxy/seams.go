@@ -80,7 +80,7 @@ type RetryRule struct {
 	Allowed bool
 }
 
-// Carrier sends one subrequest through the reverse proxy. The response lasts until the request's context ends.
+// Carrier sends a subrequest through the reverse proxy, each time that it is called. The response lasts until the request's context ends.
 // hasOwnURI is set unless the request is a copy of the client's.
 type Carrier func(r *http.Request, hasOwnURI bool) Outcome
 

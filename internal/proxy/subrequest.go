@@ -39,6 +39,16 @@ func (e *Exchange) NewSubrequest(ctx context.Context, upstream backend.Upstream,
 	return s
 }
 
+// Clone returns a further subrequest to the same backend, which ends by itself or with this one.
+// It is for a subrequest without a body that is never run, and any goroutine may call it.
+func (s *Subrequest) Clone() *Subrequest {
+	ctx, cancel := context.WithCancel(s.Request.Context())
+	clone := *s
+	clone.Request = s.Request.Clone(ctx)
+	clone.Cancel = cancel
+	return &clone
+}
+
 // BareRequest returns a copy of the client's request with no body, and without the edits of header_up.
 func (e *Exchange) BareRequest(ctx context.Context) *http.Request {
 	bare := *e.HTTP
