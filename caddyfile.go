@@ -25,6 +25,7 @@ var usages = map[string][]string{
 	"vnodes":         {"<n>"},
 	"weight":         {"<upstream>", "<weight>"},
 	"identity":       {"<upstream>", "<text>"},
+	"slots":          {"<upstream>", "<n>"},
 	"balance_factor": {"<factor>|off"},
 	"headroom":       {"<n>|auto"},
 	"max_body":       {"<size>"},
@@ -47,6 +48,7 @@ var usages = map[string][]string{
 //		vnodes <n>
 //		weight <upstream> <weight>
 //		identity <upstream> <text>
+//		slots <upstream> <n>
 //		backup <upstream>...
 //		version <name> [<percent>%] <upstream>...
 //		broadcast <method>...
@@ -100,7 +102,7 @@ func (s *Selection) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 func (s *Selection) unmarshalOption(d *caddyfile.Dispenser, option string, lines origin.Lines) error {
 	usage, fixedArgs := usages[option]
 	if !fixedArgs && !slices.Contains([]string{"key", "fallback", "backup", "version", "broadcast", "replicate", "pin"}, option) {
-		return d.Errf("unknown option %q; consistent_ring has key, fallback, name, vnodes, weight, identity, backup, version, broadcast, replicate, "+
+		return d.Errf("unknown option %q; consistent_ring has key, fallback, name, vnodes, weight, identity, slots, backup, version, broadcast, replicate, "+
 			"balance_factor, headroom, replicas, slow_start, layout, log_keys, max_body, secret, cookie_domain, cookie_age and pin; hold, linger, strict, move, place, max and store go in the block of pin", d.Val())
 	}
 	repeatable := !fixedArgs && option != "fallback" && option != "pin" || len(usage) == 2
@@ -176,6 +178,8 @@ func (s *Selection) setOption(option string, args []string) (err error) {
 			s.Identity = map[string]string{}
 		}
 		s.Identity[args[0]] = args[1]
+	case "slots":
+		err = s.addSlots(args[0], args[1])
 	case "balance_factor":
 		s.BalanceFactor, err = parseFactor(args[0])
 	case "slow_start":
@@ -204,6 +208,18 @@ func (s *Selection) addKey(args []string) error {
 	source, err := source.Parse(args[0], args[1:])
 	s.Key = append(s.Key, KeySource(source))
 	return err
+}
+
+func (s *Selection) addSlots(upstream, text string) error {
+	count, err := parseInt(text)
+	if err != nil {
+		return err
+	}
+	if s.Slots == nil {
+		s.Slots = map[string]int{}
+	}
+	s.Slots[upstream] = *count
+	return nil
 }
 
 func (s *Selection) unmarshalFallback(d *caddyfile.Dispenser) error {

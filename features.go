@@ -2,6 +2,7 @@ package consistentring
 
 import (
 	"bytes"
+	"path/filepath"
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
@@ -44,7 +45,8 @@ func (s *Selection) addFeatures(ctx caddy.Context, parent *reverseproxy.Handler,
 		deploy.New(d)
 	}
 	if keys.Prompt != source.NoSource {
-		llm.New(keys.Prompt, requestLimit, d)
+		folder := filepath.Join(caddy.AppDataDir(), "consistent_ring", "models")
+		llm.New(llm.Config{Source: keys.Prompt, Slots: o.slots, RequestLimit: requestLimit, Folder: folder}, d)
 	}
 	if namesPrevious := s.config.Mentions(ctx, parent, copies.PreviousPlaceholder); namesPrevious || !o.copies.IsEmpty() {
 		copies.New(o.copies, namesPrevious, d)
@@ -73,6 +75,9 @@ func (s *Selection) composeRing(o options) {
 		ring.Read = f.Reader(ring.Read)
 	} else if f := cluster.FeatureOf[*session.Feature](ring.Revision); f != nil {
 		ring.Read = f.Reader(ring.Read)
+	}
+	if responses := indexOfSource(o.sources, "responses"); responses != source.NoSource {
+		ring.Read = llm.FollowUpReader(responses, ring.Read)
 	}
 	if f := cluster.FeatureOf[*llm.Feature](ring.Revision); f != nil {
 		ring.Read = f.Reader(ring.Read)

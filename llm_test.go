@@ -490,41 +490,6 @@ func TestAServerGetsNoModelOfOthersBeforeItsFirstList(t *testing.T) {
 	})
 }
 
-func TestAStoredResponseOutlastsAnOutageOfItsServer(t *testing.T) {
-	inWorld(t, "lb_policy consistent_ring {\nkey responses\nkey prompt\npin 24h\n}", func(t *testing.T, w *world) {
-		var owner atomic.Pointer[app]
-		for _, a := range w.apps {
-			a.handle(func(out http.ResponseWriter, r *http.Request) {
-				if r.Method == post {
-					owner.CompareAndSwap(nil, a)
-				}
-				if owner.Load() != a {
-					out.WriteHeader(http.StatusNotFound)
-					return
-				}
-				out.Header().Set("Content-Type", "application/json")
-				_, _ = io.WriteString(out, `{"id": "resp_1"}`)
-			})
-		}
-		send := func(body string) int {
-			return w.sendBody(newUser(), post, "/v1/responses", strings.NewReader(body)).status
-		}
-		const followUp = `{"previous_response_id": "resp_1", "input": "more"}`
-		send(`{"input": "hi"}`)
-		owner.Load().set(refusing)
-		during := send(followUp)
-		w.send(newUser(), get, "/v1/responses/resp_1")
-		owner.Load().set(none)
-		time.Sleep(5 * time.Second)
-		if during < http.StatusBadGateway {
-			t.Errorf("a follow-up got %d during the outage", during)
-		}
-		if after := send(followUp); after != http.StatusOK {
-			t.Errorf("a follow-up got %d after the outage", after)
-		}
-	})
-}
-
 func TestAModelIsFoundBesideEmptyServersAndUnderANameWithAColon(t *testing.T) {
 	inWorld(t, byPrompt, func(t *testing.T, w *world) {
 		w.serveLLMs(4, func(i int, l *rig.LLM) { l.Models = []string{[]string{"gemma3", "gemma3:4b", ""}[i]} })

@@ -52,6 +52,10 @@ type Selection struct {
 	// identity keeps its keys at a new address. Default: its dial address.
 	Identity map[string]string `json:"identity,omitempty"`
 
+	// How many prompts an LLM server runs at once, by upstream address. Further prompts wait in Caddy.
+	// It needs the `prompt` source. Default: the number that the server tells, as `llama-server` does.
+	Slots map[string]int `json:"slots,omitempty"`
+
 	// The upstreams that take requests only while no other is available.
 	Backup []string `json:"backup,omitempty"`
 

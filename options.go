@@ -19,6 +19,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/copies"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
@@ -42,6 +43,7 @@ type options struct {
 	sessions *session.Config
 	cookie   cookie.Options
 	copies   copies.Methods
+	slots    llm.Slots
 }
 
 // compile checks every option as far as that takes no pool, and fills in the defaults.
@@ -76,7 +78,22 @@ func (s *Selection) compile() (o options, err error) {
 	if o.copies, err = copies.ParseMethods(s.Broadcast, s.Replicate, o.sessions != nil); err != nil {
 		return o, err
 	}
+	if o.slots, err = s.slots(o.sources); err != nil {
+		return o, err
+	}
 	return o, d.Placement.Check()
+}
+
+func (s *Selection) slots(sources []source.Source) (llm.Slots, error) {
+	if len(s.Slots) > 0 && indexOfSource(sources, "prompt") == source.NoSource {
+		return nil, &placement.OptionError{Option: "slots", Err: llm.ErrSlotsNeedPrompt}
+	}
+	return byUpstream("slots", s.Slots, llm.CheckSlotCount)
+}
+
+// indexOfSource returns source.NoSource if the ring has no source of that kind.
+func indexOfSource(sources []source.Source, kind string) int {
+	return slices.IndexFunc(sources, func(s source.Source) bool { return s.Source == kind })
 }
 
 func checkProbe(text string) error {
@@ -215,7 +232,7 @@ func backups(typed []string) ([]string, error) {
 var errRepeated = errors.New("is repeated; keep one")
 
 // byUpstream keys an option's values by canonical address.
-func byUpstream[V string | float64](option string, typed map[string]V, clean func(V) (V, error)) (map[string]V, error) {
+func byUpstream[V string | float64 | int](option string, typed map[string]V, clean func(V) (V, error)) (map[string]V, error) {
 	values := make(map[string]V, len(typed))
 	for _, upstream := range slices.Sorted(maps.Keys(typed)) {
 		value, err := clean(typed[upstream])

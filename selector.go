@@ -148,6 +148,9 @@ func (s *Selection) define(parent *reverseproxy.Handler) (options, error) {
 	d.Signature = s.signature(o, parent)
 	d.Checks = checksOf(parent)
 	err = s.describePool(parent, d)
+	if err == nil && d.Static != nil {
+		err = o.slots.Check(d.Static)
+	}
 	return o, err
 }
 
@@ -184,6 +187,9 @@ func (s *Selection) signature(o options, parent *reverseproxy.Handler) string {
 	}
 	if s.Probe != "" {
 		signature = digest(signature, "probe off")
+	}
+	if len(o.slots) > 0 {
+		signature = digest(signature, "slots", o.slots)
 	}
 	return signature
 }

@@ -2,8 +2,12 @@ package consistentring_test
 
 import (
 	"net/http"
+	"strings"
+	"sync"
 	"testing"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 func TestAServerThatErredAtFirstIsAskedForItsSlotsAgain(t *testing.T) {
@@ -20,4 +24,49 @@ func TestAServerThatErredAtFirstIsAskedForItsSlotsAgain(t *testing.T) {
 			}
 		})
 	}
+}
+
+// burst sends new chats all at once, and returns how long they take together.
+func (w *world) burst(prompts int) time.Duration {
+	start := time.Now()
+	var clients sync.WaitGroup
+	for range prompts {
+		clients.Go(func() {
+			if w.askMany(1) > 0 {
+				w.t.Error("a prompt of the burst has failed")
+			}
+		})
+		time.Sleep(time.Microsecond)
+	}
+	clients.Wait()
+	return time.Since(start).Round(10 * time.Millisecond)
+}
+
+// servePair leaves two servers in the pool, whose prompts take half a second. Only the first tells its slots.
+func (w *world) servePair(told, untold int) (servers []*rig.LLM) {
+	w.config = strings.Replace(w.config, " APP2", "", 1)
+	w.reload()
+	for i, slots := range []int{told, untold} {
+		l := rig.NewLLM(w.apps[i].address, slots, 500*time.Millisecond)
+		l.Models = []string{"m"}
+		l.TellsSlots = i == 0
+		w.apps[i].handle(l.ServeHTTP)
+		servers = append(servers, l)
+	}
+	return servers
+}
+
+func TestTheOptionGivesOneServersSlots(t *testing.T) {
+	inWorld(t, byPrompt+" {\nslots APP1 1\n}", func(t *testing.T, w *world) {
+		servers := w.servePair(8, 1)
+		if took := w.burst(24); took != 1500*time.Millisecond {
+			t.Errorf("24 prompts of 0.5s took %v in nine slots", took)
+		}
+		if queued := servers[0].Queued.Load() + servers[1].Queued.Load(); queued > 0 {
+			t.Errorf("%d prompts have waited on a server", queued)
+		}
+		if slots := w.status().Members[1].Prompts.Slots; slots != 1 {
+			t.Errorf("status shows %d slots", slots)
+		}
+	})
 }

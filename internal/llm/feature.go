@@ -4,7 +4,6 @@
 package llm
 
 import (
-	"cmp"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -16,17 +15,25 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
-// Feature is the prompt source of one ring in one config.
-type Feature struct {
-	// source is the index of the prompt source among the ring's.
-	source int
-	// requestLimit returns an upstream's unhealthy_request_count, or 0.
-	requestLimit func(backend.Upstream) int
+// Config is what a config says about a ring's LLM servers.
+type Config struct {
+	// Source is the index of the prompt source among the ring's.
+	Source int
+	Slots  Slots
+	// RequestLimit returns an upstream's unhealthy_request_count, or 0.
+	RequestLimit func(backend.Upstream) int
+	// Folder is where the servers' lists of models are remembered.
+	Folder string
 }
 
-// New adds the prompt source, which has the given index among the ring's sources, to a ring's definition.
-func New(source int, requestLimit func(backend.Upstream) int, d *cluster.Definition) *Feature {
-	f := &Feature{source: source, requestLimit: requestLimit}
+// Feature is the prompt source of one ring in one config.
+type Feature struct {
+	Config
+}
+
+// New adds the prompt source to a ring's definition.
+func New(c Config, d *cluster.Definition) *Feature {
+	f := &Feature{Config: c}
 	d.SharesKeys = true
 	d.AddFeature(f)
 	return f
@@ -48,7 +55,9 @@ type pool struct {
 	feature *Feature
 	// servers is in the table's order.
 	servers []*prompt.Server
-	queue   *prompt.Queue
+	// writtenSlots has the option "slots" in the same order.
+	writtenSlots []int
+	queue        *prompt.Queue
 }
 
 func poolOf(p *route.Pool) *pool { return route.PartOf[*pool](p) }
@@ -66,6 +75,7 @@ func (f *Feature) Follow(next *route.Pool, earlier []*route.Pool) route.Part {
 		if server == nil {
 			p.servers[member] = new(prompt.Server)
 		}
+		p.writtenSlots = append(p.writtenSlots, f.Slots.of(next.Table, member))
 	}
 	return p
 }
@@ -84,11 +94,6 @@ func (p *pool) Round(time.Time) (busy bool) {
 // lists reports whether any server has a model in its list.
 func (p *pool) lists(model string) bool {
 	return slices.ContainsFunc(p.servers, func(s *prompt.Server) bool { return s.Lists(model) })
-}
-
-// slotsOf returns how many prompts a member runs at once, or 0 if that is not known.
-func (p *pool) slotsOf(member int, upstreams []backend.Upstream) int {
-	return cmp.Or(p.feature.requestLimit(upstreams[member]), p.servers[member].Slots())
 }
 
 // shownModels bounds the models of one server in status and metrics.

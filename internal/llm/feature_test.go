@@ -28,7 +28,7 @@ func withServers(t *testing.T, models []string, test func(*testing.T, *fakeproxy
 		p.Configure = func(c *fakeproxy.Config) {
 			c.SetSources(source.Source{Source: "prompt"})
 			noLimit := func(backend.Upstream) int { return 0 }
-			c.Read = llm.New(0, noLimit, &c.Definition).Reader(c.Read)
+			c.Read = llm.New(llm.Config{RequestLimit: noLimit, Folder: t.TempDir()}, &c.Definition).Reader(c.Read)
 		}
 		var servers []server
 		var backends []*fakeproxy.Backend

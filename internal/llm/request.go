@@ -46,7 +46,7 @@ func (f *Feature) Reader(next proxy.Reader) proxy.Reader {
 			given.KnowsBody = true
 		}
 		next(e, given)
-		r.byPrompt = e.KeySource == f.source
+		r.byPrompt = e.KeySource == f.Source
 		r.join(e)
 	}
 }
@@ -57,7 +57,7 @@ func (r *request) join(e *proxy.Exchange) {
 	plan.Router = r
 	plan.Constraints = append(plan.Constraints, r)
 	// No other server has the response that a follow-up names.
-	plan.NeedsHome = r.call.FollowsUp
+	plan.NeedsHome = plan.NeedsHome || r.call.FollowsUp
 	if r.byPrompt {
 		plan.Picker = r
 		e.KeyIsShared = true

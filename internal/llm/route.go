@@ -60,7 +60,7 @@ func (r *request) routePrompt(t *route.Try) {
 func (r *request) usesQueue(t *route.Try) (uses bool) {
 	p := poolOf(t.Pool)
 	for member, u := range t.Upstreams {
-		if p.feature.requestLimit(u) > 0 && t.Budget().Deadline().IsZero() {
+		if p.feature.RequestLimit(u) > 0 && t.Budget().Deadline().IsZero() {
 			return false
 		}
 		uses = uses || p.slotsOf(member, t.Upstreams) > 0

@@ -7,9 +7,6 @@ import (
 	"io"
 	"net/http"
 
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -18,7 +15,7 @@ import (
 func (r *request) Send(sent *http.Request, next func(*http.Request) proxy.Outcome) proxy.Outcome {
 	o := next(sent)
 	switch {
-	case o.Unsent && !backend.IsShortage(o.Err):
+	case isRefusedConnection(o):
 		return r.refusedBy(o)
 	case o.Err == nil && r.call.Repeatable && r.exchange.Ring.LatencyLimit == 0:
 		// With unhealthy_latency, this wait would count against the server.
@@ -34,8 +31,7 @@ func (r *request) refusedBy(o proxy.Outcome) proxy.Outcome {
 		poolOf(t.Pool).servers[t.Member].Forget()
 	}
 	if t.Closed != nil {
-		// It must not wrap a failed dial, which Caddy would retry without asking.
-		o.ForClient = caddyhttp.Error(http.StatusServiceUnavailable, errors.New("all servers with the model are away: "+o.Err.Error()))
+		o.ForClient = unavailable("all servers with the model are away", o.Err)
 	}
 	return o
 }
