@@ -27,86 +27,116 @@ func init() {
 	cli.Register(defineFromJSON)
 }
 
-// Selection sends each key to a stable upstream on a consistent-hash ring,
-// with a bound on every upstream's load.
+// Selection is a load-balancing policy that sends each user, room or URL to the
+// same backend every time. It takes a key from each request, such as a header
+// or a session id, and chooses the backend by consistent hashing. So when you
+// add or remove a backend, only that backend's share of the keys moves.
+//
+// If a backend fails or has far more than its share of the requests, its keys
+// go to their next backend. To keep sessions on their backend through overload,
+// short outages and new backends, set `pin` or use a session source such as
+// `browser`.
+//
+// Run `caddy ring status` to see the backends, and `caddy ring lookup KEY` to
+// see where a key goes and why.
 type Selection struct {
-	// Where to find a request's key. The first source that is present and not
-	// empty wins. Default: the URI.
+	// Where to find a request's key. Caddy uses the first of these sources that
+	// the request has, and that is not empty. Default: the request's URI.
 	Key []KeySource `json:"key,omitempty"`
 
-	// The policy for requests that have no key. By default each is placed like a new random key.
+	// The policy that chooses a backend for requests with no key, and for the new
+	// users of the `browser` source. By default they are spread at random, by weight.
 	FallbackRaw json.RawMessage `json:"fallback,omitempty" caddy:"namespace=http.reverse_proxy.selection_policies inline_key=policy"`
 
-	// The ring's name in logs, metrics and commands. In a config with several
-	// rings it also keeps the ring's state through any edit.
+	// The ring's name in logs, metrics and commands. A named ring keeps its pins,
+	// drains and counters whatever else you change in the config. Set it if the
+	// config has several rings, or if you keep pins in Redis.
 	Name string `json:"name,omitempty"`
 
-	// Points on the ring per unit of weight. Default: 2048, or 67 with layout
-	// `varnish`. The other layouts have a fixed number.
+	// How many points a backend of weight 1 has on the ring. More points spread keys
+	// more evenly and take more memory, and changing the number moves keys.
+	// Default: 2048, or 67 with the layout `varnish`. The other layouts have a fixed number.
 	VNodes *int `json:"vnodes,omitempty"`
 
-	// Weights by upstream address. Default: 1. An upstream with 0 takes no keys.
+	// The weights of backends, by their dial address. A backend with weight 2 gets
+	// twice the keys and may have twice the load, and one with 0 gets no keys. Default: 1.
 	Weight map[string]float64 `json:"weight,omitempty"`
 
-	// The text that is hashed, by upstream address. An upstream that keeps its
-	// identity keeps its keys at a new address. Default: its dial address.
+	// The text to hash for a backend, by its dial address. Set it if a backend's
+	// address can change: one that keeps its identity keeps its keys. Default: the dial address.
 	Identity map[string]string `json:"identity,omitempty"`
 
-	// How many prompts an LLM server runs at once, by upstream address. Further prompts wait in Caddy.
+	// How many prompts an LLM server runs at once, by its dial address. Further prompts wait in Caddy.
 	// It needs the `prompt` source. Default: the number that the server tells, as `llama-server` does.
 	Slots map[string]int `json:"slots,omitempty"`
 
-	// The upstreams that take requests only while no other is available.
+	// The dial addresses of backends that get requests only while no other backend
+	// is available. They must also be among the proxy's upstreams.
 	Backup []string `json:"backup,omitempty"`
 
-	// How far over its fair share of the requests in flight an upstream may go:
-	// a number from 1 to 10, or `"off"` for no bound. Default: 1.25.
+	// How far over its fair share of the requests in flight a backend may go, as a
+	// number from 1 to 10. Past that and the `headroom`, requests without a pin
+	// overflow to their next backend. With `"off"` none overflows, and a ring
+	// without pins also makes no probes or retries of its own. Default: 1.25.
 	BalanceFactor json.RawMessage `json:"balance_factor,omitempty"`
 
-	// The least that the bound can be, and how many requests beyond it an
-	// upstream takes for keys that are not hot. Default: `"auto"`, which grows with the load.
+	// How many more requests than its fair load a backend may have before ordinary
+	// keys overflow. A lower number spreads load more evenly, and moves more
+	// requests. Default: `"auto"`, which grows with the load, and lets a backend
+	// of a quiet pool have 24 requests in flight.
 	Headroom *int `json:"headroom,omitempty"`
 
-	// How many upstreams share each key. Default: 1.
+	// How many backends share each key. A request goes to the least loaded of
+	// them. More than one cannot be combined with pins. Default: 1.
 	Replicas *int `json:"replicas,omitempty"`
 
-	// The duration over which an upstream that joins or recovers gets its keys,
-	// or `"off"`, which is the default.
+	// A backend that joins, recovers or is undrained gets its keys gradually over
+	// this duration, such as `"30s"`. Default: `"off"`.
 	SlowStart json.RawMessage `json:"slow_start,omitempty"`
 
-	// Whose placement to use: `native`, which is the default, `caddy`, `nginx`,
-	// `haproxy` or `varnish`.
+	// Set this to `caddy`, `nginx`, `haproxy` or `varnish` when you switch from that
+	// proxy's hashing, so that each key keeps its backend. Default: `native`.
 	Layout string `json:"layout,omitempty"`
 
-	// Show keys in logs and reports, and not only their hashes.
+	// Show keys in logs and reports, and not only their hashes. Take care, since
+	// keys are often session tokens.
 	LogKeys bool `json:"log_keys,omitempty"`
 
-	// The most bytes of a request's body that are read to find its key. Default: 64 MiB.
+	// The most bytes of a request's body that Caddy reads to find its key.
+	// Default: 64 MiB, which is also the highest value.
 	MaxBody *int `json:"max_body,omitempty"`
 
-	// `"off"` keeps the ring from sending HTTP probes. By default it probes an upstream that gives
-	// errors or no responses, and takes it off the ring if the probe fails there and passes on another.
+	// When a backend gives errors or no responses, Caddy probes it with `HEAD /`, or
+	// with your active health check if you have one. It takes the backend off the
+	// ring if the probe fails there and passes on another. Set `"off"` to send no probes.
 	Probe string `json:"probe,omitempty"`
 
-	// Keeps each key on the upstream that it first went to, until that fails or is removed. A session source implies it.
+	// Makes Caddy remember each key's backend, so that the key stays there when you
+	// add backends or the backend is busy. Use it if backends keep sessions. Write
+	// `{}` for the defaults. A session source switches pins on by itself.
 	Pin *Pin `json:"pin,omitempty"`
 
-	// Groups of upstreams, each with its share of the keys.
+	// Named groups of backends, for blue/green deploys and canaries. You can give
+	// each a percentage of the users, and drain it as a whole.
 	Version []Version `json:"version,omitempty"`
 
-	// The methods whose requests go to every upstream, such as `PURGE`.
+	// Requests with these methods go to every backend. Use it for the `PURGE` of caches.
 	Broadcast []string `json:"broadcast,omitempty"`
 
-	// The methods whose requests go to all of a key's replicas, such as `PUT`. It is for content that never changes under its URL.
+	// Requests with these methods, such as `PUT`, go to all of a key's `replicas`. Use it
+	// only for content that never changes under its URL, as in a build cache.
 	Replicate []string `json:"replicate,omitempty"`
 
-	// Signs the cookie of the `browser` source. It may be an `{env.*}` placeholder.
+	// Signs the cookie of the `browser` source, so that visitors cannot choose their
+	// backend. Give all your Caddys the same secret. Write it as an `{env.*}`
+	// placeholder, because the admin API shows the config.
 	Secret string `json:"secret,omitempty"`
 
-	// The Domain of that cookie. By default it follows the app's own cookies.
+	// The Domain of the `browser` source's cookie. Default: that of the app's own cookies.
 	CookieDomain string `json:"cookie_domain,omitempty"`
 
-	// How long browsers keep that cookie: a duration, or `"session"`. By default it outlasts the app's own cookies.
+	// How long browsers keep the `browser` source's cookie: a duration, or `"session"`.
+	// Default: 30 days, or longer if the pins or the app's own cookies last longer.
 	CookieAge json.RawMessage `json:"cookie_age,omitempty"`
 
 	policy caddyhost.Policy
@@ -116,8 +146,13 @@ type Selection struct {
 
 // KeySource is one place to look for a request's key.
 type KeySource struct {
-	// One of `header`, `cookie`, `query`, `form`, `json`, `conversation`, `prompt`, `uri`, `normalized_uri`, `path`, `path_regexp`,
-	// `host`, `client_ip` and `template`, or a session source: `browser`, `socketio`, `signalr`, `mcp`, `tus` or `responses`.
+	// The kind of place: `header`, `cookie`, `query`, `form`, `json`, `uri`,
+	// `normalized_uri`, `path`, `path_regexp`, `host`, `client_ip` or `template`.
+	// For LLM servers there are `prompt` and `conversation`.
+	//
+	// The session sources also switch pins on. `browser` gives each browser a cookie
+	// that names its backend. `socketio`, `signalr`, `mcp`, `tus` and `responses`
+	// remember which backend issued each session id of that protocol.
 	Source string `json:"source"`
 
 	// The name of the header, cookie, query parameter or form field, or of the cookie that `browser` sets.
@@ -140,15 +175,17 @@ type KeySource struct {
 	Prefix string `json:"prefix,omitempty"`
 }
 
-// Version is a group of upstreams that run one version of the app.
+// Version is a named group of backends that run one version of your app.
 type Version struct {
-	// The name, for `ring_version`, commands and metrics.
+	// The name by which `caddy ring drain`, metrics and the request variable `ring_version` know it.
 	Name string `json:"name"`
 
-	// The part of the keys, or with pins of the newcomers, that the version gets, from 0 to 100.
-	// Versions without one, and upstreams that are in no version, share the rest by weight.
+	// The version's share of the keys, or with pins of the new users, from 0 to 100.
+	// A version at 0 gets users only while all others are drained or down. Versions
+	// without a percentage, and backends in no version, share the rest by weight.
 	Percent *float64 `json:"percent,omitempty"`
 
+	// The dial addresses of its backends, which must also be among the proxy's upstreams.
 	Upstreams []string `json:"upstreams"`
 }
 

@@ -29,45 +29,59 @@ const (
 	mostPins       = 1_000_000_000
 )
 
-// Pin holds the options of a ring's pins.
+// Pin has the options for pins. A pin is Caddy's record of which backend has a
+// key. It keeps the key there until that backend fails, leaves the pool or
+// reaches the deadline of a drain.
 type Pin struct {
-	// How long a pin lasts after its key's last request. Default: 30m, or 24h with the `browser` source.
-	// If it is not set, a pin that is learned from a cookie also lasts as long as that cookie.
+	// How long Caddy keeps a pin after its key's last request. Make it as long as
+	// your app's sessions can be idle. Default: 30m, or 24h with the `browser` source.
+	// If you do not set it, the pin of an app's cookie also lasts as long as that cookie.
 	Idle caddy.Duration `json:"idle,omitempty"`
 
-	// The most pins that this process holds. Default: 1,000,000.
+	// The most pins that this Caddy holds for the ring. To make room, it first drops
+	// those that are least likely to be missed. Default: 1,000,000.
 	Max *int `json:"max,omitempty"`
 
-	// Where pins and drains are kept: `memory`, `file`, which is the default, or `redis`.
+	// Where Caddy keeps pins and drains. In `memory` they survive a reload, in a `file`
+	// also a restart, and in `redis` several Caddys share them. Default: `file`.
 	Store string `json:"store,omitempty"`
 
 	// The folder of a `file` store. Default: `consistent_ring` in Caddy's data folder.
 	Folder string `json:"folder,omitempty"`
 
-	// The server of a `redis` store, as `redis://`, `redis+sentinel://`, `redis+cluster://` or `unix://`,
-	// with `rediss` for TLS. It may hold `{env.*}` placeholders.
+	// The Redis or Valkey server of a `redis` store, as `redis://`, `redis+sentinel://`,
+	// `redis+cluster://` or `unix://`. Write `rediss` for TLS. If the URL has a
+	// password, give it as an `{env.*}` placeholder, because the admin API shows the config.
 	URL string `json:"url,omitempty"`
 
 	// The PEM file of the authority that signed the store's certificate. Default: the system's roots.
 	TLSCA string `json:"tls_ca,omitempty"`
 
-	// The PEM files of a certificate and of its key, to show to the store.
+	// The PEM files of a client certificate and of its key, for a store that asks for one.
 	TLSClient [2]string `json:"tls_client,omitzero"`
 
-	// How long from the start of an outage requests wait for the upstream or the store that has their
-	// session. 0 or `"off"` is no wait. Default: 10s.
+	// How long users wait for their backend when it is down, before they move to
+	// another and lose their sessions. It counts from the start of the outage. It
+	// also limits the wait for a shared store. With `"off"`, users move at once.
+	// Default: 10s. At most 1h.
 	Hold *caddy.Duration `json:"hold,omitempty"`
 
-	// How long an upstream that has left the pool or fails active checks keeps its pins. Default: `"off"`.
+	// How long a backend keeps its users after it has left DNS or the config, or has
+	// begun to fail active health checks. It gets no new users meanwhile. Default: `"off"`.
 	Linger caddy.Duration `json:"linger,omitempty"`
 
-	// Fail a request rather than move its pin, as long as its upstream is in the pool.
+	// Give users an error while their backend is down, and do not move them. Use it
+	// if no other backend could serve the session, as with uploads on a local disk.
 	Strict bool `json:"strict,omitempty"`
 
-	// When a user leaves a backend that is drained or lingers: once `idle`, which is the default, or at their next `page_load`.
+	// When users leave a backend that is drained or lingers. With `idle` they stay until
+	// they are idle. With `page_load` they move at their next page, which suits an app
+	// that keeps its logins in a database. Default: `idle`.
 	Move string `json:"move,omitempty"`
 
-	// Who gets a new key: its owner on the `ring`, which is the default, or the upstream with the `fewest` pins for its weight.
+	// Which backend gets a new user. With `ring`, hashing decides. With `fewest`, it is
+	// the backend with the fewest pins for its weight, which fills a new backend
+	// sooner. Default: `ring`.
 	Place string `json:"place,omitempty"`
 }
 

@@ -15,8 +15,12 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
-// Learn pins an id that a backend issues to that backend, before the client can see it. A ring with pins learns its
-// own `cookie` and `header` keys without it. It is for other ids, and for headers that later handlers edit.
+// Learn finds a session id in a backend's response, and pins it to that backend
+// before the client can see it. Put it before a reverse proxy whose policy is
+// `consistent_ring` with `pin`.
+//
+// Such a ring learns its own `cookie` and `header` keys without this handler. Use
+// it if the id is in another header or in the body, or if a later handler edits it.
 type Learn struct {
 	// Where the response has the id: `cookie`, `header` or `body`. By default it
 	// is in the cookies and headers that the ring takes its key from.
