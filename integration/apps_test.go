@@ -108,22 +108,22 @@ const onOneCaddy, onADynamicPool, inAFleet = "one Caddy", "a dynamic pool", "a f
 func TestRealApplications(t *testing.T) {
 	needApps(t)
 	for _, c := range []struct{ name, app, page, heading string }{
-		{"README", "express", "../README.md", "For your own site"},
-		{"express-session", "express", recipes, ownCookie},
-		{"MCP", "mcp", recipes, "MCP servers"},
-		{"MCP over SSE", "mcpsse", recipes, "MCP servers"},
-		{"MCP tasks", "mcptasks", recipes, "MCP servers"},
-		{"Socket.IO", "socketio", recipes, "Socket.IO"},
-		{"tus", "tus", recipes, "tus uploads"},
-		{"Responses", "responses", recipes, "The Responses API"},
-		{"ws", "ws", recipes, "WebSocket rooms"},
-		{"three on one site", "site", recipes, "Several on one site"},
+		{"browser", "express", webAppsPage, webAppWithLogins},
+		{"express-session", "express", webAppsPage, ownCookie},
+		{"MCP", "mcp", apisPage, "MCP servers"},
+		{"MCP over SSE", "mcpsse", apisPage, "MCP servers"},
+		{"MCP tasks", "mcptasks", apisPage, "MCP servers"},
+		{"Socket.IO", "socketio", apisPage, socketIO},
+		{"tus", "tus", apisPage, "tus uploads"},
+		{"Responses", "responses", apisPage, "The Responses API"},
+		{"ws", "ws", apisPage, "WebSocket rooms"},
+		{"three on one site", "site", apisPage, "Several on one site"},
 	} {
 		for _, way := range []string{onOneCaddy, onADynamicPool, inAFleet} {
 			t.Run(c.name+"/"+way, func(t *testing.T) {
 				page, heading := c.page, c.heading
 				if way == inAFleet && c.name == "express-session" {
-					page, heading = "../docs/fleet.md", "Sharing pins and drains"
+					page, heading = fleetPage, "Sharing pins and drains"
 				}
 				liveThroughChanges(t, c.app, way, func(upstreams []string) string { return recipe(t, page, heading, "caddyfile", upstreams) })
 			})

@@ -15,7 +15,7 @@ import (
 )
 
 func anyWebApp(t *testing.T, upstreams []string) string {
-	return recipe(t, recipes, "Any web app", "caddyfile", upstreams)
+	return recipe(t, webAppsPage, webAppWithLogins, "caddyfile", upstreams)
 }
 
 func TestCaddysThatShareNothingKeepBrowsersThroughEveryChange(t *testing.T) {
@@ -141,7 +141,7 @@ func TestASwitchFromCaddysCookiePolicyLosesNobody(t *testing.T) {
 func TestOneSessionOnTwoPortsRecipe(t *testing.T) {
 	t.Parallel()
 	a := startPool(t, 4).addresses
-	p := startProxy(t, recipe(t, recipes, "One session on two ports", "caddyfile", a))
+	p := startProxy(t, recipe(t, webAppsPage, "One session on two ports", "caddyfile", a))
 	for i := range 40 {
 		v, paths := &rig.Visitor{Cookies: map[string]string{}}, []string{"/", "/live/x"}
 		if i == 20 {

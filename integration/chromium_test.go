@@ -72,7 +72,7 @@ func TestRealChromiumStaysLoggedIn(t *testing.T) {
 	for _, scene := range []string{"subdomains", "frame", "signOn", "restart", "tabs"} {
 		t.Run(scene, func(t *testing.T) {
 			a := []string{serve(t, webApp()), serve(t, webApp()), serve(t, webApp())}
-			output, err := startProxy(t, recipe(t, "../README.md", "For your own site", "caddyfile", a)).chromium(scene, scene != "tabs").Output()
+			output, err := startProxy(t, recipe(t, webAppsPage, webAppWithLogins, "caddyfile", a)).chromium(scene, scene != "tabs").Output()
 			if err != nil || string(output) != strings.Repeat("ok\n", 8) {
 				t.Errorf("%v: %q", err, output)
 			}

@@ -11,49 +11,49 @@ import (
 // and probes (see answerProbe).
 var sharedPromises = []promise{
 	cookieForNewcomers,
-	{"sessions.md", "A response that gets it is `private`."},
-	{"sessions.md", "A new visitor gets no cookie with a server error, unless the app sets one."},
-	{"how-it-works.md", "`{rp.retries}` counts the ring's own retries too"},
-	{"how-it-works.md", "The `{rp.upstream.*}` placeholders describe the last try."},
+	{"sessions.md", "A response that gets the cookie is marked `private`."},
+	{"sessions.md", "A new user gets no cookie with a server error, unless the app sets one."},
+	{"failures.md", "`{rp.retries}` counts the ring's own retries too"},
+	{"failures.md", "The `{rp.upstream.*}` placeholders describe the last try."},
 	{"llm.md", "Caddy asks each server for `/v1/models`"},
 	{"llm.md", "Caddy knows how many prompts a `llama-server` runs at once from its `/props`."},
-	{"how-it-works.md", "**A backend is suspected** when it gives a 5xx or loses a connection"},
-	{"how-it-works.md", "**The probe** is `HEAD /?ring-probe=RANDOM`"},
-	{"how-it-works.md", "and counts for nothing in Caddy's passive checks."},
-	{"how-it-works.md", "Of any client's request, a probe has only a `Host`"},
-	{"how-it-works.md", "the same probe goes to up to three other backends"},
+	{"failures.md", "Caddy suspects a backend when it gives a 5xx or loses a connection"},
+	{"failures.md", "The probe is `HEAD /?ring-probe=RANDOM`"},
+	{"failures.md", "and counts for nothing in Caddy's passive checks."},
+	{"failures.md", "A probe takes nothing from a client's request but a `Host`"},
+	{"failures.md", "the same probe goes to up to three other backends"},
 }
 
 // The sentences about the cookie.
 var (
 	cookieForNewcomers = promise{"sessions.md",
-		"`browser` gives each new visitor a cookie that holds a random id, the backend and a time."}
+		"`browser` gives each new user a cookie that holds a random id, the backend and a time."}
 	cookieBesideApps = promise{"sessions.md", "When the app sets a cookie, this one is set too"}
 	noCookieIfShared = promise{"sessions.md", "A response that shared caches may store gets no cookie"}
 )
 
 // The sentences about failures.
 var (
-	refusedGoesOn = promise{"how-it-works.md",
+	refusedGoesOn = promise{"failures.md",
 		"| The backend refused the request | It goes to another backend, whatever its method."}
-	pinnedWaitsFirst  = promise{"how-it-works.md", "A pinned user waits for their own backend first."}
-	pinnedGetRepeats  = promise{"how-it-works.md", "A pinned user's GET goes once more to its own backend."}
-	cutGetGoesOn      = promise{"how-it-works.md", "A newcomer's GET, or one with no key, goes to one other backend."}
-	unservedGetGoesOn = promise{"how-it-works.md",
-		"| A newcomer's GET, or one with no key, got 502, 503 or 504 | It goes to one other backend. |"}
-	cutCallGoesOn = promise{"how-it-works.md",
-		"| An [LLM call](llm.md#failures) got no response | It goes to one other server, or once more to the same one if there is no other. |"}
-	unservedCallGoesOn = promise{"how-it-works.md",
+	pinnedWaitsFirst  = promise{"failures.md", "A pinned user waits for their own backend first."}
+	pinnedGetRepeats  = promise{"failures.md", "A pinned user's GET goes once more to its own backend."}
+	cutGetGoesOn      = promise{"failures.md", "A new user's GET, or one with no key, goes to one other backend."}
+	unservedGetGoesOn = promise{"failures.md",
+		"| A new user's GET, or one with no key, got 502, 503 or 504 | It goes to one other backend. |"}
+	cutCallGoesOn = promise{"failures.md",
+		"| An [LLM call](llm.md) got no response | It goes to one other server, or once more to the same one if there is no other. |"}
+	unservedCallGoesOn = promise{"failures.md",
 		"| An LLM call got 429, 502, 503 or 504 | It goes to three servers at most. |"}
 	headersWait     = promise{"llm.md", "So that a stream can be sent again, its headers wait for its first byte."}
-	retryGoesToNext = promise{"how-it-works.md", "A retry goes to the key's next backend."}
-	grpcUnavailable = promise{"how-it-works.md", "got a `grpc-status` in the head of its response | 503 for the code 14"}
+	retryGoesToNext = promise{"failures.md", "A retry goes to the key's next backend."}
+	grpcUnavailable = promise{"failures.md", "got a `grpc-status` in the head of its response | 503 for the code 14"}
 )
 
 // The sentences about a backend that fails its probes.
 var (
-	keysLeaveFailing  = promise{"how-it-works.md", "| 5xx twice in a row | `unhealthy`, failing | go to their next choice |"}
-	usersLeaveFailing = promise{"how-it-works.md", "go on to it, and move once it has failed them and its probes for `hold`"}
+	keysLeaveFailing  = promise{"failures.md", "| Gives the probe 5xx twice in a row | failing | Go to the next backend. |"}
+	usersLeaveFailing = promise{"failures.md", "When it has failed its probes for `hold`, and fails this user's request too."}
 )
 
 // ranOn returns the facts of a request that has reached some backends in turn, such as "a b", and some further facts.

@@ -15,7 +15,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
-const fleetPage = "../docs/fleet.md"
+const discoveryPage = "../docs/discovery.md"
 
 func portOf(address string) string {
 	_, port, _ := net.SplitHostPort(address)
@@ -63,7 +63,7 @@ func TestConsulRecipe(t *testing.T) {
 		_, records, _ := toConsul.LookupSRV(t.Context(), "", "", "cache.service.consul.")
 		return len(records) > 0
 	})
-	site := replaced(t, recipe(t, fleetPage, "Consul", "caddyfile", nil), "resolvers tcp/127.0.0.1:8600", "resolvers tcp/"+dns)
+	site := replaced(t, recipe(t, discoveryPage, "Consul", "caddyfile", nil), "resolvers tcp/127.0.0.1:8600", "resolvers tcp/"+dns)
 	site = replaced(t, site, "resolvers 127.0.0.1:8600", "resolvers "+dns)
 	wantWholePool(t, site, 100)
 
@@ -135,7 +135,7 @@ func TestKubernetesRecipeForSessions(t *testing.T) {
 			}
 			t.Cleanup(app.Kill)
 		}
-		site := dns.resolving(recipe(t, fleetPage, "Pods with sessions", "caddyfile", nil))
+		site := dns.resolving(recipe(t, discoveryPage, "Pods with sessions", "caddyfile", nil))
 		site = strings.NewReplacer("refresh 5s", "refresh 20ms", " 8080", " "+port, "linger 1h", "linger 1h\nhold 500ms", "transport http {", "transport http {\nkeepalive off").Replace(site)
 		if source == "srv" {
 			site = strings.NewReplacer("a "+service+" "+port, "srv _http._tcp."+service, "versions ipv4", "").Replace(site)
@@ -169,7 +169,7 @@ func TestKubernetesRecipeForCaches(t *testing.T) {
 	if _, err := startPoolAt(t, pods); err != nil {
 		t.Skipf("this machine has only one loopback address: %v", err)
 	}
-	site := startClusterDNS(t, service, port, pods).resolving(recipe(t, fleetPage, "Pods with caches", "caddyfile", nil))
+	site := startClusterDNS(t, service, port, pods).resolving(recipe(t, discoveryPage, "Pods with caches", "caddyfile", nil))
 	if m := wantWholePool(t, site, 100).status().Members[0]; m.Identity != "pod-1."+service+":"+port {
 		t.Errorf("%+v", m)
 	}

@@ -22,7 +22,7 @@ func TestConfigsInTheDocsAreValid(t *testing.T) {
 			case !strings.Contains(config, "consistent_ring"):
 				continue
 			case language == "caddyfile":
-				file = p.configFile("docs", config)
+				file = p.configFile("docs", siteBody(config))
 			case language == "json":
 				file = p.file("docs.json", config)
 			default:

@@ -98,7 +98,7 @@ func (s *store) awaitInfo(part string) {
 // restrict adds the user that the manual describes, and returns the part of a URL that names it.
 func restrict(servers ...*store) string {
 	for _, s := range servers {
-		s.do(strings.Fields(recipe(s.t, "../docs/fleet.md", "Permissions", "redis", nil))...)
+		s.do(strings.Fields(recipe(s.t, redisPage, "Permissions", "redis", nil))...)
 	}
 	return "ring:PASSWORD@"
 }
@@ -106,7 +106,7 @@ func restrict(servers ...*store) string {
 // restrictSentinels does the same for Sentinels, and returns the end of the URL.
 func restrictSentinels(sentinels ...*store) string {
 	for _, s := range sentinels {
-		s.do(strings.Fields(recipe(s.t, "../docs/fleet.md", "On each Sentinel", "redis", nil))...)
+		s.do(strings.Fields(recipe(s.t, redisPage, "On each Sentinel", "redis", nil))...)
 		s.do("SENTINEL", "FLUSHCONFIG")
 	}
 	return "?sentinel_username=watcher&sentinel_password=SENTINEL_PASSWORD"

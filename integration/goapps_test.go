@@ -29,7 +29,7 @@ func TestRealMCPGoSDK(t *testing.T) {
 	needApps(t)
 	for _, app := range []string{"mcp", "mcpsse"} {
 		program, a := startGoApps(t, app)
-		p := startProxy(t, recipe(t, recipes, "MCP servers", "caddyfile", a))
+		p := startProxy(t, recipe(t, apisPage, "MCP servers", "caddyfile", a))
 		var homes placement
 		for range 30 {
 			output, err := exec.CommandContext(t.Context(), program, "call", app, "http://"+p.Site+"/mcp").CombinedOutput()
@@ -48,7 +48,7 @@ func TestRealMCPGoSDK(t *testing.T) {
 func TestRealTusd(t *testing.T) {
 	needApps(t)
 	_, a := startGoApps(t, "tusd")
-	site := recipe(t, recipes, "tus uploads", "caddyfile", a)
+	site := recipe(t, apisPage, "tus uploads", "caddyfile", a)
 	underAPI := strings.Replace(site, "lb_policy", "header_down Location /files/ /api/files/\nlb_policy", 1)
 	upload := func(t *testing.T, address string) {
 		homes := startUsers(t, "tusd", address).join("uploads", 40)

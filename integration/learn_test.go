@@ -125,7 +125,7 @@ func TestAnIDThatIsDeletedOrReplacedStillRoutesAndHoldsUpNoDrain(t *testing.T) {
 
 func TestAPageWithTheUploadsPrefixInItsPathGoesByTheCookie(t *testing.T) {
 	t.Parallel()
-	p := startProxy(t, recipe(t, recipes, "Several on one site", "caddyfile", startPool(t, 3).addresses))
+	p := startProxy(t, recipe(t, apisPage, "Several on one site", "caddyfile", startPool(t, 3).addresses))
 	for n := range 20 {
 		cookie := fmt.Sprint("connect.sid=", n)
 		home := p.where("/", "X-Answer", "Set-Cookie: "+cookie)

@@ -25,7 +25,7 @@ func TestLoginsLastThroughEveryChange(t *testing.T) {
 			apps, names, dial := startSessionApps(t, 5), startResolver(t), asListed
 			a := apps.addresses
 			site := func(upstreams []string, options string) string {
-				text := recipe(t, recipes, ownCookie, "caddyfile", upstreams)
+				text := recipe(t, webAppsPage, ownCookie, "caddyfile", upstreams)
 				if layout != "dynamic" {
 					return withOptions(text, options+"\nlayout "+layout)
 				}

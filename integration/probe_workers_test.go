@@ -53,7 +53,7 @@ func TestRealPHPWithAllChildrenBusyKeepsItsUsers(t *testing.T) {
 func phpSite(t *testing.T, upstreams []string) string {
 	root, err := filepath.Abs("apps/php")
 	must(t, err)
-	return replaced(t, recipe(t, recipes, "PHP", "caddyfile", upstreams), "{$SITE_ROOT:/srv/www}", `"`+root+`"`)
+	return replaced(t, recipe(t, webAppsPage, "PHP", "caddyfile", upstreams), "{$SITE_ROOT:/srv/www}", `"`+root+`"`)
 }
 
 // php-fpm itself answers a request that names no script. So a probe finds a broken app only if it runs index.php.

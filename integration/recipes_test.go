@@ -10,7 +10,28 @@ import (
 	"testing"
 )
 
-const recipes, ownCookie = "../docs/recipes.md", "The app's own cookie"
+// The pages that have recipes.
+const (
+	webAppsPage = "../docs/web-apps.md"
+	apisPage    = "../docs/apis.md"
+	fleetPage   = "../docs/fleet.md"
+	redisPage   = "../docs/redis.md"
+)
+
+// The headings of the recipes that several tests run.
+const (
+	webAppWithLogins = "A web app with logins"
+	ownCookie        = "The app's own cookie"
+	socketIO         = "APIs with sessions"
+)
+
+// siteBody takes off the site block that a guide's first config has, since each test has a site of its own.
+func siteBody(config string) string {
+	if body, isSite := strings.CutPrefix(config, "example.com {\n"); isSite {
+		return strings.TrimSuffix(body, "}\n")
+	}
+	return config
+}
 
 const cachesGuide = "../docs/caches.md"
 
@@ -22,7 +43,7 @@ func recipe(t *testing.T, page, heading, language string, upstreams []string) st
 	if start := regexp.MustCompile(`(?m)^(#+ )?` + regexp.QuoteMeta(heading)).FindIndex(text); start != nil {
 		for _, block := range codeBlock.FindAllStringSubmatch(string(text[start[0]:]), -1) {
 			if block[1] == language {
-				text := strings.ReplaceAll(block[2], "app1:8080 app2:8080 app3:8080", strings.Join(upstreams, " "))
+				text := strings.ReplaceAll(siteBody(block[2]), "app1:8080 app2:8080 app3:8080", strings.Join(upstreams, " "))
 				if len(upstreams) >= 3 {
 					text = strings.ReplaceAll(text, "app3:8080", upstreams[2])
 				}

@@ -12,7 +12,7 @@ import (
 func TestAConfigThatBreaksUsersIsWarnedOf(t *testing.T) {
 	t.Parallel()
 	a := startSessionApps(t, 3).addresses
-	site := recipe(t, recipes, ownCookie, "caddyfile", a)
+	site := recipe(t, webAppsPage, ownCookie, "caddyfile", a)
 	// browse logs in and looks around, whatever the answers.
 	browse := func(e entrance) {
 		for range 90 {
@@ -37,12 +37,12 @@ func TestAConfigThatBreaksUsersIsWarnedOf(t *testing.T) {
 
 func TestARightConfigGetsNoWarningBesideCrawlersOrJustAfterItIsSwitchedOn(t *testing.T) {
 	t.Parallel()
-	for _, heading := range []string{ownCookie, "Any web app", "Several on one site"} {
+	for heading, page := range map[string]string{ownCookie: webAppsPage, webAppWithLogins: webAppsPage, "Several on one site": apisPage} {
 		a := startSessionApps(t, 3).addresses
 		p := startProxy(t, "reverse_proxy "+a[0])
 		earlier := p.logIn(60)
 		// A second ring's warning shows when the first has been checked too.
-		p.reload(withOptions(recipe(t, recipes, heading, "caddyfile", a), "name shop") + "handle /last {\n" + ringOf(a, "", "") + "}")
+		p.reload(withOptions(recipe(t, page, heading, "caddyfile", a), "name shop") + "handle /last {\n" + ringOf(a, "", "") + "}")
 		for i := range earlier {
 			for range 8 {
 				p.where("/", "User-Agent", "crawler")
@@ -64,7 +64,7 @@ func TestARightConfigGetsNoWarningBesideCrawlersOrJustAfterItIsSwitchedOn(t *tes
 
 func TestStatusSaysWhichSourceHasDecided(t *testing.T) {
 	t.Parallel()
-	p := startProxy(t, withOptions(recipe(t, recipes, "SignalR", "caddyfile", startPool(t, 3).addresses), "key form room\nkey path_regexp ^/rooms/(\\w+)"))
+	p := startProxy(t, withOptions(recipe(t, apisPage, "SignalR", "caddyfile", startPool(t, 3).addresses), "key form room\nkey path_regexp ^/rooms/(\\w+)"))
 	home := p.where("/rooms/blue/chat")
 	if p.send("/", strings.NewReader("a=b&room=blue"), "Content-Type", "application/x-www-form-urlencoded").Body != home {
 		t.Error("one room is on two backends")
@@ -82,7 +82,7 @@ func TestStatusSaysWhichSourceHasDecided(t *testing.T) {
 func TestPastingThreeRecipesIsRefusedWithTheWayToCombineThem(t *testing.T) {
 	t.Parallel()
 	a, p := []string{"127.0.0.1:1"}, newProxy(t)
-	site := route("/socket.io/*", recipe(t, recipes, "Socket.IO", "caddyfile", a)) + route("/files/*", recipe(t, recipes, "tus uploads", "caddyfile", a)) + recipe(t, recipes, ownCookie, "caddyfile", a)
+	site := route("/socket.io/*", recipe(t, apisPage, socketIO, "caddyfile", a)) + route("/files/*", recipe(t, apisPage, "tus uploads", "caddyfile", a)) + recipe(t, webAppsPage, ownCookie, "caddyfile", a)
 	_, stderr, _ := p.try("", "validate", "--config", p.configFile("three", site))
 	if combine := strings.Index(stderr, "use one reverse_proxy"); combine < 0 || combine > strings.Index(stderr, "give one of them a name") {
 		t.Error(stderr)

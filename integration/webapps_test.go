@@ -49,11 +49,11 @@ func TestRealPHP(t *testing.T) {
 			startPHP(t, a[1], t.TempDir())
 			startPHP(t, a[2], t.TempDir())
 			site := func(upstreams []string) string {
-				text := recipe(t, recipes, "PHP", "caddyfile", upstreams)
+				text := recipe(t, webAppsPage, "PHP", "caddyfile", upstreams)
 				if source == "browser" {
 					return text
 				}
-				return withOptions(strings.Replace(text, "browser", source, 1), "pin")
+				return replaced(t, replaced(t, text, "browser", source), "secret {env.RING_SECRET}", "pin")
 			}
 			p := newProxy(t)
 			p.Program, p.Env = *builtCaddy, append(p.Env, "SITE_ROOT="+root)
@@ -93,17 +93,17 @@ func startTomcat(t *testing.T) string {
 func TestRealTomcat(t *testing.T) {
 	needApps(t)
 	a := []string{startTomcat(t), startTomcat(t), startTomcat(t)}
-	for _, heading := range []string{"Any web app", "Tomcat without cookies"} {
+	for _, heading := range []string{webAppWithLogins, "Tomcat without cookies"} {
 		p := newProxy(t)
 		p.Program = *builtCaddy
-		visitors := p.start(recipe(t, recipes, heading, "caddyfile", a[:2])).logIn(30)
+		visitors := p.start(recipe(t, webAppsPage, heading, "caddyfile", a[:2])).logIn(30)
 		var links []string
 		for range 30 {
 			links = append(links, "/me"+p.get("/login"+p.get("/").Header.Get("Link-Suffix")).Header.Get("Link-Suffix"))
 		}
-		p.reload(recipe(t, recipes, heading, "caddyfile", a))
+		p.reload(recipe(t, webAppsPage, heading, "caddyfile", a))
 		p.wantLoggedIn(append(visitors, p.logIn(30)...))
-		for i := 0; i < len(links) && heading != "Any web app"; i++ {
+		for i := 0; i < len(links) && heading != webAppWithLogins; i++ {
 			p.where(links[i])
 		}
 		if wantIn(t, links[0], ";jsessionid="); p.status().Warnings != nil {
