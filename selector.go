@@ -70,7 +70,7 @@ func (s *Selection) provision(ctx caddy.Context, parent *reverseproxy.Handler) e
 		return err
 	}
 	if isFirstRing {
-		if err := s.policy.Proxy.Finish(ctx); err != nil {
+		if err := s.policy.Proxy.Finish(ctx, &s.policy, o.definition.DNS != nil); err != nil {
 			return err
 		}
 	}
@@ -201,12 +201,13 @@ func (s *Selection) describePool(parent *reverseproxy.Handler, d *cluster.Defini
 		s.policy.Scope = caddyhost.RequestPlaceholders(source)
 		d.Scope = strings.Join(s.policy.Scope, " ")
 		d.Source = digest(source)
-		d.Refresh, d.Grace = sourceTimes(source)
+		d.Refresh = refreshOf(source)
+		d.DNS = caddyhost.ReadDNS(parent)
 		if activeChecks(parent) != nil && !s.sendsProbes(d) {
 			d.Cautions = append(d.Cautions,
 				"active health checks do not cover dynamic upstreams, and this ring sends no probes in their place; remove them, or remove \"probe off\" or \"balance_factor off\"")
 		}
-		return d.Placement.CheckDynamic()
+		return cmp.Or(d.Placement.CheckDynamic(), d.DNS.CheckVersions(d.Placement))
 	}
 	if len(parent.Upstreams) == 0 {
 		return nil
@@ -229,21 +230,19 @@ func digest(parts ...any) string {
 	return fmt.Sprintf("%.16x", sha256.Sum256(text))
 }
 
-// sourceTimes returns the longest refresh and grace_period of a dynamic source and of those in it.
-func sourceTimes(raw json.RawMessage) (refresh, grace time.Duration) {
+// refreshOf returns the longest refresh of a dynamic source and of those in it.
+func refreshOf(raw json.RawMessage) (refresh time.Duration) {
 	var source struct {
 		Refresh caddy.Duration    `json:"refresh"`
-		Grace   caddy.Duration    `json:"grace_period"`
 		Sources []json.RawMessage `json:"sources"`
 	}
 	// Caddy refuses a source that this cannot read.
 	_ = json.Unmarshal(raw, &source)
 	if source.Sources == nil {
-		return cmp.Or(time.Duration(source.Refresh), time.Minute), time.Duration(source.Grace)
+		return cmp.Or(time.Duration(source.Refresh), time.Minute)
 	}
 	for _, inner := range source.Sources {
-		innerRefresh, innerGrace := sourceTimes(inner)
-		refresh, grace = max(refresh, innerRefresh), max(grace, innerGrace)
+		refresh = max(refresh, refreshOf(inner))
 	}
-	return refresh, grace
+	return refresh
 }

@@ -87,7 +87,7 @@ func TestFilteredPoolMovesOnlyTheMissingMembersKeys(t *testing.T) {
 }
 
 func TestDynamicPoolInAnyOrderWithDuplicates(t *testing.T) {
-	static, dynamic := provision(t, selection.Case{Upstreams: 20}), provision(t, selection.Case{Upstreams: 20, Dynamic: true})
+	static, dynamic := provision(t, selection.Case{Upstreams: 20}), provision(t, selection.Case{Upstreams: 20, Dynamic: true, Shuffled: true})
 	random := rand.New(rand.NewPCG(1, 1))
 	for i := range 500 {
 		var pool reverseproxy.UpstreamPool

@@ -1,3 +1,11 @@
+# A stand-in for your app, which answers with the name of its container.
+x-app: &app
+  image: caddy:2
+  command: caddy respond --listen :8080 {system.hostname}
+  restart: unless-stopped
+  deploy:
+    replicas: 3
+
 services:
   caddy:
     build: ..
@@ -10,15 +18,10 @@ services:
       - ./caddy:/etc/caddy:ro
       # Pins, drains and certificates.
       - caddy_data:/data
-    depends_on:
-      - app
 
-  # A stand-in for your app, which answers with the name of its container.
-  app:
-    image: caddy:2
-    command: caddy respond --listen :8080 {system.hostname}
-    deploy:
-      replicas: 3
+  # One of these serves, and deploy.sh starts the next build in the other.
+  blue: *app
+  green: *app
 
 volumes:
   caddy_data:

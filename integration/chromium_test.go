@@ -91,17 +91,18 @@ func TestRealViteTabsOutliveADeploy(t *testing.T) {
 		}
 	}
 	for _, withIndex := range []bool{false, true} {
-		var a []string
-		for _, version := range []string{"old", "old", "new", "new"} {
-			a = append(a, serve(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		docker := startDocker(t, 0)
+		serveBuild := func(version string) http.HandlerFunc {
+			return func(w http.ResponseWriter, r *http.Request) {
 				if _, err := os.Stat(builds[version] + r.URL.Path); err != nil && withIndex {
 					r.URL.Path = "/"
 				}
 				w.Header().Set("Cache-Control", map[bool]string{true: "no-store", false: "max-age=31536000, immutable"}[r.URL.Path == "/"])
 				http.FileServer(http.Dir(builds[version])).ServeHTTP(w, r)
-			})))
+			}
 		}
-		p := startProxy(t, withOptions(blueGreen(t, a), recipe(t, deploys, "Apps with logins in a database", "text", nil)))
+		docker.up("blue", serveBuild("old"))
+		p := startProxy(t, withOptions(docker.site(), recipe(t, deploys, "Apps with logins in a database", "text", nil)))
 		cmd := p.chromium("vite", true)
 		goOn, err := cmd.StdinPipe()
 		must(t, err)
@@ -110,7 +111,8 @@ func TestRealViteTabsOutliveADeploy(t *testing.T) {
 		must(t, cmd.Start())
 		lines := bufio.NewReader(output)
 		before, _ := lines.ReadString('\n')
-		p.ring("drain", "blue")
+		docker.up("green", serveBuild("new"))
+		p.mustScript("caddy ring switch green --within 1h")
 		_, _ = io.WriteString(goOn, "\n")
 		after, _ := lines.ReadString('\n')
 		if err := cmd.Wait(); err != nil || before+after != "old\nnew lazy-old new\n" {

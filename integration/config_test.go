@@ -24,6 +24,8 @@ func TestValidateNamesTheOptionAndItsLine(t *testing.T) {
 		{"a:80", "weight a:80 0", "weight: no member has a weight above 0"},
 		{"a:80 b:80", "layout caddy\nweight a:80 2", "layout caddy cannot honour"},
 		{"a:80 b:80", "layout nginx\nweight a:80 1.5", "fractional weight"},
+		{"", "version green 0% green:80", "green has green:80, which the dynamic source can never give; write one of its names, as in app.test:80"},
+		{"", "version green 0% 10.0.0.1:81", "can never give"},
 		{"", "layout haproxy", "by position in a dynamic pool"},
 	} {
 		dynamic := ""

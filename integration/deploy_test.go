@@ -3,25 +3,20 @@ package integration
 import (
 	"fmt"
 	"net/http"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 const deploys = "../docs/deploys.md"
 
 // blueGreen takes two backends for blue and two for green.
 func blueGreen(t *testing.T, a []string) string {
-	return strings.NewReplacer("blue1:8080", a[0], "blue2:8080", a[1], "green1:8080", a[2], "green2:8080", a[3]).Replace(recipe(t, deploys, "Blue/green", "caddyfile", nil))
+	return strings.NewReplacer("blue1:8080", a[0], "blue2:8080", a[1], "green1:8080", a[2], "green2:8080", a[3]).Replace(recipe(t, deploys, "Blue/green on fixed addresses", "caddyfile", nil))
 }
 
 func (p *proxy) mustScript(commands string) string {
@@ -33,85 +28,33 @@ func (p *proxy) mustScript(commands string) string {
 	return output
 }
 
-// tab is a user with a socket open, who sends GETs and POSTs until the socket is cut, and then starts afresh.
-func (p *proxy) tab(stopped *atomic.Bool, cutAt chan<- time.Time) {
-	for !stopped.Load() {
-		v := &rig.Visitor{Cookies: map[string]string{}}
-		home := v.Get(p.client, p.Site, "/").Body
-		socket, err := rig.OpenStream(p.Site, "Cookie: "+v.Header(), "Connection: Upgrade", "Upgrade: websocket")
-		if err != nil || socket.Status != http.StatusSwitchingProtocols {
-			p.t.Errorf("a socket got %+v, %v", socket, err)
-			return
+func TestBlueGreenRecipeForFixedAddresses(t *testing.T) {
+	t.Parallel()
+	apps := startSessionApps(t, 4)
+	p := startProxy(t, blueGreen(t, apps.addresses))
+	onBlue := p.logIn(10)
+	commands := replaced(t, recipe(t, deploys, "Blue/green on fixed addresses", "sh", nil), "1h", "1s")
+	wantIn(t, p.mustScript(commands), "new users now go to green", " pinned", " left")
+	p.entrance().want(http.StatusUnauthorized, onBlue, "/me")
+	for _, v := range p.logIn(10) {
+		if !slices.Contains(apps.addresses[2:], v.Backend) {
+			t.Errorf("a new user went to %s", v.Backend)
 		}
-		cut := make(chan time.Time, 1)
-		go func() {
-			socket.AwaitClose()
-			cut <- time.Now()
-		}()
-		for i := 0; len(cut) == 0 && !stopped.Load(); i++ {
-			request, _ := http.NewRequest([]string{http.MethodGet, http.MethodPost}[i%2], "http://"+p.Site, strings.NewReader(when(i%2 == 1, "an order")))
-			request.Header.Set("Cookie", v.Header())
-			reply, err := rig.Fetch(p.client, request)
-			if err != nil || reply.Status != http.StatusOK {
-				p.t.Errorf("a request got status %d, %v", reply.Status, err)
-			}
-			if reply.Body != home {
-				cutAt <- time.Now()
-				break
-			}
-			time.Sleep(20 * time.Millisecond)
-		}
-		if len(cut) > 0 {
-			cutAt <- <-cut
-		}
-		socket.Close()
 	}
 }
 
-func TestBlueGreenRecipeUnderLoad(t *testing.T) {
+func TestASwitchToAVersionThatNeverStartsChangesNothing(t *testing.T) {
 	t.Parallel()
-	const within = time.Second
-	switches, bootTime := 2, 100*time.Millisecond
-	if *withApps {
-		switches, bootTime = 20, 2*time.Second
-	}
 	backends := startPool(t, 4)
-	versions := map[string][]*backend{"blue": backends.backends[:2], "green": backends.backends[2:]}
-	versions["green"][0].Kill()
-	versions["green"][1].Kill()
-	p := startProxy(t, blueGreen(t, backends.addresses))
-	wantIn(t, p.refusal("drain", "blue"), backends.addresses[2]+" of version green is not listening")
-	must(t, os.WriteFile(filepath.Join(p.Dir, "deploy"), []byte("#!/bin/sh\n"), 0o700))
-
-	var stopped atomic.Bool
-	var tabs sync.WaitGroup
-	cutAt := make(chan time.Time, 10_000)
-	for range 8 {
-		tabs.Go(func() { p.tab(&stopped, cutAt) })
+	a := backends.addresses
+	backends.backends[3].Kill()
+	p := startProxy(t, blueGreen(t, a))
+	wantIn(t, p.refusal("switch", "green", "--timeout", "1ms"), "nothing has changed", a[3]+" is not listening")
+	wantIn(t, p.refusal("switch", "purple"), `no version "purple"`, "blue, green")
+	if drains := p.status().Drains; drains != nil {
+		t.Errorf("these are drained: %q", drains)
 	}
-	defer tabs.Wait()
-	defer stopped.Store(true)
-	commands, old, next := replaced(t, recipe(t, deploys, "Blue/green", "sh", nil), "1h", within.String()), "blue", "green"
-	var lastEnd time.Time
-	for range switches {
-		time.Sleep(bootTime)
-		for _, b := range versions[next] {
-			must(t, b.Start())
-		}
-		began := time.Now()
-		wantIn(t, p.mustScript(strings.NewReplacer("blue", old, "green", next).Replace(commands)), " pinned", " left")
-		for _, b := range versions[old] {
-			b.Kill()
-		}
-		eventually(t, "the tabs have noticed", func() bool { return len(cutAt) >= 8 })
-		for len(cutAt) > 0 {
-			// A tab may tell of the last deadline twice.
-			if at := <-cutAt; at.After(lastEnd.Add(bootTime)) && at.Before(began.Add(within)) {
-				t.Errorf("a user was cut off %v after the switch began", at.Sub(began))
-			}
-		}
-		old, next, lastEnd = next, old, time.Now()
-	}
+	wantIn(t, p.mustScript("caddy ring switch ' Green' --now"), a[0], a[1], "drained")
 }
 
 func TestCanaryRecipe(t *testing.T) {
@@ -141,7 +84,7 @@ func TestRollbackRecipe(t *testing.T) {
 	a := startSessionApps(t, 4).addresses
 	p := startProxy(t, blueGreen(t, a))
 	onBlue := p.logIn(10)
-	p.ring("drain", "blue", "--within", "1d")
+	p.mustScript("caddy ring switch green --within 1d")
 	onGreen := p.logIn(10)
 	p.mustScript(recipe(t, deploys, "A rollback", "sh", nil))
 	p.wantLoggedIn(onBlue)

@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"context"
 	"fmt"
 	"net"
 	"net/http"
@@ -55,24 +54,9 @@ func TestConsulRecipe(t *testing.T) {
 	consul, err := rig.Run(exec.Command(program, "agent", "-dev", "-config-file", filepath.Join(files.Dir, config)), dns)
 	must(t, err)
 	t.Cleanup(consul.Kill)
-	// Consul listens before it has its services, and Caddy keeps a failed first lookup for the whole grace_period.
-	toConsul := &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "tcp", dns)
-	}}
-	eventually(t, "Consul has the service", func() bool {
-		_, records, _ := toConsul.LookupSRV(t.Context(), "", "", "cache.service.consul.")
-		return len(records) > 0
-	})
-	site := replaced(t, recipe(t, discoveryPage, "Consul", "caddyfile", nil), "resolvers tcp/127.0.0.1:8600", "resolvers tcp/"+dns)
-	site = replaced(t, site, "resolvers 127.0.0.1:8600", "resolvers "+dns)
-	wantWholePool(t, site, 100)
-
-	overUDP := startProxy(t, strings.NewReplacer("tcp/", "", "refresh 5s", "refresh 20ms").Replace(site))
-	eventually(t, "truncated answers are warned of", func() bool {
-		overUDP.get("/")
-		return overUDP.status().Warnings != nil
-	})
-	overUDP.awaitWarning("the pool changes at nearly every refresh", "resolvers tcp/")
+	// Over UDP, Consul would give three records at random, and not say that there are more.
+	site := replaced(t, recipe(t, discoveryPage, "Consul", "caddyfile", nil), "resolvers 127.0.0.1:8600", "resolvers "+dns)
+	wantWholePool(t, replaced(t, site, "resolvers 127.0.0.1:8600", "resolvers "+dns), 100)
 }
 
 // clusterDNS is a CoreDNS that answers for one headless Service.

@@ -100,11 +100,10 @@ func (r *resolver) ringOf(source, options, extra string) string {
 	return ringOf(nil, options, fmt.Sprintf("dynamic %s\ntransport http {\nresolvers %s\n}\n%s", source, r.address, extra))
 }
 
-// awaitMembers sends requests, since only they make Caddy ask DNS again.
+// awaitMembers waits until the pool is just so.
 func (p *proxy) awaitMembers(addresses ...string) {
 	p.t.Helper()
 	eventually(p.t, "the pool has the new members", func() bool {
-		p.get("/", "X-Key", "probe")
 		status := p.status()
 		return len(status.Members) == len(addresses) && !slices.ContainsFunc(addresses, func(a string) bool { return memberOf(status, target(a)).Upstream == "" })
 	})

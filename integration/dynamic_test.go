@@ -5,6 +5,7 @@ import (
 	"math"
 	"net"
 	"net/http"
+	"strings"
 	"testing"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
@@ -69,7 +70,8 @@ func TestOverlappingSourcesAndEmptyPool(t *testing.T) {
 	names.set("all.test", a...)
 	names.set("one.test", a[:3]...)
 	names.set("two.test", a[1:]...)
-	p := startProxy(t, names.ringOf("multi {\n"+names.srv("one.test")+names.srv("two.test")+"}", "", ""))
+	sources := strings.ReplaceAll(names.srv("one.test")+names.srv("two.test"), "{", "{\ngrace_period 1s")
+	p := startProxy(t, names.ringOf("multi {\n"+sources+"}", "", ""))
 	before := p.place(200)
 	wantSame(t, startProxy(t, names.ringOf(names.srv("all.test"), "", "")).place(200), before)
 

@@ -200,30 +200,24 @@ func TestAClientThatHangsUpDuringALookupChangesNothing(t *testing.T) {
 	}
 }
 
-func TestARetryDuringADNSOutageKeepsThePoolForItsGracePeriod(t *testing.T) {
+func TestAGracePeriodOutlastsAnyFailureOfDNSButNotAnEmptyAnswer(t *testing.T) {
 	t.Parallel()
-	for _, grace := range []string{"1m", "1s"} {
-		backends, names := startPool(t, 3), startResolver(t)
-		names.set("app.test", backends.addresses...)
-		p := startProxy(t, names.ringOf(strings.Replace(names.srv("app.test"), "{", "{\ngrace_period "+grace, 1), "", "lb_retries 2"))
-		before := p.place(45)
-		names.down.Store(true)
-		backends.backends[0].Kill()
-		if grace == "1s" {
-			eventually(t, "the last known members lapse", func() bool {
-				return p.get("/", "X-Key", before.keyOf(backends.addresses[0])).Status != http.StatusOK && len(p.status().Members) == 0
-			})
-			continue
-		}
-		wantOnlyMoved(t, before, p.place(45), backends.addresses[0])
-		p.awaitWarning("the dynamic source gives no backends")
-		names.down.Store(false)
-		// Only another retry makes Caddy ask again before the grace period is over.
-		names.set("app.test", backends.addresses[2:]...)
-		backends.backends[1].Kill()
-		p.where("/", "X-Key", before.keyOf(backends.addresses[1]))
-		p.awaitMembers(backends.addresses[2:]...)
+	backends, names := startPool(t, 3), startResolver(t)
+	names.set("app.test", backends.addresses...)
+	p := startProxy(t, names.ringOf(strings.Replace(names.srv("app.test"), "{", "{\ngrace_period 1s", 1), "", "lb_retries 2"))
+	before := p.place(45)
+	names.down.Store(true)
+	backends.backends[0].Kill()
+	time.Sleep(2 * time.Second)
+	wantOnlyMoved(t, before, p.place(45), backends.addresses[0])
+	wantIn(t, p.ring("status"), "app.test has no address", "keeps the 3 addresses", "no longer in DNS")
+	if entries := p.logged("name does not resolve"); len(entries) != 1 {
+		t.Errorf("the failure was logged %d times", len(entries))
 	}
+
+	names.set("app.test")
+	names.down.Store(false)
+	p.awaitMembers()
 }
 
 func TestOptionsAndDrainsFindMembersWithADialNetwork(t *testing.T) {

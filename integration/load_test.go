@@ -169,16 +169,17 @@ func TestBackupsServeOnlyWhenNoOtherCan(t *testing.T) {
 			}
 			if layout == "dynamic" {
 				dial, site = target, func(upstreams []string, options string) string {
-					names.set("app.test", upstreams...)
 					return names.ringOf(names.srv("app.test"), options, "lb_retries 3")
 				}
 			}
+			names.set("app.test", a[2:]...)
 			p := startProxy(t, site(a[2:], ""))
 			before, next := p.place(100), site(a, "backup "+dial(a[0])+" "+dial(a[1]))
 			if made := p.plan("--config", p.configFile("next", next)).Rings[0]; made.Moved != 0 {
 				t.Errorf("%+v", made)
 			}
 			p.reload(next)
+			names.set("app.test", a...)
 			eventually(t, "the backups are listed", func() bool { return p.place(1) != nil && len(p.status().Members) == 4 })
 			wantSame(t, before, p.place(100))
 			for range 60 {

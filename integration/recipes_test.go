@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"cmp"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -27,8 +28,10 @@ const (
 
 // siteBody takes off the site block that a guide's first config has, since each test has a site of its own.
 func siteBody(config string) string {
-	if body, isSite := strings.CutPrefix(config, "example.com {\n"); isSite {
-		return strings.TrimSuffix(body, "}\n")
+	for _, opening := range []string{"example.com {\n", ":80 {\n"} {
+		if body, isSite := strings.CutPrefix(config, opening); isSite {
+			return strings.TrimSuffix(body, "}\n")
+		}
 	}
 	return config
 }
@@ -59,14 +62,17 @@ func recipe(t *testing.T, page, heading, language string, upstreams []string) st
 	return ""
 }
 
-// script runs a recipe's commands in the Caddy's folder.
-func (p *proxy) script(commands string) (output string, err error) {
+// shell returns a command that runs a recipe's commands in the Caddy's folder.
+func (p *proxy) shell(commands string) *exec.Cmd {
 	caddy, bin := p.Command(), p.t.TempDir()
-	if err := os.Symlink(caddy.Path, filepath.Join(bin, "caddy")); err != nil {
-		return "", err
-	}
 	cmd := exec.CommandContext(p.t.Context(), "sh", "-ec", commands)
 	cmd.Dir, cmd.Env = p.Dir, slices.Concat(caddy.Env, []string{"PATH=" + bin + ":" + os.Getenv("PATH")})
-	text, err := cmd.CombinedOutput()
+	cmd.Err = cmp.Or(cmd.Err, os.Symlink(caddy.Path, filepath.Join(bin, "caddy")))
+	return cmd
+}
+
+// script runs such commands, and returns their output.
+func (p *proxy) script(commands string) (output string, err error) {
+	text, err := p.shell(commands).CombinedOutput()
 	return string(text), err
 }

@@ -46,6 +46,14 @@ type DrainRequest struct {
 	Within caddy.Duration `json:"within,omitempty"`
 }
 
+// SwitchRequest is the body of the switch route. Now and Within are for the drain of the other versions.
+type SwitchRequest struct {
+	Ring    string         `json:"ring,omitempty"`
+	Version string         `json:"version"`
+	Now     bool           `json:"now,omitempty"`
+	Within  caddy.Duration `json:"within,omitempty"`
+}
+
 // API is the admin module. Caddy builds it before the apps, so it looks rings up for each request.
 type API struct{}
 
@@ -68,10 +76,11 @@ var routes = map[string]map[string]caddy.AdminHandlerFunc{
 	"lookup":  {http.MethodPost: answer(lookup)},
 	"drain":   {http.MethodPost: answer(steer(cluster.Process.Drain)), http.MethodGet: answer(drainState)},
 	"undrain": {http.MethodPost: answer(steer(cluster.Process.Undrain))},
+	"switch":  {http.MethodPost: answer(switchVersion)},
 }
 
 func serve(w http.ResponseWriter, r *http.Request) error {
-	const known = "GET status, POST lookup, POST drain, GET drain or POST undrain"
+	const known = "GET status, POST lookup, POST drain, GET drain, POST undrain or POST switch"
 	methods, found := routes[strings.TrimPrefix(r.URL.Path, Prefix)]
 	if !found {
 		return refuse(http.StatusNotFound, fmt.Errorf("no such route under %s; use %s", Prefix, known))
@@ -102,7 +111,7 @@ func refuse(status int, err error) error {
 	return caddy.APIError{HTTPStatus: status, Err: err}
 }
 
-func decode[T LookupRequest | DrainRequest](r *http.Request) (request T, err error) {
+func decode[T LookupRequest | DrainRequest | SwitchRequest](r *http.Request) (request T, err error) {
 	body, err := io.ReadAll(r.Body)
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		return request, refuse(http.StatusRequestEntityTooLarge, errors.New("the body is past the limit of 1 MiB"))
@@ -119,9 +128,9 @@ func decode[T LookupRequest | DrainRequest](r *http.Request) (request T, err err
 // explain gives an error of the rings its status.
 func explain(err error) error {
 	switch {
-	case errors.Is(err, cluster.ErrNoneRemains):
+	case errors.Is(err, cluster.ErrNoneRemains), errors.Is(err, cluster.ErrNotReady), errors.Is(err, cluster.ErrNameDrained):
 		return refuse(http.StatusConflict, err)
-	case errors.Is(err, cluster.ErrSeveralRings):
+	case errors.Is(err, cluster.ErrSeveralRings), errors.Is(err, cluster.ErrCannotSwitch):
 		return refuse(http.StatusBadRequest, err)
 	}
 	return refuse(http.StatusNotFound, err)
@@ -185,12 +194,26 @@ func steer(carryOut func(cluster.Order) (report.Drain, error)) func(*http.Reques
 		if request.Upstream != "" || len(o.Names) == 0 {
 			o.Names = append(o.Names, request.Upstream)
 		}
-		if o.Within < 0 || o.Within > 0 && o.Now {
-			return report.Drain{}, refuse(http.StatusBadRequest, errors.New(`give either now, or within as a duration like "1h"`))
-		}
-		result, err := carryOut(o)
-		return result, explain(err)
+		return give(o, carryOut)
 	}
+}
+
+func switchVersion(r *http.Request) (report.Drain, error) {
+	request, err := decode[SwitchRequest](r)
+	if err != nil {
+		return report.Drain{}, err
+	}
+	o := cluster.Order{Ring: request.Ring, Names: []string{request.Version}, Now: request.Now, Within: time.Duration(request.Within)}
+	return give(o, cluster.Process.Switch)
+}
+
+// give checks an order, and has it carried out.
+func give(o cluster.Order, carryOut func(cluster.Order) (report.Drain, error)) (report.Drain, error) {
+	if o.Within < 0 || o.Within > 0 && o.Now {
+		return report.Drain{}, refuse(http.StatusBadRequest, errors.New(`give either now, or within as a duration like "1h"`))
+	}
+	result, err := carryOut(o)
+	return result, explain(err)
 }
 
 func drainState(r *http.Request) (report.Drain, error) {

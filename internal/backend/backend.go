@@ -42,6 +42,10 @@ const (
 	Draining Flag = 1 << iota
 	// Cleared marks a drained backend whose users are to move now.
 	Cleared
+	// Renewed marks a drained backend that has joined or refused since its drain, and so may run a new build.
+	Renewed
+	// Kept marks a backend that is only in the last answer of a DNS name which gives no address now.
+	Kept
 	// Refusing marks a backend whose port is known to take no connection.
 	Refusing
 	// Erring marks a backend that cuts or errs for many keys.
@@ -80,6 +84,10 @@ type Backend struct {
 	Counts Counts
 	// LastUser is when it last had a request, in Unix seconds. Only a ring with versions keeps that.
 	LastUser atomic.Int64
+	// EmptiedAt is when a drain has last moved its users, in Unix milliseconds, or 0.
+	EmptiedAt atomic.Int64
+	// Tryouts counts the requests in flight that have asked for its version although that is drained.
+	Tryouts atomic.Int32
 	Record
 
 	flags     atomic.Uint32

@@ -143,7 +143,7 @@ func (b *Backend) checkOnce() (pause time.Duration, again bool) {
 	case o.since.IsZero() && len(p.wanted) == 0:
 		p.wanted = nil
 		return 0, false
-	case accepts || b.Waiting() > 0 || time.Since(o.since) < busyChecking:
+	case accepts && !o.isUnlisted || b.Waiting() > 0 || time.Since(o.since) < busyChecking:
 		return checkInterval, true
 	}
 	return slowCheckInterval, true

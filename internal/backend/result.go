@@ -113,7 +113,6 @@ func (b *Backend) Trouble(key uint64) Trouble {
 	t := Trouble{
 		RefusingSince:    b.outage.since,
 		RefusedAt:        b.outage.refusedAt,
-		OpenAt:           b.outage.openAt,
 		PortCheckedAt:    b.portCheck.checkedAt,
 		FailsChecksSince: b.verdict.failingSince,
 		ChecksConfirmed:  b.verdict.confirmed,
@@ -122,6 +121,9 @@ func (b *Backend) Trouble(key uint64) Trouble {
 		SharesFault:      !c.sharedAt.IsZero(),
 		User:             b.errors.users[key],
 		Changed:          b.changed,
+	}
+	if b.outage.isOpen() {
+		t.OpenAt = b.outage.openAt
 	}
 	if c.verdict == Silent && isOverdue(&b.suspicion.triedAt, time.Now()) {
 		t.SilentSince = c.silentSince
@@ -141,7 +143,7 @@ func (b *Backend) UpSince(port, canCheckPort bool, now time.Time) time.Time {
 	refusing := !o.since.IsZero()
 	isSick := !b.verdict.failingSince.IsZero() && (!port || !b.verdict.fromOutage)
 	switch {
-	case refusing && o.openAt.IsZero(), isSick, !port && b.Has(Erring|FailsProbe):
+	case refusing && !o.isOpen(), isSick, !port && b.Has(Erring|FailsProbe):
 		return now
 	case refusing:
 		return o.openSince

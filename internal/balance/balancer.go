@@ -65,6 +65,8 @@ type Request struct {
 	// Version counts only if InVersion is set.
 	Version   int
 	InVersion bool
+	// IsTryout is set if the request has asked for its version, and so may reach a new build there although that is drained.
+	IsTryout bool
 	// Free is set if the request has no home yet, and so avoids a backend that errs.
 	Free bool
 	// HasSlot is set if the ring counts the request limits itself. Caddy's count falls a moment after a slot is free.

@@ -15,6 +15,8 @@ const (
 	Usable Rank = iota
 	Unshared
 	OtherVersion
+	// Unlisted is for one that only a kept answer from DNS has.
+	Unlisted
 	NoShare
 	Standby
 	Doubted
@@ -30,12 +32,13 @@ const (
 // back that puts it. It returns NoObstacle and Usable if nothing is in the way.
 func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) {
 	m, u := b.Members[member], r.Upstreams[member]
+	isDrained := m.Has(backend.Draining) && (!r.IsTryout || !m.Has(backend.Renewed) || b.VersionOf[member] != r.Version)
 	switch {
-	case m.Has(backend.FailsProbe|backend.Unproven) && m.Has(backend.Draining):
+	case m.Has(backend.FailsProbe|backend.Unproven) && isDrained:
 		reason, rank = Drained, Failing
 	case m.Has(backend.FailsProbe | backend.Unproven):
 		reason, rank = Unhealthy, Failing
-	case m.Has(backend.Draining):
+	case isDrained:
 		reason, rank = Drained, LastResort
 	case m.Has(backend.Suspect), m.Has(backend.Refusing) && m != r.Trial:
 		reason, rank = Unhealthy, Suspected
@@ -45,6 +48,8 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 		reason, rank = Backup, Standby
 	case r.InVersion && b.VersionOf[member] != r.Version && b.IdleVersion[b.VersionOf[member]]:
 		reason, rank = Unhealthy, NoShare
+	case r.Free && m.Has(backend.Kept):
+		reason, rank = Unhealthy, Unlisted
 	case r.InVersion && b.VersionOf[member] != r.Version:
 		reason, rank = Unhealthy, OtherVersion
 	case m.Has(backend.HeldBack), r.MovesPin && m.Has(backend.NotInFleet):

@@ -1,11 +1,15 @@
 package browser
 
 import (
+	"context"
 	"slices"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/browser/cookie"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/session"
 )
 
@@ -44,6 +48,21 @@ func (p *pool) identify(cookies []cookie.Cookie, host string, now time.Time) vis
 	}
 	v.Name = name
 	return v
+}
+
+// awaitUnknownBackend has DNS asked before a user is taken for one whose backend has gone: another Caddy may have found it first.
+// It reports whether it has waited.
+func (p *pool) awaitUnknownBackend(ctx context.Context, cookies []cookie.Cookie, now time.Time) bool {
+	if p.Directory == nil || len(cookies) == 0 {
+		return false
+	}
+	c := cookies[0]
+	if !c.Own || c.Date.IsZero() || p.backendNamedBy(c.Backend) != session.Nobody {
+		return false
+	}
+	// A look-up from before the cookie says nothing about its backend. The margin is for the other Caddy's clock.
+	since := backend.Earlier(now, c.Date.Add(discovery.Gap))
+	return route.AwaitLookUp(ctx, p.Directory, backend.Later(since, now.Add(-discovery.Gap)))
 }
 
 // followRenamed is for a user who has moved while the cookie had another name, as when a change of the config is undone.

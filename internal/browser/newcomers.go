@@ -63,7 +63,7 @@ func (r *request) mark() uint64 {
 
 func (r *request) placeNewcomer(v *session.Visit) {
 	r.session.MadePin = true
-	if v.HasFallback {
+	if v.HasFallback && v.MayPlace() {
 		v.FallBack(balance.Keyless)
 	} else {
 		v.Take(v.PlaceNewcomer())

@@ -66,7 +66,12 @@ func (f *Feature) Reader(next proxy.Reader) proxy.Reader {
 // identify finds the visitor. Which cookie decides depends on the backends that there are.
 func (r *request) identify(f *Feature, cookies []cookie.Cookie, now time.Time) {
 	r.visitor.Name = f.cookie.Name
-	if view := r.Host.View(); view != nil {
+	view := r.Host.View()
+	if view != nil && poolOf(view.Pool).awaitUnknownBackend(r.Context, cookies, now) {
+		view.Release()
+		view = r.Host.View()
+	}
+	if view != nil {
 		r.visitor = poolOf(view.Pool).identify(cookies, r.HostHeader, now)
 		view.Release()
 	}
@@ -88,6 +93,9 @@ func (r *request) Route(v *session.Visit) session.Wait {
 		if p.mayBeJoining(visitor.Cookie, now) && now.Before(until) {
 			return session.Wait{Until: until}
 		}
+	}
+	if v.TryOut() {
+		return session.Wait{}
 	}
 	if v.Home == session.Nobody && !visitor.returning {
 		r.placeNewcomer(v)
@@ -114,16 +122,21 @@ func (r *request) moveIfIdle(v *session.Visit) bool {
 	p := session.Of(v.Pool)
 	idle, pins := p.Sessions.Idle, p.Sessions.Pins
 	age := r.session.Arrival().Sub(r.visitor.Date)
-	if !r.visitor.returning || age < idle || !p.Has(v.Home) {
+	if !r.visitor.returning || !p.Has(v.Home) {
 		return false
 	}
 	home := p.MemberNamed(v.Home)
+	// A drain that has moved the backend's users has ended the sessions of the idle ones too.
+	wasEmptied := home != ring.None && r.visitor.Date.UnixMilli() < p.Backends[home].EmptiedAt.Load() && !p.IsOutgoing(home)
+	if age < idle && !wasEmptied {
+		return false
+	}
 	if !p.IsOutgoing(home) && p.Table.TakesNewKeys(home) {
 		return false
 	}
 	_, left := pins.Lookup(v.Digest)
 	// The user's last request may have come some time after the cookie's last renewal.
-	mayHaveBeenSeen := age < idle+idle/cookie.Renewals && pins.Earlier(v.Digest).Cause != pin.Lapsed
+	mayHaveBeenSeen := !wasEmptied && age < idle+idle/cookie.Renewals && pins.Earlier(v.Digest).Cause != pin.Lapsed
 	return left == 0 && !mayHaveBeenSeen && v.MoveIfBetter(home, pin.Lapsed)
 }
 

@@ -38,7 +38,7 @@ func (r *request) Observe(response *http.Response) {
 	p := poolOf(v.Pool)
 	occasion.Name = r.nameBeside(p, occasion.Apps, now)
 	occasion.Backend = v.To().String()
-	if !r.visitor.returning {
+	if !r.visitor.returning && !v.TriesOutDrained() {
 		p.noteUncounted(r.visitor.ID, v.To())
 	}
 	if r.visitor.isNew() {

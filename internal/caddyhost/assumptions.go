@@ -173,6 +173,12 @@ var assumptions = []*assumption{
 		statement: "Select gets the very slice that is the proxy's Upstreams",
 	},
 	{
+		// Without it, upstreams from DNS have no passive checks or request limit, and the log says so.
+		// A check would leave its upstream in Caddy's admin API for an hour.
+		name:      "DynamicUpstreamsAreSetUpInPlace",
+		statement: "a proxy gives the very upstreams of its source their counts and limits before it asks its policy",
+	},
+	{
 		// Without it, the ring retries by the rules of an older Caddy.
 		name:      "RetryDefaultsAreKnown",
 		statement: "lb_try_interval is 250ms by default, and without lb_retry_match only a GET is retried after an error",

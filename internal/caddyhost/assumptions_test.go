@@ -206,3 +206,20 @@ func TestRetryDefaultsAreKnown(t *testing.T) {
 		}
 	}
 }
+
+func TestDynamicUpstreamsAreSetUpInPlace(t *testing.T) {
+	assumptionNamed(t, "DynamicUpstreamsAreSetUpInPlace")
+	proxy := new(trial)
+	if err := runCheck(configContext(t, discardLogs), proxy.load); err != nil {
+		t.Fatal(err)
+	}
+	proxy.proxy.HealthChecks.Passive.UnhealthyRequestCount = 7
+	first := register(proxy.proxy, []string{"192.0.2.1:80"})[0].(*reverseproxy.Upstream)
+	again := register(proxy.proxy, []string{"192.0.2.1:80"})[0].(*reverseproxy.Upstream)
+	if first.MaxRequests != 7 {
+		t.Errorf("the upstream has the request limit %d, want 7", first.MaxRequests)
+	}
+	if first.Host != again.Host {
+		t.Error("two upstreams with one address have counts of their own")
+	}
+}

@@ -42,6 +42,13 @@ type carrier struct {
 // NewCarrier implements proxy.Host.
 func (p *pass) NewCarrier(ctx context.Context, upstream backend.Upstream, counted bool) proxy.Carrier {
 	template := p.carrierTo(ctx, upstream, counted)
+	if pool := p.Pool; pool != nil && pool.Directory != nil {
+		if member, isListed := pool.Table.MemberAt(upstream.String()); isListed {
+			template.send = func(r *http.Request) proxy.Outcome {
+				return template.proxy.sendIfListed(r, pool, pool.Backends[member], upstream.String())
+			}
+		}
+	}
 	return func(r *http.Request, hasOwnURI bool) proxy.Outcome {
 		c := *template
 		c.outcomes = make(chan proxy.Outcome, 1)

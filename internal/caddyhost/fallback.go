@@ -52,14 +52,15 @@ func (p *pass) selectByFallback(excluded []string) *reverseproxy.Upstream {
 	if policy == nil {
 		policy = reverseproxy.RandomSelection{}
 	}
+	pool := p.pool()
 	if len(excluded) == 0 {
-		return policy.Select(p.offered, p.HTTP, w)
+		return policy.Select(pool, p.HTTP, w)
 	}
 	isExcluded := func(u *reverseproxy.Upstream) bool { return slices.Contains(excluded, u.Dial) }
 	if weighted, ok := policy.(*reverseproxy.WeightedRoundRobinSelection); ok {
-		return drawWeighted(p.offered, weighted.Weights, func(u *reverseproxy.Upstream) bool { return isExcluded(u) || !u.Available() })
+		return drawWeighted(pool, weighted.Weights, func(u *reverseproxy.Upstream) bool { return isExcluded(u) || !u.Available() })
 	}
-	return policy.Select(slices.DeleteFunc(slices.Clone(p.offered), isExcluded), p.HTTP, w)
+	return policy.Select(slices.DeleteFunc(slices.Clone(pool), isExcluded), p.HTTP, w)
 }
 
 // drawWeighted stands in for weighted_round_robin, whose weights go by position and would shift in a filtered pool.

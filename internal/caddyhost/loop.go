@@ -33,6 +33,8 @@ type loop struct {
 	match caddyhttp.MatcherSets
 	// ownsLoop is false if Caddy still applies the limits, because they are also for the tries of another policy.
 	ownsLoop bool
+	// isOutermost is false if the proxy's first ring is the fallback of one of Caddy's policies.
+	isOutermost bool
 }
 
 // borrowLoop is called while the proxy is being provisioned.
@@ -43,8 +45,8 @@ func (p *Proxy) borrowLoop(ctx caddy.Context, config *Config) error {
 		return err
 	}
 	ancestors := ctx.Modules()
-	isOutermost := ancestors[len(ancestors)-2] == caddy.Module(p.Handler)
-	p.ownsLoop = isOutermost || !p.Limits.AreWritten()
+	p.isOutermost = ancestors[len(ancestors)-2] == caddy.Module(p.Handler)
+	p.ownsLoop = p.isOutermost || !p.Limits.AreWritten()
 	if !p.ownsLoop {
 		return nil
 	}
@@ -57,7 +59,7 @@ func (p *Proxy) borrowLoop(ctx caddy.Context, config *Config) error {
 	lb.TryDuration = 0
 	lb.TryInterval = 0
 	lb.Retries = math.MaxInt
-	if !isOutermost {
+	if !p.isOutermost {
 		lb.Retries = roundsUnderAnotherPolicy
 	}
 	return nil

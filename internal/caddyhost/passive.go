@@ -62,7 +62,7 @@ func forgetBlankResponse(repl *caddy.Replacer) {
 	}
 }
 
-// upstreamSource is the dynamic source that the config asks for. It keeps its cache through the ring's own retries.
+// upstreamSource is a plugin's dynamic source. It keeps its cache through the ring's own retries.
 type upstreamSource struct {
 	reverseproxy.UpstreamSource
 	proxy *Proxy

@@ -39,8 +39,6 @@ type pass struct {
 	fallback *fallback
 	// loopState is used only in the outermost ring's pass.
 	loopState
-	// usesLastKnown is set if offered has the last known backends in place of an empty answer.
-	usesLastKnown bool
 }
 
 func latestPass(ctx context.Context) *pass {
@@ -72,7 +70,6 @@ func (policy *Policy) Select(pool reverseproxy.UpstreamPool, r *http.Request, w 
 		p = policy.newPass(pool, r, w, outer)
 	}
 	p.offered = pool
-	p.usesLastKnown = outer != nil && outer.usesLastKnown
 	p.beginRound()
 	if isRetry && !p.beginRetry() {
 		return p.giveUp()
@@ -146,4 +143,9 @@ func providePlaceholders(r *http.Request) {
 }
 
 // Transmit implements proxy.Host.
-func (p *pass) Transmit(r *http.Request) proxy.Outcome { return p.policy.Proxy.send(r) }
+func (p *pass) Transmit(r *http.Request) proxy.Outcome {
+	if p.Backend == nil {
+		return p.policy.Proxy.send(r)
+	}
+	return p.policy.Proxy.sendIfListed(r, p.Pool, p.Backend, p.Upstream.String())
+}

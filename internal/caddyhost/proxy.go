@@ -83,8 +83,9 @@ func Attach(ctx caddy.Context, parent *reverseproxy.Handler, config *Config) (p 
 	return p, true, nil
 }
 
-// Finish wraps the proxy's dynamic source. That comes last, since each ring of the proxy reads the source's config.
-func (p *Proxy) Finish(ctx caddy.Context) error {
+// Finish wraps or replaces the proxy's dynamic source. That comes last, since each ring of the proxy reads the source's config.
+// first is the policy of the proxy's first ring, and usesDNS is set if that looks the pool up itself.
+func (p *Proxy) Finish(ctx caddy.Context, first *Policy, usesDNS bool) error {
 	if err := requireAssumptions(ctx, p.usage(ctx)); err != nil {
 		return err
 	}
@@ -95,6 +96,10 @@ func (p *Proxy) Finish(ctx caddy.Context) error {
 	module, err := ctx.LoadModule(p.Handler, "DynamicUpstreamsRaw")
 	if err != nil {
 		return fmt.Errorf("loading upstream source module: %w", err)
+	}
+	if usesDNS {
+		p.DynamicUpstreams = ringSource{policy: first, isForOuterPolicy: !p.isOutermost}
+		return nil
 	}
 	p.DynamicUpstreams = upstreamSource{module.(reverseproxy.UpstreamSource), p}
 	return nil

@@ -107,7 +107,7 @@ func (m *minimalPolicy) Provision(ctx caddy.Context) (err error) {
 			return err
 		}
 	}
-	return p.Finish(ctx)
+	return p.Finish(ctx, nil, false)
 }
 
 func (m *minimalPolicy) Cleanup() error {
@@ -157,6 +157,7 @@ func (keptLog) Close() error                          { return nil }
 
 // A bubble ends only if all its goroutines do, so this also shows that the checks leave none.
 func TestChecksLeaveNoTrace(t *testing.T) {
+	listedBefore := listedUpstreams(t)
 	synctest.Test(t, func(t *testing.T) {
 		ctx := configContext(t, `{"level": "DEBUG", "writer": {"output": "kept"}}`)
 		ctx.OnCancel(func() { t.Error("a check ran a cleanup function of the config's") })
@@ -178,7 +179,7 @@ func TestChecksLeaveNoTrace(t *testing.T) {
 		if logged.Len() > 0 {
 			t.Errorf("the checks logged %s", &logged)
 		}
-		if upstreams := listedUpstreams(t); upstreams != "[]" {
+		if upstreams := listedUpstreams(t); upstreams != listedBefore {
 			t.Errorf("Caddy lists the upstreams %s", upstreams)
 		}
 		families, err := ctx.GetMetricsRegistry().Gather()

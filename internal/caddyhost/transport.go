@@ -12,7 +12,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 // wrapTransport lets the ring see how each try ends, of which Caddy tells a policy nothing. A client trace
@@ -60,6 +62,18 @@ func (p *Proxy) roundTrip(r *http.Request) (*http.Response, error) {
 		markRejected(response)
 	}
 	return response, final(err)
+}
+
+// sendIfListed is send for a backend of a pool. One whose address may have passed to another program counts as refusing.
+func (p *Proxy) sendIfListed(r *http.Request, pool *route.Pool, b *backend.Backend, address string) proxy.Outcome {
+	err := pool.AwaitListing(r.Context(), b, address)
+	if err == nil {
+		return p.send(r)
+	}
+	if r.Body != nil {
+		_ = r.Body.Close()
+	}
+	return proxy.Outcome{Err: reverseproxy.NewDialError(err), Unsent: true, TimedOut: proxy.IsTimeout(err)}
 }
 
 // send is the RoundTrip of the transport that the config asks for.

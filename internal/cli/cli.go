@@ -23,7 +23,7 @@ type common struct {
 func Register(define Definer) {
 	caddycmd.RegisterCommand(caddycmd.Command{
 		Name:  "ring",
-		Usage: "status|lookup|plan|drain|undrain",
+		Usage: "status|lookup|plan|drain|undrain|switch",
 		Short: "Shows and steers the rings of lb_policy consistent_ring",
 		Long: `
 Shows and steers the rings of a running Caddy. The admin API is found as by
@@ -35,7 +35,7 @@ Shows and steers the rings of a running Caddy. The admin API is found as by
 			flags.StringVarP(&c.adapter, "adapter", "a", "", "Name of the config adapter")
 			flags.StringVar(&c.ring, "ring", "", "Name of the ring, or a host of its site, where there are several")
 			flags.BoolVar(&c.json, "json", false, "Print JSON")
-			cmd.AddCommand(statusCommand(c), lookupCommand(c), planCommand(c, define), drainCommand(c), undrainCommand(c))
+			cmd.AddCommand(statusCommand(c), lookupCommand(c), planCommand(c, define), drainCommand(c), undrainCommand(c), switchCommand(c))
 			// Without these, cobra answers a mistyped subcommand with help and success.
 			cmd.Args = cobra.NoArgs
 			cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }

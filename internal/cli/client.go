@@ -19,7 +19,8 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
-const adminTimeout = 10 * time.Second
+// An order may have to wait for DNS, and for the probes of two versions.
+const adminTimeout, orderTimeout = 10 * time.Second, 30 * time.Second
 
 var (
 	errNoModule    = errors.New("the running Caddy was built without the consistent_ring module")
@@ -55,7 +56,7 @@ func get[A answer](c *common, route string, query url.Values) (A, error) {
 	return call[A](c, http.MethodGet, admin.Prefix+route+"?"+query.Encode(), nil)
 }
 
-func post[A answer, R admin.LookupRequest | admin.DrainRequest](c *common, route string, request R) (result A, err error) {
+func post[A answer, R admin.LookupRequest | admin.DrainRequest | admin.SwitchRequest](c *common, route string, request R) (result A, err error) {
 	body, err := json.Marshal(request)
 	if err != nil {
 		return result, err
@@ -66,6 +67,10 @@ func post[A answer, R admin.LookupRequest | admin.DrainRequest](c *common, route
 func call[A answer](c *common, method, uri string, body io.Reader) (none A, err error) {
 	if err := c.findAdmin(nil); err != nil {
 		return none, err
+	}
+	timeout := adminTimeout
+	if method == http.MethodPost {
+		timeout = orderTimeout
 	}
 	var result A
 	done := make(chan error, 1)
@@ -80,8 +85,8 @@ func call[A answer](c *common, method, uri string, body io.Reader) (none A, err 
 	select {
 	case err := <-done:
 		return result, c.explain(err)
-	case <-time.After(adminTimeout):
-		return none, fmt.Errorf("the admin API at %s gave no answer in %s", c.address, adminTimeout)
+	case <-time.After(timeout):
+		return none, fmt.Errorf("the admin API at %s gave no answer in %s", c.address, timeout)
 	}
 }
 
@@ -97,6 +102,8 @@ func (c *common) explain(err error) error {
 	switch {
 	case refused && refusal.Message == cluster.ErrNoRing.Error():
 		return cluster.ErrNoRing
+	case refused && strings.HasPrefix(refusal.Message, cluster.ErrNotReady.Error()+": "):
+		return notReady(strings.TrimPrefix(refusal.Message, cluster.ErrNotReady.Error()+": "))
 	case refused:
 		return errors.New(refusal.Message)
 	case code == "404":

@@ -26,36 +26,60 @@ const (
 	restartLimit = time.Minute
 )
 
-func drainCommand(c *common) *cobra.Command {
-	var wait, now bool
-	var within string
-	var timeout time.Duration
-	cmd := command("drain BACKEND|VERSION...", "Takes backends off the ring and lets their requests and users run out", func(out *terminal, args []string) error {
-		request := orderFor(c, args)
-		request.Now = now
-		if within != "" {
-			d, err := caddy.ParseDuration(strings.ToLower(strings.TrimSpace(within)))
-			if err != nil || d <= 0 || now {
-				return errors.New("--within takes a duration above 0, as in --within 1h, and does not go with --now")
-			}
-			request.Within = caddy.Duration(d)
+// drainFlags say how the users of drained backends leave, and whether the command waits for that.
+type drainFlags struct {
+	wait, now bool
+	within    string
+	timeout   time.Duration
+}
+
+func (f *drainFlags) addTo(cmd *cobra.Command, timeoutUsage string) {
+	cmd.Flags().BoolVar(&f.wait, "wait", false, "Return only when the drained backends have no request and no user left")
+	cmd.Flags().BoolVar(&f.now, "now", false, "Move their users at the next request, and close their sockets")
+	cmd.Flags().StringVar(&f.within, "within", "", "Move their users after this time")
+	cmd.Flags().DurationVar(&f.timeout, "timeout", 5*time.Minute, timeoutUsage)
+}
+
+// check returns the time of --within, or 0.
+func (f *drainFlags) check() (caddy.Duration, error) {
+	if f.timeout <= 0 {
+		return 0, errors.New("--timeout must be above 0, as in --timeout 30s")
+	}
+	if f.within == "" {
+		return 0, nil
+	}
+	within, err := caddy.ParseDuration(strings.ToLower(strings.TrimSpace(f.within)))
+	if err != nil || within <= 0 || f.now {
+		return 0, errors.New("--within takes a duration above 0, as in --within 1h, and does not go with --now")
+	}
+	return caddy.Duration(within), nil
+}
+
+// finish waits for a drain if that was asked for, and prints it.
+func (f *drainFlags) finish(c *common, out *terminal, drain report.Drain) (err error) {
+	if f.wait {
+		if drain, err = awaitIdle(c, out, drain, f.timeout); err != nil {
+			return err
 		}
-		if timeout <= 0 {
-			return errors.New("--timeout must be above 0, as in --timeout 30s")
+	}
+	return printDrain(c, out, drain)
+}
+
+func drainCommand(c *common) *cobra.Command {
+	var flags drainFlags
+	cmd := command("drain BACKEND|VERSION...", "Takes backends off the ring and lets their requests and users run out", func(out *terminal, args []string) (err error) {
+		request := orderFor(c, args)
+		request.Now = flags.now
+		if request.Within, err = flags.check(); err != nil {
+			return err
 		}
 		drain, err := post[report.Drain](c, "drain", request)
-		if err == nil && wait {
-			drain, err = awaitIdle(c, out, drain, timeout)
-		}
 		if err != nil {
 			return err
 		}
-		return printDrain(c, out, drain)
+		return flags.finish(c, out, drain)
 	})
-	cmd.Flags().BoolVar(&wait, "wait", false, "Return only when no request and no user is left")
-	cmd.Flags().BoolVar(&now, "now", false, "Move the users at their next request, and close their sockets")
-	cmd.Flags().StringVar(&within, "within", "", "Act as --now after this time")
-	cmd.Flags().DurationVar(&timeout, "timeout", 5*time.Minute, "How long --wait waits, after any deadline, before it fails")
+	flags.addTo(cmd, "How long --wait waits, after any deadline, before it fails")
 	return cmd
 }
 
@@ -93,8 +117,7 @@ func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Durati
 		}
 		time.Sleep(min(drainPoll, timeout))
 		latest, err := askAgain(c, drain)
-		restarting := errors.Is(err, errUnreachable) || errors.Is(err, cluster.ErrNoRing)
-		if restarting && time.Since(answered) < restartLimit && time.Now().Before(limit) {
+		if isRestarting(err) && time.Since(answered) < restartLimit && time.Now().Before(limit) {
 			continue
 		}
 		wasDone := drain.Done()
@@ -114,6 +137,10 @@ func awaitIdle(c *common, out *terminal, drain report.Drain, timeout time.Durati
 			return drain, fmt.Errorf("%s still has %s after %s, and stays drained; %s", drain.Upstream, report.Remaining(drain), timeout, advice)
 		}
 	}
+}
+
+func isRestarting(err error) bool {
+	return errors.Is(err, errUnreachable) || errors.Is(err, cluster.ErrNoRing)
 }
 
 // askAgain goes by addresses, since a reload may give a version other backends, and may add or rename rings.

@@ -175,6 +175,7 @@ func (p *planner) planRing(from, to plan.Side, carried bool) (*plan.Plan, error)
 	assumed := p.config != "" && from.Dynamic && to.Dynamic
 	if assumed {
 		to.Dials = from.Dials
+		to.Sources = from.Sources
 	}
 	added, err := dialsOf(p.add)
 	if err != nil {

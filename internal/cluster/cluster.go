@@ -97,9 +97,12 @@ func (c *Cluster) stage(r *Revision) {
 	}
 	c.bySource = counts
 	if r.Static != nil {
-		r.static = &View{Snapshot: c.publish(r, c.poolFor(""), r.Static, r.Upstreams), Upstreams: r.Upstreams}
+		r.static = &View{Snapshot: c.publish(r, c.poolFor(""), r.Static, r.Upstreams), Upstreams: r.Upstreams, isShared: true}
 	}
 }
+
+// neverAsked is a time since which a name has been looked up if it ever has.
+var neverAsked = time.Time{}.Add(1)
 
 // commit makes a staged revision the current one.
 func (c *Cluster) commit(r *Revision) {
@@ -120,7 +123,11 @@ func (c *Cluster) commit(r *Revision) {
 		switch snapshot := p.snapshotOf(r); {
 		case snapshot != nil:
 			p.replace(snapshot)
-		case p.snapshot.Load() == nil || r.Static != nil || old.Scope != r.Scope:
+		case old.Scope != r.Scope || r.Static != nil:
+			c.pools.Delete(p.id)
+		case r.DNS != nil && (p.id == "" || p.expand != nil):
+			// Its directory follows below.
+		case p.snapshot.Load() == nil:
 			c.pools.Delete(p.id)
 		default:
 			outdated = append(outdated, p.snapshot.Load())
@@ -129,8 +136,14 @@ func (c *Cluster) commit(r *Revision) {
 	}
 	c.ledger.noteChange()
 	c.applyDrains()
+	c.takeOverDirectories(r)
+	directories := c.directories()
 	c.mu.Unlock()
 
+	for _, d := range directories {
+		d.LookUpSince(neverAsked)
+		d.update()
+	}
 	// Until a request brings a fresh answer, a dynamic pool has the members that it had.
 	for _, earlier := range outdated {
 		table := r.build(earlier.Table.Dials)
@@ -162,7 +175,8 @@ func (c *Cluster) drop(r *Revision) {
 	}
 	for _, p := range c.allPools() {
 		p.staged.Store(nil)
-		if p.snapshot.Load() == nil {
+		delete(p.directories, r)
+		if p.snapshot.Load() == nil && len(p.directories) == 0 {
 			c.pools.Delete(p.id)
 		}
 	}

@@ -55,8 +55,10 @@ type Definition struct {
 	Ordered bool
 	// Scope is the placeholders that tell one dynamic pool from another, or "" if there is only one.
 	Scope string
-	// Refresh is how long Caddy keeps a dynamic source's answer, and Grace the source's grace_period.
-	Refresh, Grace time.Duration
+	// Refresh is how long a dynamic source's answer is used.
+	Refresh time.Duration
+	// DNS is nil unless the ring looks its pool up itself.
+	DNS *DNS
 
 	// Retired reports whether the config has been cancelled, which wipes Caddy's passive failures.
 	Retired func() bool
@@ -90,5 +92,7 @@ type Revision struct {
 	// bySource counts the requests that each key source has decided.
 	bySource []*atomic.Uint64
 	static   *View
-	log      *zap.Logger
+	// discovered is the latest snapshot of a pool from DNS, unless its names have placeholders.
+	discovered atomic.Pointer[Snapshot]
+	log        *zap.Logger
 }

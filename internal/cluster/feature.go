@@ -126,7 +126,7 @@ func (r *Revision) HasBackend(name pin.Member) bool { return r.cluster.has(name)
 
 // ListedAt returns when the pool was last known to be as the snapshot has it. It needs the ring's mutex.
 func (p *Snapshot) ListedAt(now time.Time) time.Time {
-	if p.Revision.Static != nil || p.pool.touched.Load() {
+	if p.Revision.Static != nil || p.directory != nil && p.ID == "" || p.pool.touched.Load() {
 		return now
 	}
 	return p.pool.lastUsed

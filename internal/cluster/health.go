@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"maps"
 	"time"
 
 	"go.uber.org/zap"
@@ -45,7 +46,8 @@ func (c *Cluster) round(now time.Time) {
 		if staged := p.staged.Load(); staged != nil && staged.Revision != c.staged {
 			p.staged.Store(nil)
 		}
-		p.churn.note(now, r.Refresh, touched, p.switches > 0)
+		// A request that has outlived its config may have made one.
+		maps.DeleteFunc(p.directories, func(of *Revision, _ *directory) bool { return of != r && of.Stage.closed.Load() })
 		c.mu.Unlock()
 	}
 	c.observe()
@@ -89,6 +91,7 @@ func (c *Cluster) observe() {
 		settled := c.staged == nil && !retired
 		if settled {
 			snapshot.observe(findings, now)
+			c.markRenewed(snapshot)
 		}
 		if users := snapshot.Revision.Users; users != nil {
 			users.Update(snapshot, settled, now)
@@ -108,6 +111,7 @@ func (c *Cluster) observe() {
 		}
 		c.mu.Unlock()
 
+		c.unsettled = snapshot.testPorts(now) || c.unsettled
 		for _, part := range snapshot.Parts {
 			c.unsettled = part.Round(now) || c.unsettled
 		}
@@ -141,6 +145,29 @@ func (p *Snapshot) observe(findings []backend.Finding, now time.Time) {
 		// No check covers it any more.
 		d.Observe(backend.Healthy, &p.Checks, now)
 	}
+}
+
+// portTestInterval is how often the port of a backend is tested that may be stopped while no request would notice.
+const portTestInterval = time.Second
+
+// testPorts tests those of drained versions, and those with users that DNS no longer lists. It reports whether there are any.
+func (p *Snapshot) testPorts(now time.Time) (hasAny bool) {
+	isDue := now.Sub(p.pool.portsTestedAt) >= portTestInterval
+	if isDue {
+		p.pool.portsTestedAt = now
+	}
+	for member, b := range p.Backends {
+		isTested := b.Has(backend.Draining) && p.Table.VersionName(member) != "" || b.Has(backend.Kept) && p.KeepsKeys
+		if !isTested || !p.FailsOver() {
+			continue
+		}
+		hasAny = true
+		// The port of one that refuses is being checked already.
+		if isDue && !b.Has(backend.Refusing) {
+			b.CheckPort(p.DialerOf(member))
+		}
+	}
+	return hasAny
 }
 
 func reportSpeed(r *Revision, p *Snapshot, member int) {

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -96,6 +97,14 @@ func (l *Ledger) EachRing(visit func(pools []*Snapshot)) {
 // ApplyDrains has the rings follow a change of the drains.
 func (l *Ledger) ApplyDrains() { l.eachCluster((*Cluster).applyDrains) }
 
+// announceDrains has the rings and the store follow an edit of the drains. cleared has the names of the backends whose users are to move now.
+func (l *Ledger) announceDrains(cleared []string) {
+	l.ApplyDrains()
+	if l.Store != nil {
+		l.Store.DrainsChanged(cleared)
+	}
+}
+
 // expireDrains ends the drains of members that none of the rings lists, on this Caddy or any other of its fleet.
 func (l *Ledger) expireDrains(now time.Time) {
 	drains := l.Drains.All()
@@ -115,9 +124,17 @@ func (c *Cluster) addToCensus(census *fleet.Census, drains map[string]fleet.Drai
 	census.Incomplete = census.Incomplete || len(snapshots) == 0 && c.ledger.Store != nil
 	for address, drain := range drains {
 		inUse := census.InUse[address] || c.ledger.Store != nil && c.ledger.Store.ListedElsewhere(drain.Names)
+		if source := r.DNS.Source(address); source != nil {
+			census.Listed[address] = fleet.Listed{Load: c.subjectOfName(source).load, Configured: true}
+		} else if version := r.Placement.VersionNamed(drain.Version); version != nil && slices.Contains(version.Upstreams, address) {
+			census.Listed[address] = fleet.Listed{Load: drain.Load, Configured: true}
+		}
 		for _, p := range snapshots {
-			if i := slices.Index(p.Table.Canonicals, address); i >= 0 {
-				census.Listed[address] = fleet.Listed{Load: p.Upstreams()[i], Configured: r.Static != nil}
+			if i := slices.Index(p.Table.Canonicals, address); i >= 0 && !p.Backends[i].Has(backend.Kept) {
+				isConfigured := r.Static != nil || census.Listed[address].Configured
+				census.Listed[address] = fleet.Listed{Load: p.subject(i).load, Configured: isConfigured}
+			} else if i >= 0 {
+				inUse = true
 			}
 			inUse = inUse || slices.ContainsFunc(p.Lingering(now), func(d *route.Departed) bool { return slices.Contains(drain.Names, d.Names[0]) })
 		}
@@ -131,7 +148,9 @@ func (c *Cluster) concerns(address string) bool {
 		return true
 	}
 	name := pin.Named(address)
-	return c.has(name) || !c.ledger.HasBackend(name)
+	hasName := func(r *Revision) bool { return r.DNS.Source(address) != nil }
+	isAnothers := c.ledger.HasBackend(name) || slices.ContainsFunc(c.ledger.rings(), hasName)
+	return c.has(name) || hasName(c.current.Load()) || !isAnothers
 }
 
 // has reports whether one of the ring's pools has a backend. It takes no lock.
@@ -163,7 +182,7 @@ func (l *Ledger) reach(addresses []string) (parts []part) {
 	l.eachCluster(func(c *Cluster) {
 		p := part{Cluster: c}
 		for _, address := range addresses {
-			p.add(slices.DeleteFunc(c.find(address), func(s subject) bool { return !s.listed || s.address != address }))
+			p.add(slices.DeleteFunc(c.findUpstream(address), func(s subject) bool { return !s.listed || s.address != address }))
 		}
 		if p.subjects != nil {
 			parts = append(parts, p)

@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -20,6 +21,7 @@ var keyHash = regexp.MustCompile(`^("?key_hash"?\s*[=:]\s*)?"?([0-9a-f]{16})"?$`
 func (c *Cluster) Lookup(poolID, text string) (report.Lookup, error) {
 	r := c.current.Load()
 	r.readyForOperator()
+	c.lookUpForOperator(discovery.Gap)
 	p, err := c.findSnapshot(c.lockedSnapshots(), poolID)
 	if err != nil {
 		return report.Lookup{}, err

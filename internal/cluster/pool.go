@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
@@ -27,19 +28,20 @@ type pool struct {
 	snapshot, staged atomic.Pointer[Snapshot]
 	// touched is raised by a request and lowered by the watcher.
 	touched atomic.Bool
-	// emptySince is when answers turned empty in a grace period, else nil.
-	emptySince atomic.Pointer[time.Time]
 
 	// Guarded by the cluster's mutex.
 	building *build
 	lastUsed time.Time
+	// directories is nil unless the ring looks the pool up itself. expand then fills in the placeholders of its names.
+	directories map[*Revision]*directory
+	expand      discovery.Expander
 	// switches counts new memberships since the last round.
 	switches int
 	reported *standings
 
 	// Guarded by the registry's watchMu.
-	usualDelay time.Duration
-	churn      churn
+	usualDelay    time.Duration
+	portsTestedAt time.Time
 }
 
 // replace makes a snapshot the current one. The caller holds the cluster's mutex.
@@ -63,6 +65,9 @@ type Snapshot struct {
 	*route.Pool
 	Revision *Revision
 	pool     *pool
+	// directory is nil unless the ring looks the pool up itself. All requests then share view.
+	directory *directory
+	view      *View
 	// shares saves each report a pass over all points.
 	shares atomic.Pointer[shares]
 }
@@ -114,16 +119,34 @@ func (c *Cluster) lockedSnapshots() []*Snapshot {
 
 // publish makes a table the pool's membership under a revision. The caller holds mu.
 func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstreams []backend.Upstream) *Snapshot {
-	earlier := cmp.Or(p.snapshotOf(r), p.snapshot.Load())
+	next := c.newSnapshot(r, p, table, upstreams)
+	c.install(next)
+	return next
+}
+
+// newSnapshot returns one that no request sees yet. The caller holds mu.
+func (c *Cluster) newSnapshot(r *Revision, p *pool, table *placement.Table, upstreams []backend.Upstream) *Snapshot {
 	var sources []*route.Pool
 	// A request with an older answer can switch back for a moment; the reported snapshot still has those backends.
 	if p.reported != nil {
 		sources = append(sources, p.reported.snapshot.Pool)
 	}
-	if earlier != nil {
+	if earlier := cmp.Or(p.snapshotOf(r), p.snapshot.Load()); earlier != nil {
 		sources = append(sources, earlier.Pool)
 	}
-	next := &Snapshot{Pool: route.NewPool(&r.Config, p.id, table, upstreams, r.Static == nil, sources...), Revision: r, pool: p}
+	return &Snapshot{Pool: route.NewPool(&r.Config, p.id, table, upstreams, r.Static == nil, sources...), Revision: r, pool: p}
+}
+
+// install has requests use a new snapshot. The caller holds mu.
+func (c *Cluster) install(next *Snapshot) {
+	r, p := next.Revision, next.pool
+	if next.directory == nil {
+		// A reload may have taken them out of DNS.
+		for _, b := range next.Backends {
+			b.Set(backend.Kept, false)
+			b.NoteListing(false, time.Time{}, time.Time{})
+		}
+	}
 	if r.Users != nil {
 		r.Users.Update(next, true, time.Now())
 	}
@@ -131,14 +154,14 @@ func (c *Cluster) publish(r *Revision, p *pool, table *placement.Table, upstream
 
 	if c.current.Load() != r {
 		p.staged.Store(next)
-		return next
+		return
+	}
+	if p.snapshotOf(r) != nil {
+		p.switches++
 	}
 	p.replace(next)
 	c.ledger.noteChange()
-	if earlier != nil && earlier.Revision == r {
-		p.switches++
-	}
-	return next
+	c.counters.NoteActivity()
 }
 
 // trim drops the pools that have been idle longest until the rest are within the limits. The caller holds mu.

@@ -123,22 +123,6 @@ func TestReportsAreRateLimited(t *testing.T) {
 	})
 }
 
-func TestOnlyAPoolThatAlwaysChangesIsWarnedOf(t *testing.T) {
-	for every, warned := range map[int]bool{1: true, 3: false} {
-		inBubble(t, func(t *testing.T, p *process) {
-			p.edit = func(d *Definition) { d.Refresh = time.Second }
-			r := p.load()
-			for step := range 200 {
-				ViewOf(r, "", fakes("a:1", fmt.Sprint("b:", step/10/every)), true)
-				time.Sleep(100 * time.Millisecond)
-			}
-			if warnings := p.status().Warnings; (len(warnings) > 0) != warned {
-				t.Errorf("with a change at one refresh in %d: %q", every, warnings)
-			}
-		})
-	}
-}
-
 func TestOneKeyForAllIsToldOnceAndShownWhileItLasts(t *testing.T) {
 	inBubble(t, func(t *testing.T, p *process) {
 		v := p.load(fakes("a:1", "b:1")...).Listed()
@@ -164,20 +148,6 @@ func TestAMemberKeepsItsStateThroughChangesBetweenTwoRounds(t *testing.T) {
 		joined := ViewOf(r, "", fakes("a:1", "b:1"), true).Backends[1]
 		if ViewOf(r, "", fakes("a:1", "b:1", "c:1"), true).Backends[1] != joined {
 			t.Error("b is taken for new a second time")
-		}
-	})
-}
-
-func TestAnEmptyAnswerIsRiddenOutForTheGracePeriodAlone(t *testing.T) {
-	inBubble(t, func(t *testing.T, p *process) {
-		p.edit = func(d *Definition) { d.Grace = time.Minute }
-		r := p.load()
-		ViewOf(r, "", fakes("a:1", "b:1"), true)
-		for _, want := range []int{2, 2, 0} {
-			if known := r.LastKnown(""); len(known) != want {
-				t.Errorf("got %v, want %d members", known, want)
-			}
-			time.Sleep(time.Minute)
 		}
 	})
 }

@@ -264,6 +264,7 @@ func (s *Stage) commit() {
 			r.inheritDrains()
 		}
 		r.bringDrains()
+		r.extendDrains()
 	}
 	for _, steward := range s.stewards() {
 		steward.Prepare(s)
@@ -309,6 +310,9 @@ func (s *Stage) watch() {
 		now := time.Now()
 		for _, r := range s.Revisions {
 			s.registry.watchMu.Lock()
+			if !s.closed.Load() {
+				r.cluster.tendNames(now)
+			}
 			if !s.closed.Load() && r.cluster.needsRound(now) {
 				r.cluster.round(time.Now())
 			}

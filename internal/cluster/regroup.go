@@ -6,6 +6,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
 // This file has what a reload carries from one ledger to another. Rings that stay with one ledger need none of it.
@@ -31,6 +32,42 @@ func (r *Revision) bringDrains() {
 	for _, address := range c.drainedAddresses() {
 		drains.Adopt(address, all[address].Drain, all[address].Load)
 	}
+}
+
+// extendDrains has the drain of a whole version cover the upstreams that a reload adds to it. The ring is not committed yet.
+func (r *Revision) extendDrains() {
+	if r.Predecessor == nil {
+		return
+	}
+	drains := r.Group.Ledger.Drains
+	for _, version := range r.Placement.Versions {
+		drain, isDrained := drainOfVersion(drains, r.Predecessor.Placement.VersionNamed(version.Name))
+		for _, address := range version.Upstreams {
+			if _, isCovered := drains.Of(address); isCovered || !isDrained {
+				continue
+			}
+			drain.Names = []string{address}
+			if r.Static != nil {
+				member, _ := r.Static.Find(address)
+				address, drain.Names = r.Static.Canonicals[member], r.Static.PinNames(member)
+			}
+			drains.Adopt(address, drain, nil)
+		}
+	}
+}
+
+// drainOfVersion returns the drain of a version that was drained by its name, and still is as a whole. version may be nil.
+func drainOfVersion(drains *fleet.Drains, version *placement.Version) (drain fleet.Drain, isDrained bool) {
+	if version == nil {
+		return drain, false
+	}
+	for _, address := range version.Upstreams {
+		if drain, isDrained = drains.Of(address); !isDrained || drain.Version != version.Name {
+			return drain, false
+		}
+	}
+	drain.Source = ""
+	return drain, isDrained
 }
 
 // commonDrain is a drain that all rings with the backend have.
@@ -60,7 +97,7 @@ func commonDrains(revisions []*Revision) map[string]commonDrain {
 	})
 	eachKeptRing(func(c *Cluster) {
 		maps.DeleteFunc(common, func(address string, _ commonDrain) bool {
-			return !c.isDrained(address) && slices.ContainsFunc(c.find(address), func(s subject) bool { return s.listed })
+			return !c.isDrained(address) && slices.ContainsFunc(c.findUpstream(address), func(s subject) bool { return s.listed })
 		})
 	})
 	return common
@@ -81,7 +118,7 @@ func (r *Revision) inheritDrains() {
 				continue
 			}
 			d.Names = r.Static.PinNames(member)
-		} else if r.Source == "" || r.Source != d.source {
+		} else if r.DNS.Source(address) == nil && (r.Source == "" || r.Source != d.source) {
 			continue
 		}
 		if !drains.Knows(address) {

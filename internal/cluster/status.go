@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -18,6 +19,7 @@ import (
 func (c *Cluster) Status(poolID string) (report.Status, error) {
 	r := c.current.Load()
 	r.readyForOperator()
+	c.lookUpForOperator(discovery.Gap)
 	status := report.Status{
 		Name:          r.Name,
 		Named:         r.Definition.Name != "",
@@ -153,6 +155,9 @@ func (c *Cluster) poolStatus(p *Snapshot) report.Pool {
 			Requests: m.Counts.Requests.Load(), Errors: ErrorsOf(&m.Counts), Version: p.Table.VersionName(i),
 		})
 	}
+	if p.directory != nil {
+		status.Names = p.directory.describeNames(now)
+	}
 	away = p.avoided(away)
 	known := p.shares.Load()
 	if known == nil || !slices.Equal(known.away, away) {
@@ -163,7 +168,9 @@ func (c *Cluster) poolStatus(p *Snapshot) report.Pool {
 	defer c.mu.Unlock()
 	for i, m := range p.Backends {
 		status.Members[i].Share, status.Members[i].Since = known.of[i], m.Since
-		drain, _ := c.ledger.Drains.Of(p.Table.Canonicals[i])
+		drain, _ := c.drainOf(p, i)
+		status.Members[i].Names = p.Table.SourcesOf(i)
+		status.Members[i].Kept = m.Has(backend.Kept)
 		status.Members[i].Deadline = drain.Pending()
 		if found := m.ProbeReport(); found.Verdict != backend.NoVerdict {
 			status.Members[i].Probe = &report.Probe{Verdict: found.Verdict.String(), Status: found.Status, Since: found.Since}

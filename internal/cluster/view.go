@@ -16,13 +16,17 @@ type View struct {
 	Upstreams []backend.Upstream
 	// guesses has the member that stood at each place of the last pool that this view was used for.
 	guesses []int
+	// isShared is set for a view that all requests of a snapshot use.
+	isShared bool
+	// Offered is nil unless the ring has looked the pool up itself. It has the upstreams in the order of the answers.
+	Offered []backend.Upstream
 }
 
 var spareViews = sync.Pool{New: func() any { return new(View) }}
 
 // Release hands a view back for another attempt.
 func (v *View) Release() {
-	if v != v.Revision.static {
+	if !v.isShared {
 		v.Snapshot = nil
 		spareViews.Put(v)
 	}
@@ -65,7 +69,6 @@ func ViewOf[U backend.Upstream](r *Revision, poolID string, upstreams []U, trust
 	case exact && trusted:
 		if !p.touched.Load() {
 			p.touched.Store(true)
-			p.emptySince.Store(nil)
 			v.SetUpstreams(slices.Clone(v.Upstreams))
 		}
 	case v.Snapshot == nil && len(upstreams) == 0:
@@ -179,28 +182,6 @@ func (c *Cluster) runBuild(r *Revision, p *pool, b *build, upstreams []backend.U
 	defer c.mu.Unlock()
 	b.snapshot, p.building, p.lastUsed = c.publish(r, p, table, v.Upstreams), nil, time.Now()
 	p.touched.Store(true)
-	p.emptySince.Store(nil)
 	c.trim(p)
 	close(b.done)
-}
-
-// graceMargin lets Caddy's cached empty answer, which lasts for the grace period too, lapse first.
-const graceMargin = time.Second
-
-// LastKnown returns the members to use in place of an empty answer, or nil.
-//
-// A retry makes Caddy forget an SRV answer. If DNS is down then, its grace_period
-// has nothing to fall back on, and the pool is empty for all that time.
-func (r *Revision) LastKnown(poolID string) []backend.Upstream {
-	r.Ready()
-	p := r.cluster.findPool(poolID)
-	if p == nil || r.Grace == 0 || p.snapshot.Load() == nil {
-		return nil
-	}
-	p.emptySince.CompareAndSwap(nil, new(time.Now()))
-	if since := p.emptySince.Load(); since != nil && time.Since(*since) > r.Grace+graceMargin {
-		return nil
-	}
-	r.Note(emptySource)
-	return p.snapshot.Load().Upstreams()
 }

@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"math/bits"
 	"time"
 
 	"go.uber.org/zap"
@@ -67,13 +66,12 @@ var (
 	lateDeadline = NewWarning("a drain has passed its deadline, and keeps its users because no other backend answers; repair one, or undrain it")
 	crowdedOut   = NewWarning("pools in use are dropped and built again, because a ring holds at most 1,024 pools and 128 MiB for them; " +
 		"lower vnodes (which moves keys once), or split the names over several rings")
-	emptySource = NewWarning("the dynamic source gives no backends; using the last known ones for its grace_period")
+	unresolved = NewWarning("requests ask for a dynamic name that does not resolve; check the placeholders in it, and which hosts can reach this site")
 
 	noKey       = NewCondition().LoggedOnce()
 	oneKey      = NewCondition().LoggedOnce()
 	erring      = NewCondition()
 	unexplained = NewCondition()
-	churning    = NewCondition()
 	displaced   = NewCondition()
 )
 
@@ -158,15 +156,12 @@ func (c *Cluster) checkWarnings(r *Revision, now time.Time) {
 		r.Warn(w, now.Sub(state.happened) < signalLife, w.text)
 	}
 
-	churns, clash := false, ""
+	clash := ""
 	for _, snapshot := range c.lockedSnapshots() {
-		churns = churns || snapshot.pool.churn.constant()
 		if len(snapshot.Table.Displaced) > 0 {
 			clash = placement.Summary(snapshot.Table.Displaced) + " serves only as a backup, because identity gives its name to another backend; give each its own"
 		}
 	}
-	r.Warn(churning, churns, "the pool changes at nearly every refresh, most likely because DNS answers are truncated and Caddy does not ask again over TCP; "+
-		`write the resolver as in "resolvers tcp/127.0.0.1:8600"`)
 	c.checkBackends(r)
 	r.Warn(displaced, clash != "", clash)
 	c.checkKeys(r)
@@ -221,25 +216,3 @@ func (c *Cluster) complain(r *Revision, p *Snapshot, now time.Time) {
 		r.log.Error("pool cannot form a ring; using the fallback policy", optional("pool", p.ID), zap.Error(p.Table.Err))
 	}
 }
-
-// churn remembers which of a pool's last eight refreshes changed it.
-type churn struct {
-	refreshed time.Time
-	changed   bool
-	history   uint8
-}
-
-// note takes a request that comes a refresh interval after the last such one to have caused a refresh.
-func (h *churn) note(now time.Time, refresh time.Duration, used, changed bool) {
-	h.changed = h.changed || changed
-	if !used || now.Sub(h.refreshed) < refresh {
-		return
-	}
-	h.history <<= 1
-	if h.changed {
-		h.history++
-	}
-	h.refreshed, h.changed = now, false
-}
-
-func (h *churn) constant() bool { return bits.OnesCount8(h.history) >= 6 }

@@ -67,11 +67,21 @@ func (*Feature) Describe(d *cluster.Description) {
 	for p, status := range d.Pools {
 		if counts := route.PartOf[versionCounts](p); counts != nil {
 			status.Versions = describeVersions(p.Table, counts, status.Members)
+			markDrained(status.Versions, d.Status)
 		}
 	}
 }
 
-// describeVersions leaves out a version that has no members.
+// markDrained finds the versions that are drained as a whole, which they stay while they have no members.
+func markDrained(versions []report.Version, status *report.Status) {
+	for i, v := range versions {
+		configured := status.Placement.VersionNamed(v.Name)
+		isInService := func(upstream string) bool { return !slices.Contains(status.Drains, upstream) }
+		versions[i].IsDrained = v.Members > 0 && v.Drained == v.Members || configured != nil && !slices.ContainsFunc(configured.Upstreams, isInService)
+	}
+}
+
+// describeVersions has one without a name for the members that are in no version, if there are any.
 func describeVersions(table *placement.Table, counts versionCounts, members []report.Member) []report.Version {
 	versions := make([]report.Version, len(table.Versions))
 	for i, v := range table.Versions {
@@ -88,7 +98,7 @@ func describeVersions(table *placement.Table, counts versionCounts, members []re
 			v.Up++
 		}
 	}
-	return slices.DeleteFunc(versions, func(v report.Version) bool { return v.Members == 0 })
+	return slices.DeleteFunc(versions, func(v report.Version) bool { return v.Name == "" && v.Members == 0 })
 }
 
 // versionVar is the request variable with which an operator sends a request to a version.

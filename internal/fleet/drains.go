@@ -20,7 +20,10 @@ type Drain struct {
 	Deadline int64 `json:"deadline,omitempty"`
 	// Changed is when it was last ordered or cleared.
 	Changed int64 `json:"changed,omitempty"`
-	// Seen and Site are set only for a Sighting.
+	// Version is set if it was ordered for a whole version. Source is the DNS name that listed the address then, or "".
+	Version string `json:"version,omitempty"`
+	Source  string `json:"source,omitempty"`
+	// Seen is set only for an entry that is no drain: a Sighting, which also has Site, or the record of an emptied backend.
 	Seen int64  `json:"seen,omitempty"`
 	Site string `json:"site,omitempty"`
 }
@@ -28,7 +31,8 @@ type Drain struct {
 // Equal reports whether two entries say the same.
 func (d Drain) Equal(other Drain) bool {
 	sameTimes := d.Cleared == other.Cleared && d.Deadline == other.Deadline && d.Changed == other.Changed && d.Seen == other.Seen
-	return sameTimes && d.Site == other.Site && slices.Equal(d.Names, other.Names)
+	sameTexts := d.Site == other.Site && d.Version == other.Version && d.Source == other.Source
+	return sameTimes && sameTexts && slices.Equal(d.Names, other.Names)
 }
 
 // Load counts a backend's requests in flight.
@@ -195,6 +199,36 @@ func (d Drain) Pending() time.Time {
 		return time.Time{}
 	}
 	return time.UnixMilli(d.Deadline)
+}
+
+// With returns what two drains of one backend come to together. d is the zero value if there is only the other.
+func (d Drain) With(other Drain) Drain {
+	d.Cleared = max(d.Cleared, other.Cleared)
+	d.Changed = max(d.Changed, other.Changed)
+	if d.Deadline == 0 || other.Deadline != 0 && other.Deadline < d.Deadline {
+		d.Deadline = other.Deadline
+	}
+	return d
+}
+
+// SetVersion notes that a drain is that of a whole version.
+func (d *Drains) SetVersion(address, version string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if drain := d.byAddress[address]; drain != nil && drain.Version != version {
+		drain.Version = version
+		d.edit(address)
+	}
+}
+
+// End ends the drain of a backend that has gone for good. It then only answers for that backend's last requests.
+func (d *Drains) End(address string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if drain := d.byAddress[address]; drain != nil {
+		drain.ended = true
+		d.edit(address)
+	}
 }
 
 // Remove undrains an address.

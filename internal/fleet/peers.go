@@ -118,6 +118,16 @@ func (p *Peers) List(names []string) bool {
 	return false
 }
 
+// ListsOther reports whether a peer can use a member of a pool for which isKnown does not hold.
+func (p *Peers) ListsOther(pool string, isKnown func(member string) bool) bool {
+	for key := range p.usable {
+		if key[0] == pool && !isKnown(key[1]) {
+			return true
+		}
+	}
+	return false
+}
+
 // Draining counts the peers' requests on a drained address, and names the peers that have not heard of the drain.
 // If its users are to have moved, so are the peers that have not heard of that.
 func (p *Peers) Draining(address string, usersMoved bool) (inFlight int, unaware []string) {

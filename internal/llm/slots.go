@@ -46,7 +46,7 @@ func (s Slots) of(table *placement.Table, member int) int {
 		return count
 	}
 	for typed, count := range s {
-		if placement.Means(typed, address) {
+		if table.IsMeantBy(member, typed) {
 			return count
 		}
 	}

@@ -33,6 +33,9 @@ type Table struct {
 	// Fingerprint covers everything that decides which identity gets a key.
 	Fingerprint string
 
+	// Sources is nil unless the ring has looked the pool up itself. It has each member's canonical DNS names.
+	Sources [][]string
+
 	// Versions is nil for a ring without them. VersionOf has each member's index in it.
 	Versions  []VersionRange
 	VersionOf []int

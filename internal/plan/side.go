@@ -23,6 +23,8 @@ type Side struct {
 	Stock   bool
 	Spec    placement.Spec
 	Dynamic bool
+	// Sources has the DNS names of each dial address, if the ring looks its pool up itself.
+	Sources map[string][]string
 	// Away holds the canonical addresses of the members that are unhealthy or drained.
 	Away   map[string]bool
 	Drains []string
@@ -39,9 +41,11 @@ func Running(status report.Status) Side {
 			Sites: status.Sites,
 		},
 		Spec: status.Placement, Dynamic: status.Dynamic, Away: map[string]bool{}, Drains: status.Drains, Pins: map[string]int{},
+		Sources: map[string][]string{},
 	}
 	for _, m := range status.Members {
 		s.Dials, s.Pins[m.Upstream] = append(s.Dials, m.Upstream), m.AllPins()
+		s.Sources[m.Upstream] = m.Names
 		if m.OffRing() {
 			s.Away[placement.Canonical(m.Upstream)] = true
 		}
@@ -78,7 +82,7 @@ func (s Side) build() (table *placement.Table, away []bool, err error) {
 	case len(s.Dials) == 0:
 		return nil, nil, fmt.Errorf("ring %q has no known backends; a dynamic pool has them only in a running Caddy that has served a request, or from --add", s.Name)
 	case s.Dynamic:
-		table = s.Spec.Dynamic(s.Dials)
+		table = s.Spec.Discovered(s.Dials, s.Sources)
 		err = table.Err
 	case s.Stock:
 		// Caddy's own policies allow an upstream to be listed twice.
@@ -112,7 +116,7 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 		if v := slices.IndexFunc(s.Spec.Versions, func(v placement.Version) bool { return strings.EqualFold(v.Name, upstream) }); v >= 0 {
 			addresses, s.Spec.Versions = s.Spec.Versions[v].Upstreams, slices.Delete(slices.Clone(s.Spec.Versions), v, v+1)
 		}
-		for _, address := range addresses {
+		for _, address := range s.withoutNames(addresses) {
 			i := slices.IndexFunc(s.Dials, func(dial string) bool {
 				return placement.Means(address, placement.Canonical(dial)) || upstream != "" && s.Spec.IdentityOf(placement.Canonical(dial)) == upstream
 			})
@@ -146,6 +150,22 @@ func (s Side) Edited(remove, add []string) (Side, error) {
 		return s, fmt.Errorf("ring %q would have no backend left; keep or add one", s.Name)
 	}
 	return s, nil
+}
+
+// withoutNames puts its addresses in the place of each DNS name.
+func (s Side) withoutNames(upstreams []string) (addresses []string) {
+	for _, upstream := range upstreams {
+		before := len(addresses)
+		for _, dial := range s.Dials {
+			if slices.Contains(s.Sources[dial], upstream) {
+				addresses = append(addresses, placement.Canonical(dial))
+			}
+		}
+		if len(addresses) == before {
+			addresses = append(addresses, upstream)
+		}
+	}
+	return addresses
 }
 
 func (s Side) has(dial string) bool {

@@ -115,6 +115,9 @@ func (v StatusView) Facts() (facts []Fact) {
 	if v.Pins != nil && v.Pins.SharedWith != "" {
 		add("Shared", "pins and drains, in the group of ring "+v.Pins.SharedWith)
 	}
+	for _, name := range v.Names {
+		add("DNS", report.Resolves(name))
+	}
 	for _, l := range v.Lingering {
 		add("Lingering", report.Lingers(l))
 	}

@@ -22,6 +22,8 @@ type Drain struct {
 	Unconfirmed string `json:"unconfirmed,omitempty"`
 	// Deadline is when the remaining users are moved, if that is still to come.
 	Deadline time.Time `json:"deadline,omitzero"`
+	// InMemory is set if a restart of Caddy ends the drain, because the ring has no store.
+	InMemory bool `json:"in_memory,omitempty"`
 	// Parts has each backend in each ring, if there are several. The other fields then sum them up.
 	Parts []Drain `json:"parts,omitempty"`
 }
@@ -45,6 +47,7 @@ func SumOf(parts []Drain) (sum Drain) {
 			sum.Pins += p.Pins
 		}
 		sum.Drained = sum.Drained && p.Drained
+		sum.InMemory = sum.InMemory || p.InMemory
 		sum.Unconfirmed = cmp.Or(sum.Unconfirmed, p.Unconfirmed)
 		if p.Deadline.After(sum.Deadline) {
 			sum.Deadline = p.Deadline

@@ -49,8 +49,20 @@ type Pool struct {
 	HotKeys   []HotKey    `json:"hot_keys"`
 	Lingering []Lingering `json:"lingering,omitempty"`
 	Versions  []Version   `json:"versions,omitempty"`
+	// Names is nil unless the ring looks the pool up in DNS itself.
+	Names []Name `json:"names,omitempty"`
 	// Queue is nil without the prompt source.
 	Queue *Queue `json:"queue,omitempty"`
+}
+
+// Name is a snapshot of one DNS name of a pool.
+type Name struct {
+	Name      string    `json:"name"`
+	Addresses int       `json:"addresses"`
+	AskedAt   time.Time `json:"asked_at"`
+	// Error says why the last look-up found no address. Addresses then counts those of an earlier one, which are used until KeptUntil.
+	Error     string    `json:"error,omitempty"`
+	KeptUntil time.Time `json:"kept_until,omitzero"`
 }
 
 // Version is a snapshot of one version. The members that are in none make one without a name.
@@ -63,6 +75,8 @@ type Version struct {
 	Members int `json:"members"`
 	Up      int `json:"up"`
 	Drained int `json:"drained"`
+	// IsDrained is set if the whole version is.
+	IsDrained bool `json:"is_drained,omitempty"`
 	// Users counts pins.
 	Users    int    `json:"users"`
 	Requests uint64 `json:"requests"`
@@ -78,6 +92,9 @@ type Member struct {
 	Weight   float64   `json:"weight"`
 	Backup   bool      `json:"backup,omitempty"`
 	Version  string    `json:"version,omitempty"`
+	// Names has the DNS names that list it. With Kept, they do so only in an earlier answer.
+	Names []string `json:"names,omitempty"`
+	Kept  bool     `json:"kept,omitempty"`
 	// Deadline is when its drain moves its users.
 	Deadline time.Time `json:"deadline,omitzero"`
 	// Share is the part of the keyspace that the member has now, with what it took over from others.

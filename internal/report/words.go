@@ -12,6 +12,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
@@ -92,6 +93,18 @@ func Sources(sources []Source) string {
 // Lingers describes a member on its way out.
 func Lingers(l Lingering) string {
 	return fmt.Sprintf("%s until %s, with %d pinned and %d in flight", l.Upstream, Clock(l.Until), l.Pins, l.InFlight)
+}
+
+// Resolves says what a DNS name gives.
+func Resolves(n Name) string {
+	addresses := english.Plural(n.Addresses, "address", "addresses")
+	switch {
+	case n.Error == "":
+		return n.Name + " has " + addresses
+	case n.KeptUntil.IsZero():
+		return fmt.Sprintf("%s has no address (%s)", n.Name, n.Error)
+	}
+	return fmt.Sprintf("%s has no address (%s), and keeps the %s of its last answer until %s", n.Name, n.Error, addresses, Clock(n.KeptUntil))
 }
 
 // StayedPut says how many of the requests with a key did not move a user.
@@ -184,8 +197,11 @@ func VersionName(v Version) string { return cmp.Or(v.Name, "(none)") }
 
 // VersionState sums up a version's backends.
 func VersionState(v Version) string {
-	if v.Drained == v.Members {
+	switch {
+	case v.IsDrained:
 		return "drained"
+	case v.Members == 0:
+		return "none"
 	}
 	return fmt.Sprintf("%d of %d up", v.Up, v.Members)
 }
@@ -206,6 +222,9 @@ func Remarks(m Member) string {
 	var remarks []string
 	if m.Probe != nil {
 		remarks = append(remarks, ProbeResult(m.Probe))
+	}
+	if m.Kept {
+		remarks = append(remarks, "no longer in DNS")
 	}
 	if m.Backup {
 		remarks = append(remarks, "backup")

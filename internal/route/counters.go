@@ -77,6 +77,9 @@ func (t *Try) isMove() bool {
 // TakeActivity reports whether there was a request since the last call.
 func (c *Counters) TakeActivity() bool { return c.active.Load() && c.active.Swap(false) }
 
+// NoteActivity wakes a ring that has changed with no request.
+func (c *Counters) NoteActivity() { c.active.Store(true) }
+
 // CountRetry notes that a try did not serve its request.
 func (c *Counters) CountRetry(t *Try) {
 	c.retried[t.Outcome].Add(1)

@@ -103,13 +103,23 @@ func (t *Try) Narrow() {
 func (t *Try) chooseVersion() {
 	table := t.Pool.Table
 	t.InVersion = table.Versions != nil && table.Ring != nil
+	t.IsTryout = false
 	if !t.InVersion {
 		return
 	}
 	t.Version = table.VersionNamed(t.plan().AskedVersion)
-	if t.Version == placement.Unversioned {
+	t.IsTryout = t.Version != placement.Unversioned
+	if !t.IsTryout {
 		t.Version = table.VersionOf[table.Owner(t.Key)]
 	}
+}
+
+// TriesOutDrained reports whether the target is a drained backend that the request has asked for, by its version.
+func (t *Try) TriesOutDrained() bool {
+	if !t.IsTryout || t.Member == ring.None {
+		return false
+	}
+	return t.Backend.Has(backend.Draining) && t.Backend.Has(backend.Renewed) && t.Pool.Table.VersionOf[t.Member] == t.Version
 }
 
 // Close keeps the request from a member, until the next Narrow.

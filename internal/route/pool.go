@@ -51,6 +51,11 @@ type Pool struct {
 	// Parts has the state of the config's features.
 	Parts []Part
 
+	// Directory is nil unless the ring looks the pool up in DNS itself. Appeared then has
+	// when each member came into the answers, or zero if it was in its name's first.
+	Directory Directory
+	Appeared  []time.Time
+
 	// A feature may set these two while the snapshot is being made.
 	// GroupCounts has for each member a further place to count its results in.
 	GroupCounts []*backend.Counts
@@ -74,7 +79,10 @@ type Departed struct {
 	Upstream backend.Upstream
 	// Names are those that its users know it by.
 	Names []string
-	Left  time.Time
+	// Sources has the canonical DNS names that have listed it, since Appeared.
+	Sources  []string
+	Appeared time.Time
+	Left     time.Time
 	// Gone is set once it has refused connections for too long. It stays set, because another program may take the address.
 	Gone atomic.Bool
 }

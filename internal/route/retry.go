@@ -5,6 +5,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 )
 
 // Direction says where a request goes after a try.
@@ -81,6 +82,9 @@ func (t *Try) ownStep(f Failure) Step {
 	case f.Result == backend.ProxysFault:
 		// Ports run out for one destination at a time, so a request that has no home can still be served.
 		return t.elsewhereIf(f.Repeatable && t.Free && !t.AtHome)
+	case f.Result == backend.Refused:
+		// The backend may have been replaced, and all others with it.
+		AwaitLookUp(t.Context, t.Pool.Directory, time.Now().Add(-discovery.Gap))
 	}
 	return t.plan().Router.Next(t, f)
 }
@@ -96,7 +100,7 @@ func (ByHash) Next(t *Try, f Failure) Step {
 }
 
 func (t *Try) elsewhereIf(wanted bool) Step {
-	if wanted && t.Budget().MayGoElsewhere() && t.HasAlternative(t.Pool) {
+	if wanted && t.Budget().MayGoElsewhere() && t.HasAlternative(t.Pool.Latest()) {
 		return Step{To: Elsewhere}
 	}
 	return Step{To: Done}

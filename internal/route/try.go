@@ -139,7 +139,10 @@ func (t *Try) Begin(withLoad bool) bool {
 		return true
 	}
 	t.load = t.Pool.Balancer.Begin(t.Placing(), t.Choice)
-	if t.Outcome != balance.Pinned && t.Backend.Has(backend.Draining) {
+	if b := t.Backend; t.TriesOutDrained() {
+		b.Tryouts.Add(1)
+		t.OnEnd(func() { b.Tryouts.Add(-1) })
+	} else if t.Outcome != balance.Pinned && b.Has(backend.Draining) {
 		t.Pool.Counters.LastResort.Add(1)
 	}
 	return true

@@ -6,7 +6,9 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 )
 
 // All that is in this file needs the mutex of the pool's ring.
@@ -16,6 +18,22 @@ func (f *Feature) Update(p *cluster.Snapshot, settled bool, now time.Time) {
 	f.holdBack(p, now)
 	if settled {
 		f.keepSightings(p, now)
+		// By then the cookies from before count as idle in any case.
+		f.store.ledger.Drains.ForgetEmptied(now.Add(-2 * f.Idle))
+	}
+}
+
+// catchUp has a pool looked up if another Caddy has a backend that it lacks. That one gets no new users until all have it.
+func (f *Feature) catchUp(p *cluster.Snapshot, drainsChanged bool, now time.Time) {
+	if p.Directory == nil || p.ID != "" {
+		return
+	}
+	isBehind := drainsChanged
+	f.store.withPeers(func(peers *fleet.Peers) {
+		isBehind = isBehind || peers.ListsOther(p.ID, func(name string) bool { return Of(p.Pool).Has(pin.Named(name)) })
+	})
+	if isBehind {
+		p.Directory.LookUpSince(now.Add(-discovery.Gap))
 	}
 }
 

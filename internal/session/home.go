@@ -11,8 +11,17 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
-// PlaceNewcomer chooses a member for a user who has no session yet.
+// MayPlace reports whether a user who has no session can be given a backend now. If not, the visit waits, unless it finds a backend otherwise.
+func (v *Visit) MayPlace() bool {
+	v.opening = v.waitForOpening()
+	return v.opening.Until.IsZero()
+}
+
+// PlaceNewcomer chooses a member for a user who has no session yet. It chooses none if they are to wait.
 func (v *Visit) PlaceNewcomer() balance.Choice {
+	if !v.MayPlace() {
+		return balance.NoChoice
+	}
 	choice := v.Place()
 	countPlacement(v.Try, choice)
 	return choice
@@ -88,8 +97,11 @@ func (v *Visit) goToDeparted() Wait {
 	p := Of(v.Pool)
 	d := p.DepartedNamed(v.Home)
 	if d == nil || !p.lingers(d, time.Now()) || d.Has(backend.Cleared) {
-		v.leave(ring.None, LeftPool)
-		return Wait{}
+		wait := v.waitForListing(d)
+		if wait.Until.IsZero() {
+			v.leave(ring.None, LeftPool)
+		}
+		return wait
 	}
 	verdict := v.judge(p, d.Backend, d.Upstream)
 	switch {
@@ -174,6 +186,28 @@ func (v *Visit) takeDetour(home int) bool {
 		v.Take(choice)
 	}
 	return v.IsDetour
+}
+
+// TryOut sends a user who asks for a drained version to a new build there, and reports whether it has.
+// The visit then has no pin, so that it holds up no drain. A user whose session is elsewhere keeps that.
+func (v *Visit) TryOut() bool {
+	if v.Plan.AskedVersion == "" {
+		return false
+	}
+	v.Narrow()
+	home := Of(v.Pool).MemberNamed(v.Home)
+	if home != ring.None && v.RankOf(home) == balance.Usable {
+		v.stay(home)
+	} else {
+		v.Take(v.Pool.Balancer.Pick(v.Placing()))
+	}
+	if !v.TriesOutDrained() {
+		v.Take(balance.NoChoice)
+		return false
+	}
+	v.HasPin = false
+	v.IsDetour = home != ring.None && v.Member != home
+	return true
 }
 
 // moveAtPageLoad moves a user who is about to get a new page anyway, if home is on

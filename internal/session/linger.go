@@ -31,10 +31,10 @@ func (p *Pool) departed() (all []*route.Departed) {
 	return all
 }
 
-// departuresSince returns the backends that linger now that this pool follows an earlier one, which may be nil.
+// departuresSince returns the backends that linger or may be restarting, now that this pool follows an earlier one, which may be nil.
 func (p *Pool) departuresSince(earlier *Pool, now time.Time) Departures {
 	departures := Departures{}
-	if earlier == nil || p.Sessions.Linger == 0 {
+	if earlier == nil || p.Sessions.Linger == 0 && earlier.Directory == nil {
 		return departures
 	}
 	leavers := map[int]*route.Departed{}
@@ -43,7 +43,7 @@ func (p *Pool) departuresSince(earlier *Pool, now time.Time) Departures {
 			continue
 		}
 		if leavers[member] == nil {
-			leavers[member] = &route.Departed{Backend: earlier.Backends[member], Upstream: earlier.Upstreams()[member], Left: now}
+			leavers[member] = earlier.depart(member, now)
 		}
 		d := leavers[member]
 		d.Names = append(d.Names, name.String())
@@ -51,11 +51,22 @@ func (p *Pool) departuresSince(earlier *Pool, now time.Time) Departures {
 	}
 	for name, d := range *earlier.Departures() {
 		_, isBack := p.ByName[name]
-		if !isBack && p.lingers(d, now) && len(departures) < 2*ring.MaxMembers {
+		if !isBack && (p.lingers(d, now) || now.Sub(d.Left) < p.Sessions.Hold) && len(departures) < 2*ring.MaxMembers {
 			departures[name] = d
 		}
 	}
 	return departures
+}
+
+// depart returns a member as one that leaves the pool now.
+func (p *Pool) depart(member int, now time.Time) *route.Departed {
+	d := &route.Departed{Backend: p.Backends[member], Upstream: p.Upstreams()[member], Left: now, Sources: p.Table.SourcesOf(member)}
+	if p.Directory != nil {
+		d.Appeared = p.Appeared[member]
+		// Whether its users wait for it depends on whether it refuses.
+		d.CheckPort(p.DialerOf(member))
+	}
+	return d
 }
 
 // restore lets backends linger that left the pool before this process had it. Calls must not overlap.

@@ -14,6 +14,9 @@ func (pinTable) Route(v *Visit) Wait {
 	v.Digest = p.DigestOf(v.Key.Text())
 	v.HasPin = true
 	v.Home, v.flags = p.Sessions.Pins.Find(v.Digest)
+	if v.TryOut() {
+		return Wait{}
+	}
 	if v.Home == Nobody {
 		wait := v.claim()
 		if v.isFresh || v.Home == Nobody {

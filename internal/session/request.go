@@ -105,6 +105,7 @@ func (r *Request) VisitOf(t *route.Try) *Visit {
 // Route implements route.Router.
 func (r *Request) Route(t *route.Try) {
 	if t.Keyless || t.KeyIsShared {
+		r.awaitOpening(r.VisitOf(t))
 		r.unpinned.Route(t)
 		if !t.HasFallback {
 			countPlacement(t, t.Choice)
@@ -128,13 +129,24 @@ func (r *Request) Route(t *route.Try) {
 func (r *Request) routePinned(v *Visit) {
 	for v.Context.Err() == nil {
 		v.Take(balance.NoChoice)
+		v.opening = Wait{}
 		wait := r.Homes.Route(v)
+		if wait.Until.IsZero() && v.Upstream == nil {
+			wait = v.opening
+		}
 		if wait.Until.IsZero() || !r.await(v, wait) {
 			return
 		}
 		v.FollowReloads()
 	}
 	v.Take(balance.NoChoice)
+}
+
+// awaitOpening is for a request without a key, which may be about to begin a session.
+func (r *Request) awaitOpening(v *Visit) {
+	for !v.KeyIsShared && !v.MayPlace() && r.await(v, v.opening) {
+		v.FollowReloads()
+	}
 }
 
 // Wait is what a request waits for before it is routed again. The zero value is no wait.
@@ -168,7 +180,11 @@ func (r *Request) Next(t *route.Try, f route.Failure) route.Step {
 	v := r.VisitOf(t)
 	if !t.AtHome {
 		f.AnyWillDo = f.AnyWillDo || v.flags.Has(pin.Unanswered)
-		return r.unpinned.Next(t, f)
+		step := r.unpinned.Next(t, f)
+		if r.waitsForOpening(v, f) {
+			return route.Step{To: route.Again, IsHold: f.Result == backend.Refused}
+		}
+		return step
 	}
 	if f.Throttled {
 		return route.Step{To: route.Done}
@@ -184,6 +200,21 @@ func (r *Request) Next(t *route.Try, f route.Failure) route.Step {
 	}
 	to := r.nextAtHome(v, f, mayRepeat)
 	return route.Step{To: to, IsHold: isHeld && to != route.Done}
+}
+
+// waitsForOpening reports whether a request with no home has just found the last backend that takes new users refusing.
+func (r *Request) waitsForOpening(v *Visit, f route.Failure) bool {
+	budget := v.Budget()
+	mayRepeat := f.Result == backend.Refused && budget.MayDial() || f.Result == backend.ConnectionLost && budget.MayResend() && budget.HasRetry()
+	if !f.Repeatable || !mayRepeat || v.KeyIsShared || !v.Backend.Has(backend.Refusing) {
+		return false
+	}
+	// The try itself keeps its target, for the counts.
+	request := *v.Request
+	next := &Visit{Try: &route.Try{Request: &request}, request: r}
+	latest := v.Pool.Latest()
+	next.Use(latest, latest.Upstreams())
+	return !next.MayPlace() || next.Trial != nil
 }
 
 // nextAtHome is for a request that its user's own backend has failed.

@@ -156,6 +156,7 @@ func (p *Pool) DescribePin(text string, home pin.Member, left time.Duration, fou
 
 // DescribeDrain implements cluster.Users.
 func (f *Feature) DescribeDrain(d cluster.Draining, state *report.Drain) {
+	state.InMemory = f.Store == "memory"
 	f.describeFleetsDrain(d, state)
 	// A pin to a backend that nobody lists moves with its next request, and so does any once all Caddys have heard of "--now".
 	isListed := d.IsListed || f.store.ListedElsewhere(d.Names)

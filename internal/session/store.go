@@ -113,7 +113,10 @@ func (s *store) Hear(news pin.News, lastEdit int, answered bool) (cleared, peerN
 		peers.Hear(news.Peers, answered, now)
 		peerNames = peers.Names()
 	})
-	s.eachPool(func(f *Feature, p *cluster.Snapshot) { f.holdBack(p, now) })
+	s.eachPool(func(f *Feature, p *cluster.Snapshot) {
+		f.holdBack(p, now)
+		f.catchUp(p, drainsChanged, now)
+	})
 	return cleared, peerNames
 }
 

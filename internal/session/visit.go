@@ -28,6 +28,8 @@ type Visit struct {
 	IsDetour bool
 
 	flags pin.Flags
+	// opening is what the visit waits for if its user needs a backend, and can have none yet.
+	opening Wait
 	// cause is why the pin moves.
 	cause pin.Cause
 	// cleared is the backend that the key had until "drain --now" ended its pin, if this try has made the next one.

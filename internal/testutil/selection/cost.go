@@ -32,7 +32,7 @@ type Case struct {
 
 	// UUID gives keys of 36 bytes, where they have at most 9 otherwise.
 	UUID, Retries, Parallel, OverBound, HalfDown, Pinned bool
-	// Shuffled gives a dynamic pool another order at each call.
+	// Dynamic is a pool from DNS. With Shuffled it comes from a plugin instead, in another order at each call.
 	Dynamic, Shuffled bool
 }
 
@@ -84,7 +84,7 @@ func (c Case) Variant() string {
 	case c.HalfDown:
 		return "half down"
 	case c.Shuffled:
-		return "dynamic, shuffled"
+		return "dynamic, from a plugin"
 	case c.Dynamic:
 		return "dynamic"
 	}

@@ -54,8 +54,16 @@ func (c Case) Provision() (*Subject, error) {
 	for i := range dials {
 		dials[i] = fmt.Sprintf("10.%d.%d.%d:8080", network, i/250, 1+i%250)
 	}
-	ctx, cancel := caddy.NewContext(base)
-	module, err := ctx.LoadModuleByID("http.handlers.reverse_proxy", c.handlerJSON(dials))
+	pool, stopDNS, err := c.poolJSON(dials)
+	if err != nil {
+		return nil, err
+	}
+	ctx, end := caddy.NewContext(base)
+	cancel := func() {
+		end()
+		stopDNS()
+	}
+	module, err := ctx.LoadModuleByID("http.handlers.reverse_proxy", c.handlerJSON(pool))
 	if err != nil {
 		cancel()
 		return nil, err
@@ -72,13 +80,17 @@ func (c Case) Provision() (*Subject, error) {
 		return nil, err
 	}
 	events.(*caddyevents.App).Emit(ctx, "started", nil)
+	if c.Dynamic {
+		// The first request waits for the look-up.
+		s.serve(s.Pool, s.request(context.Background(), 0))
+	}
 	if c.Source == "browser" {
 		return s, s.collectCookies()
 	}
 	return s, s.trouble(ctx)
 }
 
-func (c Case) handlerJSON(dials []string) json.RawMessage {
+func (c Case) handlerJSON(pool string) json.RawMessage {
 	policy := `"policy": "header", "field": "X-Key"`
 	if c.Policy == "cookie" {
 		policy = `"policy": "cookie", "name": "lb", "secret": "s3cret"`
@@ -91,11 +103,6 @@ func (c Case) handlerJSON(dials []string) json.RawMessage {
 			fields = append(fields, `"pin": {"store": "memory"}`)
 		}
 		policy = strings.Join(fields, ", ")
-	}
-	pool := `"upstreams": [{"dial": "` + strings.Join(dials, `"}, {"dial": "`) + `"}]`
-	if c.Dynamic {
-		// Only a request through the handler would look the name up, and none is sent.
-		pool = `"dynamic_upstreams": {"source": "a", "name": "app.invalid", "port": "8080"}`
 	}
 	if c.HalfDown {
 		pool += `, "health_checks": {"passive": {"fail_duration": "1h"}}`
