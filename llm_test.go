@@ -18,6 +18,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/catalog"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
@@ -191,7 +192,7 @@ func TestARequestReachesAServerWithItsModel(t *testing.T) {
 			if got := w.askAs(withKey("right"), chat("large", "", "hi")).status; got != http.StatusServiceUnavailable {
 				t.Errorf("a model whose server is away got %d", got)
 			}
-			if got := w.askAs(withKey("right"), chat("other", "", "hi")).status; got != http.StatusOK {
+			if got := w.askAs(withKey("right"), chat("other", "", "hi")).status; got != http.StatusNotFound {
 				t.Errorf("a model that no server lists got %d", got)
 			}
 		}
@@ -201,7 +202,7 @@ func TestARequestReachesAServerWithItsModel(t *testing.T) {
 func TestASlowOrHugeListHoldsUpNoRequest(t *testing.T) {
 	inWorld(t, byPrompt, func(t *testing.T, w *world) {
 		servers := w.serveLLMs(4, func(i int, l *rig.LLM) {
-			l.Models, l.Work = []string{"m", strings.Repeat("x", i*prompt.MaxList)}, time.Millisecond
+			l.Models, l.Work = []string{"m", strings.Repeat("x", i*catalog.MaxList)}, time.Millisecond
 		})
 		w.apps[2].handle(func(out http.ResponseWriter, r *http.Request) {
 			if r.Method == get {

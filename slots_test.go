@@ -1,6 +1,8 @@
 package consistentring_test
 
 import (
+	"fmt"
+	"io"
 	"net/http"
 	"strings"
 	"sync"
@@ -69,4 +71,129 @@ func TestTheOptionGivesOneServersSlots(t *testing.T) {
 			t.Errorf("status shows %d slots", slots)
 		}
 	})
+}
+
+func TestAServerThatTellsNoSlotsIsNoSlowerThanWithLeastConn(t *testing.T) {
+	for _, c := range []struct{ told, untold, prompts int }{{8, 1, 24}, {2, 1, 24}, {2, 64, 24}, {8, 8, 64}} {
+		var took [2]time.Duration
+		for i, policy := range []string{byPrompt, "lb_policy least_conn"} {
+			inWorld(t, byPrompt, func(t *testing.T, w *world) {
+				ring := w.config
+				w.config = strings.Replace(ring, byPrompt, policy, 1)
+				w.servePair(c.told, c.untold)
+				took[i] = w.burst(c.prompts)
+				w.config = ring
+				w.reload()
+			})
+		}
+		t.Logf("%+v: %v with prompt, and %v with least_conn", c, took[0], took[1])
+		if took[0] > took[1] {
+			t.Errorf("%+v: that is slower", c)
+		}
+	}
+}
+
+func TestAWrongKeyLeavesNoSlotsUnknown(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		for i, l := range w.serveLLMs(2, tellingSlots) {
+			l.Key = "right"
+			// llama-server shows its list to anyone.
+			w.apps[i].handle(func(out http.ResponseWriter, r *http.Request) {
+				if r.URL.Path == "/v1/models" {
+					_, _ = io.WriteString(out, `{"data": [{"id": "m"}]}`)
+				} else {
+					l.ServeHTTP(out, r)
+				}
+			})
+		}
+		w.askAs(withKey("wrong"), chat("m", "", "hi"))
+		w.askAs(withKey("right"), chat("m", "", "hi"))
+		for _, m := range w.status().Members {
+			if m.Prompts.Slots != 2 {
+				t.Errorf("%s is known to have %d slots", m.Upstream, m.Prompts.Slots)
+			}
+		}
+	})
+}
+
+func TestEachModelOfARouterHasItsOwnSlots(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		w.config = strings.Replace(w.config, " APP1 APP2", "", 1)
+		w.reload()
+		processes := map[string]*rig.LLM{"a": rig.NewLLM("a", 2, time.Second), "b": rig.NewLLM("b", 3, time.Second)}
+		w.apps[0].handle(func(out http.ResponseWriter, r *http.Request) {
+			switch query := r.URL.Query(); {
+			case r.Method == post:
+				processes[r.Header.Get("X-Model")].ServeHTTP(out, r)
+			case r.URL.Path == "/v1/models":
+				_, _ = io.WriteString(out, `{"data": [{"id": "a", "status": {"value": "unloaded", "args": ["--parallel", "2"]}},
+					{"id": "b", "status": {"value": "loaded"}}, {"id": "c", "status": {"value": "unloaded"}}]}`)
+			case !query.Has("model"):
+				_, _ = io.WriteString(out, `{"role": "router"}`)
+			case query.Get("autoload") != "false" || query.Get("model") != "b":
+				t.Errorf("the router is asked for %s", r.URL)
+			default:
+				_, _ = io.WriteString(out, `{"total_slots": 3}`)
+			}
+		})
+		start := time.Now()
+		inParallel(12, 1, func(client, _ int) {
+			model := []string{"a", "b"}[client%2]
+			w.askAs(&user{header: http.Header{"X-Model": {model}}}, chat(model, "", fmt.Sprint(client)))
+		})
+		if took := time.Since(start).Round(time.Second); took != 3*time.Second {
+			t.Errorf("six prompts for each model took %v", took)
+		}
+		if queued := processes["a"].Queued.Load() + processes["b"].Queued.Load(); queued > 0 {
+			t.Errorf("%d prompts have waited on the router", queued)
+		}
+	})
+}
+
+func TestAPromptDoesNotWaitBehindOneForAnotherVersion(t *testing.T) {
+	inWorld(t, byPrompt+" {\nversion main APP0 APP1\nversion canary 10% APP2\n}", func(t *testing.T, w *world) {
+		w.serveLLMs(1, tellingSlots)
+		var clients sync.WaitGroup
+		send := func(version, work string, limit time.Duration) {
+			clients.Go(func() {
+				start := time.Now()
+				w.askAs(&user{version: version, header: http.Header{"X-Work": {work}}}, chat("m", "", newUser().name))
+				if took := time.Since(start); took > limit {
+					t.Errorf("a prompt of %s for %s took %v", work, version, took)
+				}
+			})
+			time.Sleep(time.Millisecond)
+		}
+		send("canary", "60s", time.Minute)
+		send("main", "1s", time.Second)
+		send("main", "1s", time.Second)
+		send("canary", "1s", 61*time.Second)
+		send("main", "1s", 2*time.Second)
+		clients.Wait()
+	})
+}
+
+func TestCountingTokensTakesNoSlot(t *testing.T) {
+	for _, extra := range []string{"", "unhealthy_request_count 1\nlb_try_duration 5m"} {
+		inWorld(t, byPrompt+"\n"+extra, func(t *testing.T, w *world) {
+			for i, l := range w.serveLLMs(1, tellingSlots) {
+				w.apps[i].handle(func(out http.ResponseWriter, r *http.Request) {
+					if r.Method == get || r.URL.Path == chatPath {
+						l.ServeHTTP(out, r)
+					}
+				})
+			}
+			var busy sync.WaitGroup
+			busy.Go(func() { w.burst(9) })
+			time.Sleep(100 * time.Millisecond)
+			for _, path := range []string{"/v1/messages/count_tokens", "/v1/responses/input_tokens", "/v1beta/models/m:countTokens", "/tokenize"} {
+				start := time.Now()
+				got := w.sendBody(newUser(), post, path, strings.NewReader(chat("m", "", "hi")))
+				if took := time.Since(start); got.status != http.StatusOK || took > 0 {
+					t.Errorf("%q: %s got %d after %v", extra, path, got.status, took)
+				}
+			}
+			busy.Wait()
+		})
+	}
 }

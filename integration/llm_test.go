@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
-	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -24,7 +22,16 @@ func startLlamas(t *testing.T, options ...[]string) (servers []*rig.Process, p *
 		t.Cleanup(server.Kill)
 		servers, addresses = append(servers, server), append(addresses, server.Address)
 	}
-	return servers, startProxy(t, replaced(t, recipe(t, llmPage, "LLM servers", "caddyfile", addresses), "lb_policy", "header_down Backend {upstream_hostport}\nlb_policy"))
+	return servers, startLLMProxy(t, addresses)
+}
+
+// startLLMProxy runs the guide's config, with a header that names the backend.
+func startLLMProxy(t *testing.T, addresses []string) *proxy {
+	return startProxy(t, llmSite(t, addresses))
+}
+
+func llmSite(t *testing.T, addresses []string) string {
+	return replaced(t, recipe(t, llmPage, "LLM servers", "caddyfile", addresses), "lb_policy", "header_down Backend {upstream_hostport}\nlb_policy")
 }
 
 // chat is for any goroutine.
@@ -73,23 +80,13 @@ func TestRealLlamaServersWithModelsAndKeys(t *testing.T) {
 
 // startOllamas starts three servers that each have three models, and hold one at a time.
 func startOllamas(t *testing.T, models []string) (servers []*rig.Process, addresses []string) {
-	program, home := need(t, "ollama"), t.TempDir()
-	ollama := func(address string, args ...string) *exec.Cmd {
-		cmd := exec.Command(program, args...)
-		cmd.Dir = home
-		cmd.Env = append(os.Environ(), "HOME="+home, "OLLAMA_HOST="+address, "OLLAMA_NO_CLOUD=1", "OLLAMA_MAX_LOADED_MODELS=1", "OLLAMA_NOPRUNE=1", "OLLAMA_CONTEXT_LENGTH=512")
-		return cmd
-	}
+	o := newOllama(t)
 	for range 3 {
-		address := rig.FreeAddress()
-		servers, addresses = append(servers, run(t, ollama(address, "serve"), address)), append(addresses, address)
+		server := o.serve()
+		servers, addresses = append(servers, server), append(addresses, server.Address)
 	}
-	for i, model := range models {
-		must(t, rig.WriteModel(filepath.Join(home, model+".gguf"), uint64(i)))
-		must(t, os.WriteFile(filepath.Join(home, "Modelfile"), []byte("FROM ./"+model+".gguf\nPARAMETER num_thread 1\n"), 0o600))
-		if output, err := ollama(addresses[0], "create", model).CombinedOutput(); err != nil {
-			t.Fatalf("%v: %s", err, output)
-		}
+	for _, model := range models {
+		o.create(addresses[0], model)
 	}
 	return servers, addresses
 }

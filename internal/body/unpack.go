@@ -127,6 +127,9 @@ func openZstd(packed Window, payer *Body) (io.ReadCloser, error) {
 	return decoder.IOReadCloser(), nil
 }
 
+// Reader reads the window from its start.
+func (w Window) Reader() io.Reader { return &windowReader{Window: w} }
+
 type windowReader struct {
 	Window
 	offset int

@@ -50,6 +50,17 @@ func ReadAhead(r *http.Request) (body *Body, unread error) {
 	return b, b.search.unread
 }
 
+// Unread returns the limit that has ended the search of a request's body, or of its unpacked form, or nil.
+func Unread(r *http.Request) error {
+	b, unread := ReadAhead(r)
+	if unread != nil || b == nil || b.unpacked == nil {
+		return unread
+	}
+	b.unpacked.mu.Lock()
+	defer b.unpacked.mu.Unlock()
+	return b.unpacked.search.unread
+}
+
 // GiveUp records the limit that has ended the search for a key.
 func (b *Body) GiveUp(limit error) {
 	b.mu.Lock()

@@ -1,15 +1,20 @@
 // Package llm routes requests to LLM servers: to one that has the model, the prompt in its cache and a slot free.
 //
-// docs/llm.md has the rules. Package prompt has the parts that need no request: reading a prompt, the cost, and the queue.
+// docs/llm.md has the rules. Two packages have the parts that need no request: prompt reads a prompt, and has the cost
+// and the queue, and catalog has what servers say of their models and slots.
 package llm
 
 import (
+	"cmp"
+	"fmt"
 	"math/rand/v2"
-	"slices"
 	"time"
+
+	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/catalog"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -29,6 +34,12 @@ type Config struct {
 // Feature is the prompt source of one ring in one config.
 type Feature struct {
 	Config
+	// These are set by Bind. The last two are the ring's, and last through reloads.
+	revision *cluster.Revision
+	memory   *catalog.Memory
+	notices  *notices
+	// renewedAt belongs to the watcher.
+	renewedAt time.Time
 }
 
 // New adds the prompt source to a ring's definition.
@@ -43,11 +54,46 @@ func New(c Config, d *cluster.Definition) *Feature {
 // It is random, so that bodies which are all half read do not give up at once.
 func MemoryWait() time.Duration { return rand.N(5 * time.Second) }
 
-// Bind implements cluster.Feature.
-func (*Feature) Bind(*cluster.Revision) {}
+// Bind implements cluster.Feature. The ring's first config reads the lists that were remembered.
+func (f *Feature) Bind(r *cluster.Revision) {
+	f.revision = r
+	f.memory = cluster.StateOf[catalog.Memory](r)
+	f.notices = cluster.StateOf[notices](r)
+	owner := catalog.Owner{Folder: f.Folder, Name: r.Name, IsNamed: r.Definition.Name != "", Source: r.Source}
+	if r.Static != nil {
+		owner.Addresses = r.Static.Canonicals
+	}
+	if err := f.memory.Open(owner); err != nil {
+		r.Log().Warn("cannot read the remembered lists of models; they will be learned again", zap.Error(err))
+	}
+}
+
+var cannotSave = cluster.NewCondition().LoggedOnce()
+
+// renewInterval is how often the remembered lists are compared with the pools.
+const renewInterval = 5 * time.Second
 
 // Round implements cluster.Feature.
-func (*Feature) Round([]*cluster.Snapshot, time.Time) {}
+func (f *Feature) Round(pools []*cluster.Snapshot, now time.Time) {
+	f.notices.show(f.revision, now)
+	err := f.memory.SaveError()
+	f.revision.Warn(cannotSave, err != nil, fmt.Sprintf("the lists of models cannot be saved, so a restart will forget them: %v; "+
+		"let Caddy write to its data folder", err))
+	if now.Sub(f.renewedAt) < renewInterval {
+		return
+	}
+	f.renewedAt = now
+	needsSave := err != nil
+	for _, snapshot := range pools {
+		if p := poolOf(snapshot.Pool); p != nil && p.renewMemory(now) {
+			needsSave = true
+		}
+	}
+	if needsSave {
+		// The watcher must not wait for a disk.
+		go f.memory.Save()
+	}
+}
 
 // pool is a snapshot of a ring's backends, with what is known of each as an LLM server.
 type pool struct {
@@ -58,6 +104,8 @@ type pool struct {
 	// writtenSlots has the option "slots" in the same order.
 	writtenSlots []int
 	queue        *prompt.Queue
+	// hasHadRound belongs to the watcher.
+	hasHadRound bool
 }
 
 func poolOf(p *route.Pool) *pool { return route.PartOf[*pool](p) }
@@ -87,13 +135,13 @@ func (p *pool) Round(time.Time) (busy bool) {
 		b := p.Backends[member]
 		server.NoteHealth(b.Sick && !b.Has(backend.FailsProbe))
 	}
+	if !p.hasHadRound {
+		// With other servers or versions, prompts that have waited for the same slots may no longer do so.
+		p.hasHadRound = true
+		p.queue.ForgetLines()
+	}
 	p.queue.Serve()
 	return p.queue.Reading().Waiting > 0
-}
-
-// lists reports whether any server has a model in its list.
-func (p *pool) lists(model string) bool {
-	return slices.ContainsFunc(p.servers, func(s *prompt.Server) bool { return s.Lists(model) })
 }
 
 // shownModels bounds the models of one server in status and metrics.
@@ -110,13 +158,13 @@ func (*Feature) Describe(d *cluster.Description) {
 
 func (p *pool) describe(status *report.Pool) {
 	for member, server := range p.servers {
-		reading, models := server.Reading(), server.Models()
+		reading, models := server.Reading(), server.Listed()
 		status.Members[member].Prompts = &report.Prompts{
 			Queued:  reading.Queued,
 			Sent:    reading.Sent,
 			Cached:  reading.Expected,
 			Models:  models[:min(len(models), shownModels)],
-			Slots:   p.slotsOf(member, p.Upstreams()),
+			Slots:   cmp.Or(p.configuredSlots(member, p.Upstreams()), server.ShownSlots()),
 			Running: server.Running(),
 		}
 	}

@@ -2,148 +2,179 @@ package llm
 
 import (
 	"context"
-	"hash/maphash"
-	"io"
-	"maps"
 	"net/http"
 	"net/url"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/catalog"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
 )
 
-// listTimeout is how long a server may take over a list.
-const listTimeout = 10 * time.Second
+const (
+	// listTimeout is how long a server may take over a list.
+	listTimeout = 10 * time.Second
+	// lastWait is how long a request waits for a slow list, if it would otherwise be refused or sent blindly.
+	lastWait = 3 * time.Second
+)
 
-// awaitLists has the servers asked for their models and slots if that is due, and waits a moment for them.
-func (r *request) awaitLists(t *route.Try) {
-	if r.call.Model == "" && r.call.Prompt == nil {
-		return
+// awaitVerdict has the servers asked for their models and slots if that is due, waits for them if it has to, and judges the request.
+func (r *request) awaitVerdict(t *route.Try) verdict {
+	await(t, r.askServers(t), catalog.ListWait)
+	if v := r.judge(t); !v.isInDoubt {
+		return v
 	}
-	deadline := time.Now().Add(prompt.ListWait)
-	// The first inquiry may be another client's, which a server then refuses.
-	for range 2 {
-		for _, done := range r.askServers(t) {
-			route.Sleep(t.Context, deadline, done, nil, nil)
-			if !isClosed(done) {
-				return
-			}
+	var running []*catalog.Inquiry
+	for _, server := range poolOf(t.Pool).servers {
+		if inquiry := server.InquiryFor(r.asker); inquiry != nil {
+			running = append(running, inquiry)
 		}
+	}
+	await(t, running, lastWait)
+	return r.judge(t)
+}
+
+// await waits until each inquiry has ended or is as old as the limit.
+func await(t *route.Try, inquiries []*catalog.Inquiry, limit time.Duration) {
+	for _, inquiry := range inquiries {
+		route.Sleep(t.Context, inquiry.Began.Add(limit), inquiry.Done, nil, nil)
 	}
 }
 
-// askServers starts the inquiries that are due. Each channel is closed when an inquiry that is worth waiting for has ended.
-func (r *request) askServers(t *route.Try) (running []<-chan struct{}) {
+// askServers starts the inquiries that are due, and returns those that the request should wait for.
+func (r *request) askServers(t *route.Try) (awaited []*catalog.Inquiry) {
 	if !r.exchange.Ring.HasTransport {
 		return nil
 	}
 	p, now := poolOf(t.Pool), time.Now()
-	base := prompt.BaseOf(r.exchange.HTTP.URL.Path)
-	asker := prompt.Asker{Path: maphash.String(hashSeed, base), Credentials: r.credentials()}
+	servers := r.survey(t)
+	isReachable := servers.any(func(s known) bool { return !s.isAway && s.List.Has(r.call.Model) })
+	question := catalog.Question{Asker: r.asker, Model: r.call.Model}
+	question.IsUnlisted = r.call.Model != "" && !servers.list(r.call.Model)
 	for member, server := range p.servers {
-		if p.Backends[member].IsAway(t.Upstreams[member]) {
+		b, upstream := p.Backends[member], t.Upstreams[member]
+		// The request will try a closed port if no other server has its model, and that may have opened with another model.
+		isLastHope := !isReachable && servers[member].List.Has(r.call.Model) && upstream.Healthy() && !b.Has(backend.FailsProbe)
+		if b.IsAway(upstream) && !isLastHope {
 			continue
 		}
-		own, done := server.Inquire(asker, now)
+		own, running := server.Inquire(question, now)
 		if own != nil {
-			r.inquire(own, p.Backends[member], t.Upstreams[member], base)
+			r.inquire(own, p, member, upstream)
 		}
-		if done != nil {
-			running = append(running, done)
+		if running != nil {
+			awaited = append(awaited, running)
 		}
 	}
-	return running
+	return awaited
 }
 
 // inquire asks one server for its models and slots. It goes on in the background, since other requests wait for it too.
-func (r *request) inquire(inquiry *prompt.Inquiry, b *backend.Backend, upstream backend.Upstream, base string) {
-	e := r.exchange
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(e.Context), listTimeout)
-	models := r.newGet(ctx, upstream, base+prompt.ListPaths[0])
-	tags := r.newGet(ctx, upstream, base+prompt.ListPaths[1])
-	props := r.newGet(ctx, upstream, base+"/props")
-	isForOllama := strings.HasPrefix(e.HTTP.URL.Path, base+"/api/")
+func (r *request) inquire(inquiry *catalog.Inquiry, p *pool, member int, upstream backend.Upstream) {
+	path := r.exchange.HTTP.URL.Path
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.exchange.Context), listTimeout)
+	q := questions{
+		inquiry:     inquiry,
+		template:    r.newJSONRequest(ctx, upstream),
+		base:        baseOf(path),
+		key:         source.Query(r.exchange.HTTP, "key"),
+		model:       r.call.Model,
+		isForOllama: isOllamaPath(path),
+	}
 	go func() {
 		defer cancel()
-		list := fetch(models)
-		if list.status == http.StatusNotFound && isForOllama {
-			list = fetch(tags)
+		reply, list, refusal := q.askForModels()
+		if inquiry.SetList(reply, list, refusal) {
+			p.Backends[member].Ready()
 		}
-		facts := prompt.Facts{Models: prompt.ParseModels(list.success())}
-		if inquiry.WithSlots && (list.status == http.StatusOK || list.status == http.StatusNotFound) {
-			told := fetch(props)
-			facts.Slots = prompt.ParseSlots(told.success())
-			// A server that has gone between the two questions is to be asked again.
-			inquiry.WithSlots = told.status != 0 && told.status < http.StatusBadGateway
+		isNews := p.remember(member)
+		if inquiry.WithSlots && reply >= catalog.NoList {
+			q.askForSlots(list)
 		}
-		if ctx.Err() != nil && list.status == 0 {
-			// A slow list says nothing about the server's other calls.
-			list.status = http.StatusGatewayTimeout
-		}
-		if inquiry.End(list.status, facts) {
-			b.Ready()
+		inquiry.End()
+		if isNews {
+			p.feature.memory.Save()
 		}
 	}()
 }
 
-// newGet returns a GET of a path, with the request's credentials.
-func (r *request) newGet(ctx context.Context, upstream backend.Upstream, path string) *proxy.Subrequest {
-	subrequest := r.newJSONRequest(ctx, upstream)
-	subrequest.HasOwnURI = true
-	get := subrequest.Request
-	get.Method = http.MethodGet
-	get.URL = &url.URL{Path: path}
-	if key := source.Query(r.exchange.HTTP, "key"); key != "" {
-		get.URL.RawQuery = url.Values{"key": {key}}.Encode()
-	}
-	get.RequestURI = get.URL.RequestURI()
-	return subrequest
+// questions has what an inquiry needs of the request that has started it, whose credentials it uses.
+type questions struct {
+	inquiry  *catalog.Inquiry
+	template *proxy.Subrequest
+	// base is the start of the request's path, and key the API key in its query, or "".
+	base, key   string
+	model       string
+	isForOllama bool
 }
 
-// newJSONRequest returns a copy of the request that asks for a whole, plain answer. It is no load on the server.
-func (r *request) newJSONRequest(ctx context.Context, upstream backend.Upstream) *proxy.Subrequest {
-	subrequest := r.exchange.NewSubrequest(ctx, upstream, false)
-	header := subrequest.Request.Header
-	maps.DeleteFunc(header, func(field string, _ []string) bool {
-		isAboutContent := strings.HasPrefix(field, "Content-") || strings.HasPrefix(field, "If-")
-		return isAboutContent || slices.Contains([]string{"Expect", "Range", "Upgrade", "Connection"}, field)
-	})
-	header.Set("Accept", "application/json")
-	header.Set("Accept-Encoding", "identity")
-	return subrequest
+func (q *questions) newGet(path string, query url.Values) *proxy.Subrequest {
+	if q.key != "" {
+		query.Set("key", q.key)
+	}
+	get := q.template.Clone()
+	get.Request.Method = http.MethodGet
+	get.Request.URL = &url.URL{Path: q.base + path}
+	setQuery(get, query)
+	return get
 }
 
-// answer is a response that has been read. Its status is 0 if there was none, and its text nil if that was too long.
-type answer struct {
-	status int
-	header http.Header
-	text   []byte
+func (q *questions) askForModels() (catalog.Reply, *catalog.List, *catalog.Refusal) {
+	a := fetchList(q.newGet(openAIList, url.Values{}))
+	if a.status == http.StatusNotFound && q.isForOllama {
+		a = fetchList(q.newGet(ollamaList, url.Values{}))
+	}
+	if list := catalog.ParseList(a.success()); list != nil {
+		return catalog.Listed, list, nil
+	}
+	switch a.status {
+	case 0:
+		if q.template.Request.Context().Err() != nil {
+			return catalog.TimedOut, nil, nil
+		}
+		return catalog.NoReply, nil, nil
+	case http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+		return catalog.NoReply, nil, nil
+	case http.StatusUnauthorized, http.StatusForbidden:
+		return catalog.Unclear, nil, a.asRefusal()
+	case http.StatusOK, http.StatusNotFound, http.StatusMethodNotAllowed, http.StatusNotImplemented:
+		if a.text != nil {
+			return catalog.NoList, nil, nil
+		}
+	}
+	return catalog.Unclear, nil, nil
 }
 
-func fetch(subrequest *proxy.Subrequest) answer {
-	o := subrequest.Run()
-	if o.Err != nil {
-		return answer{}
+// askForSlots leaves the question open if the server does not answer it, so that the next inquiry asks again.
+func (q *questions) askForSlots(list *catalog.List) {
+	a := fetch(q.newGet("/props", url.Values{}))
+	switch {
+	case a.status == http.StatusUnauthorized:
+		// llama-server shows its list to anyone, and so a wrong key is noticed only here.
+		q.inquiry.SetRefusal(a.asRefusal())
+		return
+	case a.status == 0, a.status == http.StatusTooManyRequests, a.status >= http.StatusBadGateway:
+		return
 	}
-	defer o.Discard()
-	a := answer{status: o.Status(), header: o.Response.Header}
-	text, err := io.ReadAll(io.LimitReader(o.Response.Body, prompt.MaxList+1))
-	if err == nil && len(text) <= prompt.MaxList {
-		a.text = text
+	slots := catalog.ParseSlots(a.success())
+	if slots.ByModel != nil && list != nil {
+		slots = list.RouterSlots(q.model, func(id string) []byte {
+			// Without autoload=false, the question alone would load the model.
+			return fetch(q.newGet("/props", url.Values{"model": {id}, "autoload": {"false"}})).success()
+		})
 	}
-	return a
+	q.inquiry.SetSlots(slots)
 }
 
-// success returns the text of a 200, or nil.
-func (a answer) success() []byte {
-	if a.status != http.StatusOK {
-		return nil
+// baseOf returns the start of a path, before the API's own part. For LM Studio's own API it is "/api".
+func baseOf(path string) string {
+	for _, start := range [...]string{"/v1/", "/v1beta/", "/api/"} {
+		if base, _, found := strings.Cut(path, start); found {
+			return base
+		}
 	}
-	return a.text
+	return ""
 }

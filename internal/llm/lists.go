@@ -9,21 +9,30 @@ import (
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/catalog"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
+// These are the ends of the paths at which servers list their models.
+const (
+	openAIList = "/v1/models"
+	ollamaList = "/api/tags"
+)
+
+// mergedLists also has Ollama's loaded models, and LM Studio's older list.
+var mergedLists = []string{openAIList, ollamaList, "/api/ps", "/api/v0/models"}
+
 // stragglerTime is how long a merged list waits for the other servers once one has given its own.
 const stragglerTime = time.Second
 
-// Respond implements proxy.Responder. A request for the list of models goes to all servers, so that they still check the client's key.
-func (r *request) Respond(t *route.Try) *proxy.Reply {
-	isList := func(end string) bool { return strings.HasSuffix(r.exchange.HTTP.URL.Path, end) }
-	if !t.IsGet || !slices.ContainsFunc(prompt.ListPaths, isList) {
-		return nil
-	}
+func isListRequest(r *http.Request) bool {
+	endsWith := func(end string) bool { return strings.HasSuffix(r.URL.Path, end) }
+	return r.Method == http.MethodGet && slices.ContainsFunc(mergedLists, endsWith)
+}
+
+// mergeLists answers a request for a list. That goes to all servers, so that they still check the client's key.
+func (r *request) mergeLists(t *route.Try) *proxy.Reply {
 	var servers []backend.Upstream
 	for member, u := range t.Upstreams {
 		if !t.Pool.Backends[member].IsAway(u) {
@@ -33,8 +42,7 @@ func (r *request) Respond(t *route.Try) *proxy.Reply {
 	if servers == nil {
 		return nil
 	}
-	t.Outcome = balance.Keyless
-	return &proxy.Reply{Address: servers[0].String(), Make: func() *http.Response { return merge(r.fetchLists(servers)) }}
+	return &proxy.Reply{Address: servers[0].String(), Make: func() *http.Response { return r.merge(r.fetchLists(servers)) }}
 }
 
 func (r *request) fetchLists(servers []backend.Upstream) []answer {
@@ -44,8 +52,11 @@ func (r *request) fetchLists(servers []backend.Upstream) []answer {
 	var asking sync.WaitGroup
 	for i, server := range servers {
 		subrequest := r.newJSONRequest(ctx, server)
+		if strings.HasSuffix(r.exchange.HTTP.URL.Path, openAIList) {
+			dropPaging(subrequest)
+		}
 		asking.Go(func() {
-			answers[i] = fetch(subrequest)
+			answers[i] = fetchList(subrequest)
 			if answers[i].success() != nil {
 				time.AfterFunc(stragglerTime, cancel)
 			}
@@ -55,8 +66,19 @@ func (r *request) fetchLists(servers []backend.Upstream) []answer {
 	return answers
 }
 
+// dropPaging has a server's list begin at its start. The client's cursor is a place in the merged list, which the server may not know.
+func dropPaging(subrequest *proxy.Subrequest) {
+	query := subrequest.Request.URL.Query()
+	for _, name := range [...]string{catalog.AfterID, catalog.BeforeID, catalog.Limit} {
+		if query.Has(name) {
+			query.Del(name)
+			setQuery(subrequest, query)
+		}
+	}
+}
+
 // merge returns the answer with the best status, and in it the models of all.
-func merge(answers []answer) *http.Response {
+func (r *request) merge(answers []answer) *http.Response {
 	var lists [][]byte
 	var best *answer
 	for i, a := range answers {
@@ -68,14 +90,8 @@ func merge(answers []answer) *http.Response {
 	if best == nil {
 		return proxy.TextResponse(http.StatusBadGateway, "No server has given its list.\n")
 	}
-	if merged := prompt.MergeLists(lists); merged != nil {
+	if merged := catalog.Merge(lists, r.exchange.HTTP.URL.Query()); merged != nil {
 		best.text = merged
 	}
-	response := proxy.TextResponse(best.status, string(best.text))
-	// The rest of the header stays, since browsers need what it says of CORS.
-	response.Header = best.header
-	for _, field := range [...]string{"Content-Length", "Etag", "Last-Modified"} {
-		response.Header.Del(field)
-	}
-	return response
+	return passOn(best.status, best.header, string(best.text))
 }

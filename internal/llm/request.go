@@ -2,14 +2,11 @@ package llm
 
 import (
 	"cmp"
-	"errors"
 	"hash/maphash"
-	"net/http"
-	"strings"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/catalog"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -24,6 +21,9 @@ const maxServers = 3
 type request struct {
 	exchange *proxy.Exchange
 	call     prompt.Call
+	asker    catalog.Asker
+	// unread is the limit that has ended the search for the call's model, or nil.
+	unread error
 	// byPrompt is set if the prompt is the request's key. Otherwise byKey routes it.
 	byPrompt bool
 	byKey    route.Router
@@ -31,16 +31,22 @@ type request struct {
 	job *job
 	// hasAsked is set once the request has waited for the servers' lists.
 	hasAsked bool
+	// isUnavailable is set if it is refused because a server is away.
+	isUnavailable bool
 }
 
 // Reader returns the Reader of a ring with the prompt source.
 func (f *Feature) Reader(next proxy.Reader) proxy.Reader {
 	return func(e *proxy.Exchange, given source.Given) {
 		// Only such a ring unpacks bodies. In others, a compressed request has always gone by a later source, and must not move.
-		if source.MayHaveJSON(e.HTTP) {
+		if mayNameModel(e.HTTP) {
 			defer body.Unpack(e.HTTP, e.Ring.MaxBody)()
 		}
 		r := &request{exchange: e, call: ReadCall(e.HTTP, e.Ring.MaxBody)}
+		r.asker = r.describeAsker()
+		if r.call.Model == "" && isModelPath(e.HTTP.URL.Path) {
+			r.unread = body.Unread(e.HTTP)
+		}
 		if r.call.Prompt != nil {
 			given.PromptKey = r.call.Prompt.Key
 			given.KnowsBody = true
@@ -59,8 +65,10 @@ func (r *request) join(e *proxy.Exchange) {
 	// No other server has the response that a follow-up names.
 	plan.NeedsHome = plan.NeedsHome || r.call.FollowsUp
 	if r.byPrompt {
-		plan.Picker = r
 		e.KeyIsShared = true
+	}
+	if r.byPrompt && r.call.TakesSlot() {
+		plan.Picker = r
 	}
 	if r.call.Repeatable {
 		plan.MaxBackends = maxServers
@@ -69,36 +77,40 @@ func (r *request) join(e *proxy.Exchange) {
 	}
 	hooks.Responders = append(hooks.Responders, r)
 	hooks.Senders = append(hooks.Senders, r)
-	hooks.Rescuers = append(hooks.Rescuers, r)
 	hooks.Observers = append(hooks.Observers, r)
 }
 
-// ReadCall reads what a request says to an LLM server. It puts back what it reads of the body.
-func ReadCall(r *http.Request, maxBody int) prompt.Call {
-	if _, model, named := strings.Cut(r.URL.Path, "/models/"); named && r.Method == http.MethodGet {
-		return prompt.Call{Model: prompt.ModelName(model)}
+// Respond implements proxy.Responder. It answers the requests that concern all servers, and those that none may get.
+func (r *request) Respond(t *route.Try) *proxy.Reply {
+	reply := r.ownReply(t)
+	// A client's mistake, such as a mistyped model, must not count as a lack of backends.
+	if reply != nil && !r.isUnavailable {
+		t.Outcome = balance.Keyless
 	}
-	isLimit := func(err error) bool { return errors.Is(err, body.ErrTooLong) || errors.Is(err, body.ErrNoMemory) }
-	return source.ScanBody(r, maxBody, func(s *jsonscan.Scanner, held body.Window) prompt.Call {
-		call := prompt.Read(s, r.URL.Path, isLimit)
-		if call.Prompt != nil && !held.Reserve(call.Prompt.Footprint()) {
-			return prompt.Call{Model: call.Model}
-		}
-		return call
-	})
+	return reply
 }
 
-// Narrow implements route.Constraint. It keeps the request from the servers that lack its model. A model that none lists may go to any.
-func (r *request) Narrow(t *route.Try) {
-	p, model := poolOf(t.Pool), r.call.Model
-	if model == "" || !p.lists(model) {
-		return
+func (r *request) ownReply(t *route.Try) *proxy.Reply {
+	if isListRequest(r.exchange.HTTP) {
+		return r.mergeLists(t)
 	}
-	for member, server := range p.servers {
-		if !server.MayHave(model) {
-			t.Close(member, balance.Unavailable)
-		}
+	if command := ollamaCommand(r.exchange.HTTP); command != "" && len(t.Upstreams) > 1 {
+		return r.refuseCommand(command)
 	}
+	if r.hasAsked || r.call.Model == "" && r.call.Prompt == nil && r.unread == nil {
+		return nil
+	}
+	r.hasAsked = true
+	// This gives the request its version.
+	t.Narrow()
+	if v := r.awaitVerdict(t); v.cause != notRefused {
+		r.isUnavailable = v.cause != listsDiffer
+		return r.refuseModel(v, poolOf(t.Pool).feature.notices)
+	}
+	if r.call.Unloads {
+		return r.unloadEverywhere(t)
+	}
+	return nil
 }
 
 // Pick implements route.Picker.
@@ -116,6 +128,16 @@ func (r *request) credentials() uint64 {
 		return 0
 	}
 	return maphash.Comparable(hashSeed, given)
+}
+
+// describeAsker returns a hash of all that a server's list may depend on. It also keeps one client's odd path or host from misleading others.
+func (r *request) describeAsker() catalog.Asker {
+	e := r.exchange
+	type asker struct {
+		credentials        uint64
+		cookie, host, base string
+	}
+	return catalog.Asker(maphash.Comparable(hashSeed, asker{r.credentials(), e.Header.Get("Cookie"), e.HostHeader, baseOf(e.HTTP.URL.Path)}))
 }
 
 // client returns a hash that tells clients apart by their API key, or else by their address.

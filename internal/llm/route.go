@@ -2,6 +2,7 @@ package llm
 
 import (
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -17,43 +18,66 @@ const maxQueueTime = 10 * time.Minute
 // Route implements route.Router.
 func (r *request) Route(t *route.Try) {
 	r.job = nil
-	if !r.hasAsked {
-		r.hasAsked = true
-		r.awaitLists(t)
-	}
-	if r.byPrompt && t.Pool.Table.Ring != nil {
+	if r.byPrompt && r.call.TakesSlot() && t.Pool.Table.Ring != nil {
 		r.routePrompt(t)
 		return
 	}
+	if r.call.Counts {
+		// Counting tokens takes no slot, so a server whose slots are all taken is not full for it.
+		t.HasSlot = r.usesQueue(t)
+	}
 	r.byKey.Route(t)
-	if r.call.Prompt != nil && t.Member != ring.None {
+	r.leavePinForModel(t)
+	if r.call.TakesSlot() && t.Member != ring.None {
 		r.holdJob(t)
 	}
+}
+
+// leavePinForModel places a request anew if its user is pinned to a server that lacks its model. The pin stays where it is.
+func (r *request) leavePinForModel(t *route.Try) {
+	if t.Outcome != balance.Pinned || t.Member == ring.None || t.Plan.NeedsHome || !r.judge(t).rulesOut(t.Member) {
+		return
+	}
+	t.AtHome = false
+	t.Take(t.Place())
 }
 
 // routePrompt waits for a slot if it has to.
 func (r *request) routePrompt(t *route.Try) {
 	if !r.usesQueue(t) {
-		r.takeServer(t, false)
+		r.takeServer(t, false, 0)
 		return
 	}
 	queue := poolOf(t.Pool).queue
-	ticket := &prompt.Ticket{Client: r.client(), Model: r.call.Model, Urgent: t.HasFailed() || t.Tried != nil}
+	ticket := &prompt.Ticket{Client: r.client(), Urgent: t.HasFailed() || t.Tried != nil}
 	ticket.Bytes, _ = r.exchange.Body.Progress()
-	ticket.Take = func() bool {
+	ticket.Take = func(waiting int) bool {
 		if t.FollowReloads() {
 			r.askServers(t)
 		}
-		return r.takeServer(t, !t.Pool.Exiting())
+		taken := r.takeServer(t, !t.Pool.Exiting(), waiting)
+		if !taken {
+			ticket.Line = r.lineOf(t)
+		}
+		return taken
 	}
 	deadline := t.Budget().Deadline()
 	served := queue.Enter(ticket)
 	if served == nil || !awaitSlot(t.Request, served, deadline) && queue.Withdraw(ticket) {
-		r.takeServer(t, false)
+		r.takeServer(t, false, 0)
 		return
 	}
 	t.OnEnd(func() { queue.Leave(ticket) })
 	t.EndWithRequest()
+}
+
+// lineOf returns a text that is equal for prompts which wait for the same slots. The try has been narrowed.
+func (r *request) lineOf(t *route.Try) string {
+	line := strconv.AppendInt(nil, int64(t.Version), 10)
+	for _, reason := range t.Closed {
+		line = append(line, byte(reason))
+	}
+	return string(line) + " " + r.call.Model
 }
 
 // usesQueue is false if no slots are known, and for a config with a request limit and no lb_try_duration, which asks for a 503.
@@ -63,7 +87,7 @@ func (r *request) usesQueue(t *route.Try) (uses bool) {
 		if p.feature.RequestLimit(u) > 0 && t.Budget().Deadline().IsZero() {
 			return false
 		}
-		uses = uses || p.slotsOf(member, t.Upstreams) > 0
+		uses = uses || p.usageOf(member, r.call.Model, t.Upstreams).slots > 0
 	}
 	return uses
 }
@@ -91,7 +115,8 @@ func isClosed(done <-chan struct{}) bool {
 
 // takeServer routes a prompt, and counts it on its server at once so that the next one sees it.
 // With needsSlot it does nothing, and reports false, if all servers that the request could have are busy.
-func (r *request) takeServer(t *route.Try, needsSlot bool) bool {
+// waiting counts the prompts in the queue.
+func (r *request) takeServer(t *route.Try, needsSlot bool, waiting int) bool {
 	if t.Context.Err() != nil {
 		t.Take(balance.NoChoice)
 		return true
@@ -106,14 +131,17 @@ func (r *request) takeServer(t *route.Try, needsSlot bool) bool {
 	if r.call.Model != "" {
 		wanted = prompt.SpareLoads(p.servers, slices.Clone(best), r.call.Model)
 	}
-	isFree := func(member int) bool { return !needsSlot || p.hasFreeSlot(member, t.Upstreams) }
-	if len(wanted) > 0 && !slices.ContainsFunc(wanted, isFree) {
+	free := wanted
+	if needsSlot {
+		free = p.withFreeSlot(wanted, r.call.Model, waiting, t.Upstreams)
+	}
+	if len(wanted) > 0 && len(free) == 0 {
 		return false
 	}
 	for _, member := range best {
 		if !slices.Contains(wanted, member) {
 			t.Close(member, balance.Unavailable)
-		} else if !isFree(member) {
+		} else if !slices.Contains(free, member) {
 			t.Close(member, balance.ShorterQueue)
 		}
 	}
@@ -144,15 +172,6 @@ func (r *request) erringHome(p *pool) (home *backend.Backend) {
 		}
 	}
 	return home
-}
-
-// hasFreeSlot also holds for a server whose slots are not known, unless it is being asked for the first time.
-func (p *pool) hasFreeSlot(member int, upstreams []backend.Upstream) bool {
-	slots := p.slotsOf(member, upstreams)
-	if slots == 0 {
-		return !p.servers[member].IsNew()
-	}
-	return p.servers[member].Running() < slots
 }
 
 // bestMembers returns those of the best rank.

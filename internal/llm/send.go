@@ -52,31 +52,3 @@ func awaitFirstByte(response *http.Response) proxy.Outcome {
 	}{buffered, response.Body}
 	return proxy.Outcome{Response: response}
 }
-
-// Rescue implements proxy.Rescuer. It keeps a client from being told that a
-// model does not exist while its server may be starting. Clients retry a 503.
-func (r *request) Rescue(response *http.Response) *http.Response {
-	if response.StatusCode != http.StatusNotFound || !r.modelMayCome() {
-		return nil
-	}
-	return proxy.TextResponse(http.StatusServiceUnavailable, "No server that is up has the model, and another has yet to list its own.\n")
-}
-
-// modelMayCome reports whether no server lists the request's model, while one that is away has never given its list.
-func (r *request) modelMayCome() bool {
-	t, model := r.exchange.Try, r.call.Model
-	if model == "" || t.Member == ring.None || r.call.FollowsUp {
-		return false
-	}
-	p := poolOf(t.Pool)
-	if p.servers[t.Member].Models() == nil || p.lists(model) {
-		return false
-	}
-	for member, server := range p.servers {
-		isAway := !server.MayHave(model) || p.Backends[member].IsAway(p.Upstreams()[member])
-		if server.Models() == nil && isAway {
-			return true
-		}
-	}
-	return false
-}

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/prompt"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
@@ -53,9 +54,53 @@ func (s Slots) of(table *placement.Table, member int) int {
 	return 0
 }
 
-// slotsOf returns how many prompts a member runs at once, or 0 if that is not known.
-func (p *pool) slotsOf(member int, upstreams []backend.Upstream) int {
-	return cmp.Or(p.configuredSlots(member, upstreams), p.servers[member].Slots())
+// usage is how many prompts a server runs at once, which is 0 if that is not known, and how many of those slots are taken.
+type usage struct{ slots, taken int }
+
+// usageOf returns a member's slots for a model.
+func (p *pool) usageOf(member int, model string, upstreams []backend.Upstream) usage {
+	server := p.servers[member]
+	if slots := p.configuredSlots(member, upstreams); slots > 0 {
+		return usage{slots: slots, taken: server.Running()}
+	}
+	slots, taken := server.SlotsFor(model)
+	return usage{slots: slots, taken: taken}
+}
+
+// withFreeSlot returns those of some members that can take a prompt now. waiting counts the prompts in the queue.
+func (p *pool) withFreeSlot(members []int, model string, waiting int, upstreams []backend.Upstream) (free []int) {
+	var unknown []int
+	knownSlots := 0
+	for _, member := range members {
+		u := p.usageOf(member, model, upstreams)
+		knownSlots += u.slots
+		if u.slots == 0 {
+			unknown = append(unknown, member)
+		} else if u.taken < u.slots {
+			free = append(free, member)
+		}
+	}
+	known := len(members) - len(unknown)
+	for _, member := range unknown {
+		server := p.servers[member]
+		// A server that is being asked for the first time is about to tell.
+		if !server.IsNew() && (known == 0 || hasRoomBeside(server, known, knownSlots, waiting)) {
+			free = append(free, member)
+		}
+	}
+	return free
+}
+
+// hasRoomBeside reports whether a server whose slots are not known can take a prompt, beside some others whose slots are.
+//
+// If it always could, it would get all that the others have no slot for, though it may be the smallest. So it gets a little less
+// than least_conn would give it, for which the waiting prompts would be in flight on the others. It gets more while it is seen
+// to answer its prompts at once, since those that have had a token are in no queue of its own.
+func hasRoomBeside(server *prompt.Server, others, theirSlots, waiting int) bool {
+	// One is the prompt itself. The others give a tie to the servers that are known, also when one prompt has just ended here.
+	const notCounted = 3
+	theirLoad := theirSlots + max(waiting-notCounted, 0)
+	return server.Running()*others < theirLoad || server.Unanswered()*others < theirSlots
 }
 
 // configuredSlots returns the lower of a member's "slots" and unhealthy_request_count, or 0 if the config has neither.

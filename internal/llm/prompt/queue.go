@@ -41,12 +41,14 @@ type client struct {
 type Ticket struct {
 	// Client is a hash that tells clients apart.
 	Client uint64
-	Model  string
-	Bytes  int
+	// Line is equal for tickets that wait for the same slots, or "" if that is not known. Take may set it.
+	Line  string
+	Bytes int
 	// Urgent puts a request that is sent again before its client's others.
 	Urgent bool
-	// Take takes a slot, or reports that none is free. The queue calls it under its lock, from any goroutine.
-	Take func() bool
+	// Take takes a slot, or reports that none is free. The queue calls it under its lock, from any goroutine,
+	// with the number of tickets that wait.
+	Take func(waiting int) bool
 
 	served chan struct{}
 	since  time.Time
@@ -59,7 +61,7 @@ func (q *Queue) Enter(t *Ticket) (served <-chan struct{}) {
 	defer q.mu.Unlock()
 	// A slot may have come free that nobody has been told of yet.
 	q.serve()
-	taken := t.Take()
+	taken := t.Take(q.reading.Waiting)
 	if !taken && (q.reading.Waiting >= MaxWaiting || q.bytes+t.Bytes > MaxWaitingBytes) {
 		return nil
 	}
@@ -116,6 +118,17 @@ func (q *Queue) Serve() {
 	q.serve()
 }
 
+// ForgetLines has every waiting ticket find out anew which slots it waits for.
+func (q *Queue) ForgetLines() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, c := range q.inLine {
+		for _, t := range c.waiting {
+			t.Line = ""
+		}
+	}
+}
+
 // Reading takes a snapshot.
 func (q *Queue) Reading() QueueReading {
 	q.mu.Lock()
@@ -152,17 +165,17 @@ func (q *Queue) serve() {
 }
 
 // serveOne begins with the client that holds the fewest slots, so that one who chats is next beside one with a batch.
-// full has the models that no slot is free for.
+// full has the lines that no slot is free for.
 func (q *Queue) serveOne(full map[string]bool) bool {
 	slices.SortFunc(q.inLine, func(a, b *client) int { return cmp.Or(cmp.Compare(a.running, b.running), cmp.Compare(a.turn, b.turn)) })
 	for _, c := range q.inLine {
 		for _, t := range c.waiting {
-			if full[t.Model] {
+			if full[t.Line] {
 				continue
 			}
-			if !t.Take() {
+			if !t.Take(q.reading.Waiting) {
 				// One that is sent again has fewer servers to choose from than the rest.
-				full[t.Model] = !t.Urgent
+				full[t.Line] = !t.Urgent && t.Line != ""
 				continue
 			}
 			q.turns++

@@ -88,7 +88,7 @@ const (
 func (s *Server) loaded(now time.Time) string {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	if len(s.Models()) < 2 || now.Sub(s.modelUsed) > loadedTime && len(s.running) == 0 {
+	if !s.Latest().HasSeveralModels() || now.Sub(s.modelUsed) > loadedTime && len(s.running) == 0 {
 		return ""
 	}
 	return s.model
@@ -104,7 +104,7 @@ func SpareLoads(servers []*Server, members []int, model string) []int {
 	}
 	penalty := func(member int) int {
 		switch other := loaded[member]; {
-		case other == "" || other == model:
+		case other == "" || other == servers[member].Latest().ModelOf(model):
 			return 0
 		case copies[other] > 1:
 			return loadCost

@@ -1,11 +1,14 @@
 package prompt
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/catalog"
 )
 
 // A server's memory has two generations, of which the older is forgotten when the newer has reached either limit.
@@ -16,9 +19,11 @@ const (
 
 // Server is what the rule knows of one member. Its zero value is ready for use.
 type Server struct {
-	Catalog
+	catalog.Catalog
 	// queued is the uncached bytes of the requests that have had no token yet.
 	queued atomic.Int64
+	// unanswered counts those requests.
+	unanswered atomic.Int64
 	// sent counts the bytes of all prompts, and expected those of them that it was taken to have cached.
 	sent, expected atomic.Int64
 
@@ -32,6 +37,8 @@ type Server struct {
 	newer, older map[uint64]uint16
 	newerBytes   int
 	running      []*Prompt
+	// runningByModel counts those that name a listed model.
+	runningByModel map[string]int
 	// model is the last that it was asked for, at modelUsed.
 	model     string
 	modelUsed time.Time
@@ -162,6 +169,7 @@ func (s *Server) NoteHealth(isSick bool) {
 
 // Forget is for a server that has been down.
 func (s *Server) Forget() {
+	s.Expire()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.newer, s.older, s.model = nil, nil, ""
@@ -172,6 +180,36 @@ func (s *Server) Running() int {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return len(s.running)
+}
+
+// Unanswered counts its prompts in flight that have had no token yet.
+func (s *Server) Unanswered() int { return int(s.unanswered.Load()) }
+
+// SlotsFor returns the slots that the server has told for a model's name, or 0, and how many of them are taken.
+func (s *Server) SlotsFor(name string) (slots, taken int) {
+	told := s.Slots()
+	if told.ByModel == nil {
+		return told.Total, s.Running()
+	}
+	model := s.Latest().ModelOf(name)
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return told.ByModel[model], s.runningByModel[model]
+}
+
+// ShownSlots returns the slots that the server has told. For a router, they are those of the models at work, or else of its largest.
+func (s *Server) ShownSlots() int {
+	told := s.Slots()
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	atWork, largest := 0, 0
+	for model, slots := range told.ByModel {
+		largest = max(largest, slots)
+		if s.runningByModel[model] > 0 {
+			atWork += slots
+		}
+	}
+	return cmp.Or(told.Total, atWork, largest)
 }
 
 // Reading is a snapshot of a server, in bytes.
@@ -186,10 +224,14 @@ type Job struct {
 	prompt *Prompt
 	// unread is what it adds to the server's queue, and known how many of its blocks the server had.
 	unread, known int
+	// model is "" unless the server lists the prompt's.
+	model  string
+	isRead bool
 }
 
-// Start notes that a prompt is sent to the server. model may be empty.
-func (s *Server) Start(p *Prompt, model string) Job {
+// Start notes that a prompt is sent to the server. name is that of its model, and may be empty.
+func (s *Server) Start(p *Prompt, name string) Job {
+	model := s.Latest().ModelOf(name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	m := s.matchLocked(p)
@@ -200,18 +242,25 @@ func (s *Server) Start(p *Prompt, model string) Job {
 		s.remember(mark, 0, false)
 	}
 	s.running = append(s.running, p)
-	if s.Lists(model) {
+	if model != "" {
 		s.model, s.modelUsed = model, time.Now()
+		if s.runningByModel == nil {
+			s.runningByModel = map[string]int{}
+		}
+		s.runningByModel[model]++
 	}
+	s.unanswered.Add(1)
 	s.queued.Add(int64(p.Size - m.bytes))
 	s.sent.Add(int64(p.Size))
 	s.expected.Add(int64(m.bytes))
-	return Job{s, p, p.Size - m.bytes, m.blocks}
+	return Job{server: s, prompt: p, unread: p.Size - m.bytes, known: m.blocks, model: model}
 }
 
 // Read takes the job out of the server's queue.
 func (j *Job) Read() {
-	if j.server != nil {
+	if j.server != nil && !j.isRead {
+		j.isRead = true
+		j.server.unanswered.Add(-1)
 		j.server.queued.Add(-int64(j.unread))
 		j.unread = 0
 	}
@@ -253,5 +302,10 @@ func (j *Job) End() {
 	defer s.mu.Unlock()
 	at := slices.Index(s.running, j.prompt)
 	s.running = slices.Delete(s.running, at, at+1)
+	if s.runningByModel[j.model] > 1 {
+		s.runningByModel[j.model]--
+	} else {
+		delete(s.runningByModel, j.model)
+	}
 	*j = Job{}
 }
