@@ -168,7 +168,7 @@ func printDrain(c *common, out *terminal, drain report.Drain) error {
 	if c.json {
 		return printJSON(out, drain)
 	}
-	rows := [][]string{{"RING", "BACKEND", "STATE", "IN FLIGHT", "PINS", "DEADLINE", "SITES", "NOTE"}}
+	rows := [][]string{{"RING", "BACKEND", "STATE", "IN FLIGHT", "USERS", "DEADLINE", "SITES", "NOTE"}}
 	for _, d := range drain.Each() {
 		standing := "undrained"
 		if d.Drained {

@@ -134,7 +134,7 @@ func (s Spec) Static(dials []string) (*Table, error) {
 	for _, dial := range dials {
 		address := Canonical(dial)
 		if listed[address] {
-			return nil, Refuse("identity", "upstream %s is listed twice, so two members would have one identity; list it once and give it a weight", dial)
+			return nil, Refuse("identity", "upstream %s is listed twice, so two backends would have one identity; list it once and give it a weight", dial)
 		}
 		listed[address] = true
 	}
