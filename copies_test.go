@@ -135,7 +135,7 @@ func TestADeleteAndAReadFindAnEntryWhereverItIs(t *testing.T) {
 }
 
 func TestAReadGoesRoundAReplicaThatHangs(t *testing.T) {
-	for _, extra := range []string{"", "lb_retries 1"} {
+	for _, extra := range []string{"", "lb_retries 1", "lb_try_duration 5s"} {
 		inWorld(t, replicated+"\n"+extra, func(t *testing.T, w *world) {
 			w.stores()
 			u := newUser()

@@ -69,6 +69,7 @@ func (s *Selection) composeRing(o options) {
 	}
 	if f := cluster.FeatureOf[*copies.Feature](ring.Revision); f != nil {
 		transportFills := s.policy.Proxy != nil && bytes.Contains(s.policy.Proxy.TransportJSON(), []byte(copies.PreviousPlaceholder))
+		f.AddProxy(ring.Resender)
 		ring.Read = f.Reader(ring.Read, transportFills)
 	}
 	if f := cluster.FeatureOf[*browser.Feature](ring.Revision); f != nil {

@@ -5,6 +5,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -21,6 +22,7 @@ func TestSimulatedCopies(t *testing.T) {
 		play:      (*simulation).playCopies,
 		events: []string{
 			"a write needs two copies", "a read has to find its entry", "a purge succeeds", "a purge fails", "a client hangs up",
+			"an app gets a purge late", "a purged entry is read while an app that works has it",
 		},
 	})
 }
@@ -36,7 +38,7 @@ func (c caches) has(a *app, path string) bool {
 func (s *simulation) playCopies() {
 	all := caches{}
 	for _, a := range s.apps {
-		all[a] = a.serveEntries()
+		all[a] = s.serveEntries(a)
 	}
 	// Each entry has one client, who therefore knows what should have become of it.
 	for range 6 {
@@ -51,11 +53,16 @@ func (s *simulation) playCopies() {
 			s.purge(all, []string{"PURGE", http.MethodDelete}[random.IntN(2)], path)
 		})
 	}
+	for range 2 {
+		s.repeat(300*time.Millisecond, func(random *rand.Rand) { s.readPurged(all, random) })
+	}
 	s.repeat(3*time.Second, func(random *rand.Rand) {
 		u := newUser()
 		u.patience = between(random, time.Millisecond, 2*cacheDelay)
 		began := time.Now()
-		s.send(u, []string{"PURGE", http.MethodPut, get}[random.IntN(3)], fmt.Sprint("/other/", random.Uint64()))
+		path := fmt.Sprint("/other/", random.Uint64())
+		s.send(u, []string{"PURGE", http.MethodPut, get}[random.IntN(3)], path)
+		s.purged.Store(path, false)
 		if time.Since(began) >= u.patience {
 			s.events.count("a client hangs up")
 		}
@@ -67,10 +74,16 @@ func (s *simulation) playCopies() {
 const cacheDelay = 200 * time.Millisecond
 
 // serveEntries makes an app a cache, and returns its entries.
-func (a *app) serveEntries() *sync.Map {
+func (s *simulation) serveEntries(a *app) *sync.Map {
 	entries := new(sync.Map)
 	a.handle(func(out http.ResponseWriter, r *http.Request) {
-		time.Sleep(cacheDelay)
+		if _, isOver := s.purged.Load(r.URL.Path); isOver && r.Method != get {
+			s.events.count("an app gets a purge late")
+			a.lastLatePurge.Store(new(time.Now()))
+			time.Sleep(cacheDelay / 10)
+		} else {
+			time.Sleep(cacheDelay)
+		}
 		content, has := entries.Load(r.URL.Path)
 		switch {
 		case r.URL.Path == "/health":
@@ -154,6 +167,10 @@ func (s *simulation) read(path, content string, written time.Time) {
 func (s *simulation) purge(all caches, method, path string) {
 	began := time.Now()
 	got := s.sendBody(newUser(), method, path, nil)
+	// A 500 that no app contradicts may be the purge's own fault, so the ring need not keep that purge.
+	neverBuggy := func(a *app) bool { return a.always(began, time.Now(), func(f fault) bool { return f != buggy }) }
+	mayBeRefused := s.ready(began) == 0 && slices.ContainsFunc(s.apps, func(a *app) bool { return !neverBuggy(a) })
+	s.purged.Store(path, !mayBeRefused)
 	s.checkAnswer(got, began)
 	if got.status != http.StatusOK && got.status != http.StatusNotFound {
 		s.events.count("a purge fails")
@@ -167,5 +184,34 @@ func (s *simulation) purge(all caches, method, path string) {
 		if all.has(a, path) && s.stayed(a, began, isListed) {
 			s.errorf("a %s got %d, and %s still has the entry", method, got.status, a.address)
 		}
+	}
+}
+
+// readPurged reads an entry that an app still has after its purge. No read may find it, however that purge has ended.
+func (s *simulation) readPurged(all caches, random *rand.Rand) {
+	a := s.apps[random.IntN(len(s.apps))]
+	var paths []string
+	for path := range all[a].Range {
+		if mustBeGone, _ := s.purged.Load(path); mustBeGone == true {
+			paths = append(paths, path.(string))
+		}
+	}
+	if paths == nil {
+		return
+	}
+	slices.Sort(paths)
+	path := paths[random.IntN(len(paths))]
+	began := time.Now()
+	if a.faultAt(began) == none && s.stayed(a, began, isOpen) {
+		s.events.count("a purged entry is read while an app that works has it")
+	}
+	got := s.send(newUser(), get, path)
+	if got.status != http.StatusOK {
+		return
+	}
+	// The last app gets the read even if it has just failed to take a purge, and may recover between the two.
+	failsNoPurge := func(f fault) bool { return f == none || f == sick || f == frozen }
+	if s.ready(began) > 0 || got.app.always(began, time.Now(), failsNoPurge) {
+		s.errorf("a read from %s got the purged entry %s from %s", clock(began), path, got.app.address)
 	}
 }

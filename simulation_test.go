@@ -46,6 +46,8 @@ type simulation struct {
 	opensWithFreeze bool
 	clients         sync.WaitGroup
 	events          *events
+	// purged has the paths whose purge is over, and for each whether no read may find it any more.
+	purged sync.Map
 }
 
 // events counts what the checks have seen in all schedules of a test.
@@ -230,11 +232,14 @@ func (a *app) isWell(began time.Time) bool {
 	return a.always(began.Add(-recoveryTime), time.Now(), isNone)
 }
 
-// isTrusted is like isWell, but heeds that fail_duration takes an app out for one request that it has dropped.
+// isTrusted is like isWell, but heeds that fail_duration takes an app out for one request that it has dropped,
+// and that a cache is out until it has had the purges that it has missed.
 func (s *simulation) isTrusted(a *app, began time.Time) bool {
 	dropped := a.lastDrop.Load()
 	isBlamed := strings.Contains(s.lines, "fail_duration") && dropped != nil && began.Sub(*dropped) < recoveryTime
-	return a.isWell(began) && !isBlamed
+	late := a.lastLatePurge.Load()
+	isCatchingUp := late != nil && began.Sub(*late) < noticeTime
+	return a.isWell(began) && !isBlamed && !isCatchingUp
 }
 
 // ready counts the apps that were well, listed and not drained all through a request.

@@ -95,6 +95,8 @@ type app struct {
 	requests, probes, connections atomic.Int32
 	// lastDrop is when it has last dropped a request for /rude.
 	lastDrop atomic.Pointer[time.Time]
+	// lastLatePurge is when it has last got a purge whose client had its response already.
+	lastLatePurge atomic.Pointer[time.Time]
 	// firstHung is when the first client's request arrived in its present freeze, or nil.
 	firstHung atomic.Pointer[time.Time]
 	// openBodies counts its responses that the proxy has yet to close.

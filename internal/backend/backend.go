@@ -62,6 +62,8 @@ const (
 	HeldBack
 	// NotInFleet marks a backend that another Caddy of the fleet cannot use. No pin moves to it.
 	NotInFleet
+	// Outdated marks a backend whose content a feature knows to be out of date, so that it would give wrong answers.
+	Outdated
 	// Slow marks a backend whose requests take several times as long as the others'.
 	Slow
 	// Cold marks a backend whose slow start will begin once its return is noticed.

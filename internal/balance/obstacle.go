@@ -22,6 +22,8 @@ const (
 	Doubted
 	Suspected
 	LastResort
+	// Outdated is for one that works, and whose content is out of date.
+	Outdated
 	// Failing is for one that fails the ring's own probe.
 	Failing
 	// Barred is for a member that cannot take the request at all.
@@ -38,6 +40,8 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 		reason, rank = Drained, Failing
 	case m.Has(backend.FailsProbe | backend.Unproven):
 		reason, rank = Unhealthy, Failing
+	case m.Has(backend.Outdated):
+		reason, rank = outdatedObstacle(m)
 	case isDrained:
 		reason, rank = Drained, LastResort
 	case m.Has(backend.Suspect), m.Has(backend.Refusing) && m != r.Trial:
@@ -74,6 +78,18 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 		reason = barrier
 	}
 	return reason, Barred
+}
+
+// outdatedObstacle ranks a backend whose content is out of date. Among those, one that is also down comes last.
+func outdatedObstacle(m *backend.Backend) (reason Outcome, rank Rank) {
+	reason, rank = Unhealthy, Outdated
+	if m.Has(backend.Draining) {
+		reason = Drained
+	}
+	if m.Has(backend.Suspect | backend.Refusing) {
+		rank = Failing
+	}
+	return reason, rank
 }
 
 // Standing is Drained or Unhealthy for a member that is off the ring, else NoObstacle.

@@ -61,7 +61,6 @@ func (p *Proxy) newCarrier(upstream *reverseproxy.Upstream) *carrier {
 		optionalMethods: optionalMethods{p.transport},
 		proxy:           p,
 		upstream:        upstream,
-		placeholders:    map[string]any{},
 		vars:            map[string]any{},
 		send:            p.send,
 		outcomes:        make(chan proxy.Outcome, 1),
@@ -76,15 +75,39 @@ func (p *pass) carrierTo(ctx context.Context, upstream backend.Upstream, counted
 		target = StandIn(upstream.String())
 	}
 	c := host.newCarrier(target)
-	for _, name := range host.placeholders {
+	origin := host.SaveOrigin(ctx)
+	c.placeholders = origin.Placeholders
+	c.vars = origin.Vars
+	return c
+}
+
+// Name implements proxy.Resender.
+func (p *Proxy) Name() string { return p.name }
+
+// SaveOrigin implements proxy.Resender.
+func (p *Proxy) SaveOrigin(ctx context.Context) proxy.Origin {
+	origin := proxy.Origin{Placeholders: map[string]any{}, Vars: map[string]any{}, Original: ctx.Value(caddyhttp.OriginalRequestCtxKey)}
+	for _, name := range p.placeholders {
 		if value, known := ReplacerOf(ctx).Get(name); known {
-			c.placeholders[name] = value
+			origin.Placeholders[name] = value
 		}
 	}
 	for _, name := range [...]string{caddyhttp.ClientIPVarKey, caddyhttp.TrustedProxyVarKey} {
-		c.vars[name] = caddyhttp.GetVar(ctx, name)
+		origin.Vars[name] = caddyhttp.GetVar(ctx, name)
 	}
-	return c
+	return origin
+}
+
+// NewLateCarrier implements proxy.Resender.
+func (p *Proxy) NewLateCarrier(origin proxy.Origin, address string) proxy.Carrier {
+	return func(r *http.Request, hasOwnURI bool) proxy.Outcome {
+		c := p.newCarrier(StandIn(address))
+		c.placeholders = origin.Placeholders
+		c.vars = origin.Vars
+		ctx := context.WithValue(r.Context(), caddyhttp.ServerCtxKey, p.server)
+		ctx = context.WithValue(ctx, caddyhttp.OriginalRequestCtxKey, origin.Original)
+		return c.carry(r.WithContext(ctx), hasOwnURI)
+	}
 }
 
 // carry is a proxy.Carrier.

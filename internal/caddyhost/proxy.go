@@ -6,7 +6,9 @@
 package caddyhost
 
 import (
+	"cmp"
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"math"
@@ -17,6 +19,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"go.uber.org/zap"
 
@@ -35,6 +38,9 @@ type Proxy struct {
 	// placeholders has those that the proxy may need for a request.
 	placeholders []string
 	log          *zap.Logger
+	// name is the config of its headers and its transport, as a hash.
+	name   string
+	server *caddyhttp.Server
 	// isRetired reports whether the proxy's config has ended.
 	isRetired func() bool
 }
@@ -67,6 +73,9 @@ func Attach(ctx caddy.Context, parent *reverseproxy.Handler, config *Config) (p 
 	}
 	p = &Proxy{Handler: parent, transport: parent.Transport, log: ctx.Logger(), isRetired: func() bool { return ctx.Err() != nil }}
 	p.HasTransport = true
+	p.Resender = p
+	p.name = fmt.Sprintf("%x", sha256.Sum256(slices.Concat(caddyconfig.JSON(parent.Headers, nil), p.TransportJSON())))
+	p.server = cmp.Or(serverOf(ctx), new(caddyhttp.Server))
 	p.IsFastCGI = caddy.GetModuleID(p.transport) == "http.reverse_proxy.transport.fastcgi"
 	p.LatencyLimit = p.latencyLimit()
 	p.placeholders = RequestPlaceholders(slices.Concat(

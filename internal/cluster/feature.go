@@ -27,6 +27,20 @@ type Feature interface {
 	Describe(*Description)
 }
 
+// Readmitter is a Feature that may keep a backend off the ring until an operator undrains it.
+type Readmitter interface {
+	// Readmit is called with the ring's mutex and the dial address of a backend that is undrained, whether it was drained or not.
+	Readmit(address string)
+}
+
+func (c *Cluster) readmit(address string) {
+	for _, feature := range c.current.Load().features {
+		if r, is := feature.(Readmitter); is {
+			r.Readmit(address)
+		}
+	}
+}
+
 // Description is a ring's status in the making.
 type Description struct {
 	Status *report.Status

@@ -140,6 +140,9 @@ func (g *Registry) Undrain(o Order) (report.Drain, error) {
 	for _, p := range parts {
 		p.steer(p.subjects, func(s subject) (dropPins bool) {
 			p.undrain(s)
+			for _, b := range s.backends() {
+				p.readmit(b.dial)
+			}
 			return false
 		})
 	}

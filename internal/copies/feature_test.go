@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/copies"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/fakeproxy"
@@ -53,7 +55,9 @@ func inTier(t *testing.T, test func(*testing.T, *tier)) {
 		p.Configure = func(c *fakeproxy.Config) {
 			c.Rule.Replicas = 2
 			c.Placement.Replicas = 2
-			c.Read = copies.New(methods, false, &c.Definition).Reader(c.Read, false)
+			f := copies.New(methods, false, &c.Definition)
+			f.AddProxy(c.Settings.Resender)
+			c.Read = f.Reader(c.Read, false)
 		}
 		w := &tier{Process: p, ring: p.Load(fakeproxy.Backends("a:1", "b:1", "c:1", "d:1")...)}
 		key := w.ring.NewExchange(fakeproxy.Get("k")).Key
@@ -191,5 +195,72 @@ func TestAKeyThatHasMovedNamesItsPreviousCacheForAnHour(t *testing.T) {
 		if got := previousOf(slices.Index(after, "c:1")); got != "" {
 			t.Errorf("after an hour, a key still names %s", got)
 		}
+	})
+}
+
+// inDynamicTier has three caches from a dynamic source, each with the entry.
+func inDynamicTier(t *testing.T, test func(*testing.T, *tier, []*fakeproxy.Backend)) {
+	methods, err := copies.ParseMethods([]string{purge}, nil, false)
+	if err != nil {
+		t.Fatal(err)
+	}
+	fakeproxy.Run(t, func(t *testing.T, p *fakeproxy.Process) {
+		p.Configure = func(c *fakeproxy.Config) {
+			f := copies.New(methods, false, &c.Definition)
+			f.AddProxy(c.Settings.Resender)
+			c.Read = f.Reader(c.Read, false)
+		}
+		backends := fakeproxy.Backends("a:1", "b:1", "c:1")
+		w := &tier{Process: p, ring: p.Load()}
+		w.ring.SetAnswer(backends...)
+		// The key's owner comes first.
+		owner := slices.Index(backends, w.ring.Do(fakeproxy.Get("k")).Exchange.Upstream.(*fakeproxy.Backend))
+		ordered := slices.Clone(backends)
+		ordered[0], ordered[owner] = ordered[owner], ordered[0]
+		for _, b := range ordered {
+			c := &cache{Backend: b, entry: "entry"}
+			c.Handler = c.serve
+			w.caches = append(w.caches, c)
+		}
+		test(t, w, ordered)
+	})
+}
+
+func TestACacheThatLeavesDNSGetsItsPurgesIfItReturnsWithinAnHour(t *testing.T) {
+	for away, want := range map[time.Duration]string{time.Minute: "", 2 * time.Hour: "entry"} {
+		inDynamicTier(t, func(t *testing.T, w *tier, backends []*fakeproxy.Backend) {
+			w.ring.SetAnswer(backends[1:]...)
+			w.send(t, purge, "", http.StatusOK)
+			w.Sleep(away)
+			w.ring.SetAnswer(backends...)
+			if got := w.ring.Do(fakeproxy.Get("k")).Body; got != want {
+				t.Errorf("after %v, the first read got %q, want %q", away, got, want)
+			}
+			w.Sleep(10 * time.Second)
+			w.wantEntries(t, want, "", "")
+		})
+	}
+}
+
+func TestTheLogSaysWhenACacheIsBehind(t *testing.T) {
+	inTier(t, func(t *testing.T, w *tier) {
+		wantLogged := func(message string, count int) {
+			t.Helper()
+			w.Sleep(10 * time.Second)
+			if got := w.Logs.FilterMessage(message).FilterField(zap.String("upstream", w.caches[0].Address)).Len(); got != count {
+				t.Errorf("%q is logged %d times, want %d", message, got, count)
+			}
+		}
+		w.caches[0].Refuses.Store(true)
+		w.send(t, purge, "", http.StatusBadGateway)
+		w.send(t, purge, "", http.StatusBadGateway)
+		wantLogged("upstream has missed broadcasts", 1)
+		wantLogged("upstream left ring", 1)
+		w.caches[0].Refuses.Store(false)
+		wantLogged("upstream is no longer behind", 1)
+
+		w.caches[0].Refuses.Store(true)
+		w.send(t, purge, strings.Repeat("x", 17<<20), http.StatusBadGateway)
+		wantLogged("upstream cannot catch up; empty it, and then undrain it", 1)
 	})
 }

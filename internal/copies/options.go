@@ -15,6 +15,11 @@ type Methods struct{ broadcast, replicate []string }
 // IsEmpty reports whether there are none.
 func (m Methods) IsEmpty() bool { return m.broadcast == nil && m.replicate == nil }
 
+// anyIsBroadcast reports whether some method's requests go to every backend.
+func (m Methods) anyIsBroadcast() bool {
+	return m.broadcast != nil || slices.Contains(m.replicate, http.MethodDelete)
+}
+
 // ParseMethods checks the options broadcast and replicate. keepsKeys is set for a ring with pins.
 func ParseMethods(broadcast, replicate []string, keepsKeys bool) (m Methods, err error) {
 	if m.broadcast, err = cleanMethods("broadcast", broadcast); err != nil {

@@ -43,8 +43,7 @@ type history struct {
 // IsOptional implements route.OptionalPart.
 func (*history) IsOptional() {}
 
-// Follow implements route.Feature.
-func (f *Feature) Follow(next *route.Pool, earlier []*route.Pool) route.Part {
+func (f *Feature) followHistory(next *route.Pool, earlier []*route.Pool) *history {
 	if !f.namesPrevious {
 		return new(history)
 	}
@@ -163,10 +162,10 @@ func (s *state) noteFill() {
 }
 
 // beginFill is for a request that has been told of a previous backend. end is called when it has its response, or has failed.
-func (s *state) beginFill() (end func()) {
+func (s *state) beginFill(b *backend.Backend) (end func()) {
 	s.noteFill()
 	done := make(chan struct{})
-	s.fills.Store(done, nil)
+	s.fills.Store(done, b)
 	return func() {
 		s.fills.Delete(done)
 		close(done)
@@ -174,10 +173,13 @@ func (s *state) beginFill() (end func()) {
 }
 
 // awaitFills waits for those that have begun, since a purge passes over a page that is still being fetched.
+// A cache that has missed the purge gets it later, and is not waited for.
 func (s *state) awaitFills(ctx context.Context, deadline time.Time) {
 	var begun []chan struct{}
-	for done := range s.fills.Range {
-		begun = append(begun, done.(chan struct{}))
+	for done, filler := range s.fills.Range {
+		if b := filler.(*backend.Backend); b == nil || !b.Has(backend.Outdated) {
+			begun = append(begun, done.(chan struct{}))
+		}
 	}
 	for _, done := range begun {
 		route.Sleep(ctx, deadline, done, nil, nil)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -26,6 +27,10 @@ func (r *request) readWithTimeout(sent *http.Request, next func(*http.Request) p
 	timeout := progressTimeout
 	if r.Tried == nil && r.Pool.Rule.Replicas > 1 && len(r.Pool.Backends) > 1 && r.Budget().HasRetry() {
 		timeout = proxy.SpareTimeout
+		if deadline := r.Budget().Deadline(); !deadline.IsZero() {
+			// Once lb_try_duration is over, the other replica cannot be asked any more.
+			timeout = min(timeout, time.Until(deadline)/2)
+		}
 	}
 	// The context has to outlast this call for the body's sake, and ends with the request.
 	ctx, cancel := context.WithCancel(sent.Context())
@@ -46,13 +51,25 @@ func (r *request) Rescue(response *http.Response) *http.Response {
 	return r.AskOthers(r.otherHolders(), true, func(other *http.Response) bool { return other.StatusCode < http.StatusBadRequest })
 }
 
-// otherHolders returns the key's other replicas and its next backend, which has what was written before the pool grew.
+// otherHolders returns the backends that may have the key's entry, apart from those that the request has been to.
 func (r *request) otherHolders() (others []backend.Upstream) {
+	p := r.Pool
 	placing := *r.Placing()
-	placing.Upstreams = r.Pool.Upstreams()
+	placing.Upstreams = p.Upstreams()
 	placing.Tried = nil
-	for _, member := range r.Pool.Balancer.Holders(&placing, r.Pool.Rule.Replicas+1) {
-		if u := placing.Upstreams[member]; member != r.Member && u.String() != r.History().LostBy {
+	// The backend after the replicas has what was written before the pool grew.
+	count := p.Rule.Replicas + 1
+	members := p.Balancer.Holders(&placing, count)
+	if p.Table.Ring != nil {
+		// Drained backends have what was written before their drain, however many have taken their place.
+		members = append(members, p.Table.Ring.Preferred(nil, r.Key, count, func(member int) bool {
+			b := p.Backends[member]
+			return b.Has(backend.Draining) && isCurrent(b, placing.Upstreams[member]) && !slices.Contains(members, member)
+		})...)
+	}
+	for _, member := range members {
+		u := placing.Upstreams[member]
+		if member != r.Member && u.String() != r.History().LostBy && !p.Backends[member].Has(backend.Outdated) {
 			others = append(others, u)
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -36,11 +35,22 @@ func (r *request) Respond(t *route.Try) *proxy.Reply {
 	if t.Keyless {
 		t.Outcome = balance.Keyless
 	}
-	var targets []backend.Upstream
+	var targets []target
 	for _, member := range members {
-		targets = append(targets, t.Upstreams[member])
+		targets = append(targets, target{t.Upstreams[member], member, t.Pool.Backends[member]})
 	}
-	return &proxy.Reply{Address: targets[0].String(), Make: func() *http.Response { return r.answer(targets, broadcast) }}
+	answer := r.replicate
+	if broadcast {
+		answer = r.broadcast
+	}
+	return &proxy.Reply{Address: targets[0].String(), Make: func() *http.Response { return answer(targets) }}
+}
+
+// target is a backend of the request's pool that is to get a copy.
+type target struct {
+	backend.Upstream
+	member  int
+	backend *backend.Backend
 }
 
 // targetsOf returns the members that get a copy, the key's own first: all of the pool, or else the key's usable replicas.
@@ -59,85 +69,79 @@ func targetsOf(t *route.Try, all bool) []int {
 	return members
 }
 
-// answer sends the copies, and returns the client's response. It repeats a broadcast while caches fill
-// from each other, since one that was purged first may have filled itself again from one that was not yet.
-func (r *request) answer(targets []backend.Upstream, broadcast bool) *http.Response {
-	response, succeeded := r.sendCopies(targets, broadcast)
-	if !succeeded || !broadcast || !r.Body.IsEmpty() || !r.cachesFillEachOther() {
-		return response
+// replicate sends a write to a key's replicas, and returns the client's response.
+func (r *request) replicate(targets []target) *http.Response {
+	var copies []*transfer
+	for _, to := range targets {
+		// A delete that it has missed must not arrive after this write.
+		if err := r.feature.catchUp(r.Context, r.Pool, to.member); err != nil {
+			copies = append(copies, unsentTransfer(to, err))
+		} else {
+			copies = append(copies, r.newTransfer(r.Context, to))
+		}
 	}
-	r.feature.state.awaitFills(r.Context, time.Now().Add(proxy.SpareTimeout))
-	again, succeeded := r.sendCopies(targets, broadcast)
-	if !succeeded {
-		_ = response.Body.Close()
-		return again
+	r.runCopies(copies, nil)
+	if areAlike(copies) {
+		// A refusal that all agree on, such as 403, is the client's to see.
+		return r.conclude(copies, copies[0], nil)
 	}
-	_ = again.Body.Close()
-	return response
+	return r.conclude(copies, copies[0], describeFailures(copies, (*transfer).succeeded))
 }
 
-// sendCopies returns the response of the first target that has succeeded, or an error response if any has failed.
-// missIsFine is for a purge or a delete, where a backend that has no entry is as good as one that has dropped it.
-func (r *request) sendCopies(targets []backend.Upstream, missIsFine bool) (_ *http.Response, succeeded bool) {
-	copies := r.runCopies(targets)
-	chosen := copies[max(slices.IndexFunc(copies, (*transfer).succeeded), 0)]
-	failures := failuresOf(copies, missIsFine)
+// runCopies returns once each copy has a response or has failed. body is nil unless the request's is to be recorded.
+func (r *request) runCopies(copies []*transfer, body *recording) {
+	began := time.Now()
+	sent := slices.DeleteFunc(slices.Clone(copies), func(c *transfer) bool { return c.subrequest == nil })
+	if r.Body != nil {
+		go feed(sent, r.Body.Open(nil), body)
+	}
+	runTransfers(sent)
+	for _, c := range sent {
+		if r.Body.Broken() && c.Err != nil {
+			c.Result = backend.ClientsFault
+		}
+		r.Pool.ReportSubrequest(c.target.Upstream, c.Blame(), began)
+	}
+}
+
+// areAlike reports whether all copies have got the same status, and that is no server's error.
+func areAlike(copies []*transfer) bool {
+	differs := func(c *transfer) bool { return c.Result != backend.Answered || c.Status() != copies[0].Status() }
+	return !slices.ContainsFunc(copies, differs)
+}
+
+// describeFailures says of each copy that is not fine where it went, and why it has failed.
+func describeFailures(copies []*transfer, isFine func(*transfer) bool) (failures []string) {
+	for _, c := range copies {
+		if !isFine(c) {
+			failures = append(failures, c.target.String()+": "+describeOutcome(c.Outcome))
+		}
+	}
+	return failures
+}
+
+func describeOutcome(o proxy.Outcome) string {
+	if o.Err != nil {
+		return o.Err.Error()
+	}
+	return "status " + strconv.Itoa(o.Status())
+}
+
+// conclude returns the chosen copy's response, or an error response if there are failures. It closes all other responses.
+func (r *request) conclude(copies []*transfer, chosen *transfer, failures []string) *http.Response {
 	for _, c := range copies {
 		if c != chosen || failures != nil {
 			c.Discard()
 		}
 	}
 	if failures != nil && (r.Context.Err() != nil || r.Body.Broken()) {
-		return proxy.TextResponse(r.statusOfBrokenBody(), "The request's body could not be read.\n"), false
+		return proxy.TextResponse(r.statusOfBrokenBody(), "The request's body could not be read.\n")
 	}
 	r.record(len(copies), failures)
 	if failures != nil {
-		return proxy.TextResponse(http.StatusBadGateway, fmt.Sprintf("%d of %d backends have failed.\n", len(failures), len(copies))), false
+		return proxy.TextResponse(http.StatusBadGateway, fmt.Sprintf("%d of %d backends have failed.\n", len(failures), len(copies)))
 	}
-	return chosen.Response, true
-}
-
-// runCopies returns once each target has responded or failed.
-func (r *request) runCopies(targets []backend.Upstream) (copies []*transfer) {
-	began := time.Now()
-	for _, target := range targets {
-		copies = append(copies, r.newTransfer(target))
-	}
-	var running sync.WaitGroup
-	for _, c := range copies {
-		running.Go(c.run)
-	}
-	if r.Body != nil {
-		go feed(copies, r.Body.Open(nil))
-	}
-	running.Wait()
-	for _, c := range copies {
-		if r.Body.Broken() && c.Err != nil {
-			c.Result = backend.ClientsFault
-		}
-		r.Pool.ReportSubrequest(c.target, c.Blame(), began)
-	}
-	return copies
-}
-
-// failuresOf says of each copy that has failed which it is, and why. It returns nil if the client is to get a backend's response.
-func failuresOf(copies []*transfer, missIsFine bool) (failures []string) {
-	differs := func(c *transfer) bool { return c.Result != backend.Answered || c.Status() != copies[0].Status() }
-	if !slices.ContainsFunc(copies, differs) {
-		// A refusal that all agree on, such as 403, is the client's to see.
-		return nil
-	}
-	missIsFine = missIsFine && slices.ContainsFunc(copies, (*transfer).succeeded)
-	for _, c := range copies {
-		switch {
-		case c.succeeded(), c.Status() == http.StatusNotFound && missIsFine:
-		case c.Err != nil:
-			failures = append(failures, c.target.String()+": "+c.Err.Error())
-		default:
-			failures = append(failures, c.target.String()+": status "+strconv.Itoa(c.Status()))
-		}
-	}
-	return failures
+	return chosen.Response
 }
 
 func (r *request) statusOfBrokenBody() int {

@@ -42,6 +42,8 @@ type Settings struct {
 	// IsFastCGI is set if that transport is FastCGI.
 	IsFastCGI bool
 	Limits    route.Limits
+	// Resender is nil without HasTransport.
+	Resender Resender
 	// LatencyLimit is unhealthy_latency, or 0. The ring's own work on a response must stay within it.
 	LatencyLimit time.Duration
 	// MayRetryAny is set if lb_retry_match may send any request again, whatever its body.

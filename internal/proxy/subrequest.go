@@ -49,6 +49,29 @@ func (s *Subrequest) Clone() *Subrequest {
 	return &clone
 }
 
+// Resender is a reverse proxy, as far as it can send a copy of a request after that request has ended.
+type Resender interface {
+	// Name is the same for reverse proxies that treat a request alike, also in different configs.
+	Name() string
+	// SaveOrigin takes the context of a client's request, and is for that request's own goroutine.
+	SaveOrigin(ctx context.Context) Origin
+	// NewLateCarrier prepares a subrequest to a dial address. The origin may have been saved by another Resender.
+	NewLateCarrier(origin Origin, address string) Carrier
+}
+
+// Origin is what a reverse proxy knows of a client's request, beside the request itself. It keeps no config alive.
+type Origin struct {
+	Placeholders, Vars map[string]any
+	// Original has the method and the URI from before any rewrite.
+	Original any
+}
+
+// NewLateSubrequest prepares a copy of a request that may have ended. bare is from BareRequest. It is no load on the backend.
+func NewLateSubrequest(through Resender, bare *http.Request, origin Origin, address string) *Subrequest {
+	ctx, cancel := context.WithCancel(context.Background())
+	return &Subrequest{Request: bare.Clone(ctx), Cancel: cancel, carrier: through.NewLateCarrier(origin, address)}
+}
+
 // BareRequest returns a copy of the client's request with no body, and without the edits of header_up.
 func (e *Exchange) BareRequest(ctx context.Context) *http.Request {
 	bare := *e.HTTP

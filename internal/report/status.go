@@ -122,6 +122,17 @@ type Member struct {
 	Prompts *Prompts `json:"prompts,omitempty"`
 	// Probe is nil unless the backend fails the ring's own probe. Its state is then "unhealthy", or "drained".
 	Probe *Probe `json:"probe,omitempty"`
+	// Behind is nil unless the backend has missed broadcasts. Its state is then "unhealthy", or "drained".
+	Behind *Behind `json:"behind,omitempty"`
+}
+
+// Behind describes a backend that has missed broadcasts.
+type Behind struct {
+	Since time.Time `json:"since"`
+	// Broadcasts counts those that are kept for it.
+	Broadcasts int `json:"broadcasts"`
+	// NeedsEmptying is set if it cannot catch up by itself. An operator then has to empty it, and undrain it.
+	NeedsEmptying bool `json:"needs_emptying,omitempty"`
 }
 
 // Probe is the verdict of the ring's probes on a backend.

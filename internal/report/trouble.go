@@ -23,7 +23,7 @@ func Trouble(s Status) (problems, warnings []string) {
 			problems = append(problems, warning)
 		}
 	}
-	problems = append(problems, describeAilments(s.Members, "silent", "failing", "down", "erring")...)
+	problems = append(problems, describeAilments(s.Members, "stale", "silent", "failing", "down", "erring")...)
 	if s.Pins != nil && s.Pins.Store.Error != "" {
 		problems = append(problems, "the pin store is away: "+s.Pins.Store.Error)
 	}
@@ -60,6 +60,8 @@ func ailmentOf(m Member) (name, evidence string) {
 	switch {
 	case isRetired:
 		return "", ""
+	case m.Behind != nil && m.Behind.NeedsEmptying:
+		return "stale", "(it cannot catch up on missed broadcasts; empty it, and then undrain it)"
 	case m.Probe != nil:
 		return m.Probe.Verdict, "(" + ProbeResult(m.Probe) + ")"
 	case m.State == "unhealthy":
@@ -81,10 +83,11 @@ func ProbeResult(p *Probe) string {
 	return "the probe has got " + got + " since " + Clock(p.Since)
 }
 
-// State gives a member's state, with the verdict of the probe or its slowness.
+// State gives a member's state, with the verdict of the probe or its slowness, and whether it has missed broadcasts.
 func State(m Member) string {
+	behind := when(m.Behind != nil, ", behind")
 	if m.Probe != nil {
-		return m.State + ", " + m.Probe.Verdict
+		return m.State + ", " + m.Probe.Verdict + behind
 	}
-	return m.State + when(m.Slow && m.State != "unhealthy", ", slow")
+	return m.State + when(m.Slow && m.State != "unhealthy", ", slow") + behind
 }

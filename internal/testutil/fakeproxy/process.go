@@ -97,7 +97,7 @@ func (p *Process) newConfig() *Config {
 			Logger:  p.logger,
 			Emit:    func(string, report.Transition) {},
 		},
-		Settings: proxy.Settings{HasTransport: true},
+		Settings: proxy.Settings{HasTransport: true, Resender: new(resender)},
 		Read:     proxy.ReadKey,
 	}
 	c.SetSources(source.Source{Source: "header", Name: KeyHeader})
@@ -115,6 +115,9 @@ func (p *Process) addRing(stage *cluster.Stage, configure func(*Config), outer *
 	configure(c)
 	c.Settings.MayRetryAny = c.RejectedStatus != 0
 	ring := &Ring{backends: backends, rejectedStatus: c.RejectedStatus}
+	if sender, isOurs := c.Settings.Resender.(*resender); isOurs {
+		sender.ring = ring
+	}
 	ring.Ring = proxy.Ring{
 		Keys:        source.Compile(c.Sources, source.Options{MaxBody: maxBody}),
 		Read:        c.Read,

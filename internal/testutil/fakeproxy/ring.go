@@ -157,3 +157,14 @@ func (r *Ring) Place() (addresses []string) {
 	}
 	return addresses
 }
+
+// resender is a ring's proxy.Resender.
+type resender struct{ ring *Ring }
+
+func (*resender) Name() string { return "" }
+
+func (*resender) SaveOrigin(context.Context) proxy.Origin { return proxy.Origin{} }
+
+func (r *resender) NewLateCarrier(_ proxy.Origin, address string) proxy.Carrier {
+	return new(pass).NewCarrier(context.Background(), r.ring.Backend(address), false)
+}

@@ -52,7 +52,11 @@ func StartNginxSite(dir, lines string) (*Process, error) { return StartNginx(dir
 
 // StartNginx is StartNginxSite with upstreams for those lines to name.
 func StartNginx(dir, upstreams, lines string) (*Process, error) {
-	address := FreeAddress()
+	return StartNginxAt(FreeAddress(), dir, upstreams, lines)
+}
+
+// StartNginxAt is StartNginx on a given address.
+func StartNginxAt(address, dir, upstreams, lines string) (*Process, error) {
 	return Nginx.run(address, dir, fmt.Sprintf(nginxFrame, upstreams, address, lines))
 }
 

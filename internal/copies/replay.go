@@ -1,0 +1,236 @@
+package copies
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+)
+
+const (
+	// replayPause is the time between a failed replay and the next.
+	replayPause = time.Second
+	// maxRejections is how often a cache that works may fail one broadcast, before it is taken to do so for ever.
+	maxRejections = 3
+)
+
+// replayState says how the sending of a backlog is going. The mutex of the backlogs guards it.
+type replayState struct {
+	// ended is closed when the running replay ends. It is nil while none runs.
+	ended chan struct{}
+	// isTaking is set once the cache has taken a broadcast of the running replay, and sentAt is when the latest was sent.
+	isTaking bool
+	sentAt   time.Time
+
+	// The rest is about the oldest kept broadcast. failedAt is when it has last failed, or zero, and failure says how.
+	failedAt time.Time
+	failure  string
+	// hasHung is set if that was by a timeout.
+	hasHung bool
+	// rejections counts the failures for which the cache's being away is no explanation.
+	rejections int
+}
+
+// isUnreachable reports whether a member is known to give no response. One that only fails a check or a probe may still take a purge.
+func isUnreachable(p *route.Pool, member int) bool {
+	b := p.Backends[member]
+	// Where the port cannot be checked, only a request can find out that it is open again.
+	isRefusing := b.Has(backend.Refusing) && p.DialerOf(member) != nil
+	return isRefusing || b.Has(backend.FailsProbe) && b.ProbeReport().Verdict == backend.Silent
+}
+
+// startDueReplays begins a replay for each of a pool's caches that is behind and may be back.
+func (f *Feature) startDueReplays(p *route.Pool, now time.Time) {
+	s := &f.state.backlogs
+	for member, b := range p.Backends {
+		if !b.Has(backend.Outdated) || isUnreachable(p, member) {
+			continue
+		}
+		s.mu.Lock()
+		if missed := s.of(p, member); missed != nil && now.Sub(missed.failedAt) >= replayPause {
+			f.startReplay(missed, p, member)
+		}
+		s.mu.Unlock()
+	}
+}
+
+// startReplay does nothing if one runs already, or if nothing is kept. It needs the mutex of the backlogs.
+func (f *Feature) startReplay(b *backlog, p *route.Pool, member int) {
+	if b.ended == nil && len(b.kept) > 0 {
+		b.ended = make(chan struct{})
+		go (&replay{feature: f, backlog: b, pool: p, member: member}).run()
+	}
+}
+
+// replay sends a cache the broadcasts that it has missed, one after another, until all are done or one fails.
+type replay struct {
+	feature *Feature
+	backlog *backlog
+	pool    *route.Pool
+	member  int
+}
+
+func (r *replay) run() {
+	s, b := &r.feature.state.backlogs, r.backlog
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for goesOn := true; goesOn && len(b.kept) > 0 && b.isListed; {
+		k := b.kept[0]
+		b.sentAt = time.Now()
+		lastFailedAt := b.failedAt
+		s.mu.Unlock()
+		o := r.send(k)
+		isRejection := r.isRejection(k, o, lastFailedAt)
+		s.mu.Lock()
+		if len(b.kept) == 0 || b.kept[0] != k {
+			// The backlog was dropped meanwhile.
+			break
+		}
+		goesOn = r.settle(k, o, isRejection)
+		b.isTaking = goesOn
+	}
+	close(b.ended)
+	b.ended = nil
+	b.isTaking = false
+}
+
+// send returns an outcome whose response is closed.
+func (r *replay) send(k *keptBroadcast) proxy.Outcome {
+	subrequest := proxy.NewLateSubrequest(r.feature.proxyFor(k), k.request, k.origin, r.backlog.address)
+	if len(k.body) > 0 {
+		subrequest.Request.Body = io.NopCloser(bytes.NewReader(k.body))
+		subrequest.Request.ContentLength = int64(len(k.body))
+	}
+	began := time.Now()
+	watchdog := time.AfterFunc(progressTimeout, subrequest.Cancel)
+	o := subrequest.Run()
+	if o.Err == nil {
+		// A response that is read to its end leaves its connection open for the next.
+		_, _ = io.CopyN(io.Discard, o.Response.Body, 64<<10)
+	}
+	o.Discard()
+	if !watchdog.Stop() && o.Err != nil {
+		o = proxy.Outcome{Err: errHung, TimedOut: true, Result: backend.ConnectionLost}
+	}
+	r.pool.ReportSubrequest(r.pool.Upstreams()[r.member], o.Blame(), began)
+	return o
+}
+
+// proxyFor returns this config's reverse proxy that is like the one which a broadcast came through, or else its first.
+func (f *Feature) proxyFor(k *keptBroadcast) proxy.Resender {
+	isAlike := func(p proxy.Resender) bool { return p.Name() == k.proxyName }
+	return f.proxies[max(slices.IndexFunc(f.proxies, isAlike), 0)]
+}
+
+// isRejection reports whether a broadcast has failed although the cache works. lastFailedAt is zero at its first replay.
+func (r *replay) isRejection(k *keptBroadcast, o proxy.Outcome, lastFailedAt time.Time) bool {
+	b := r.pool.Backends[r.member]
+	switch {
+	case isDone(o):
+		return false
+	case !isMissed(o):
+		return true
+	case o.Unsent:
+		return false
+	case r.pool.Probes == nil:
+		// Nothing tells whether the cache works. A broadcast that no cache may ever take must not hold up all later ones.
+		return !k.isProven
+	}
+	b.Suspect()
+	return !lastFailedAt.IsZero() && b.ProbeReport().PassedAt.After(lastFailedAt)
+}
+
+// settle records the outcome of the oldest kept broadcast, and reports whether the next one may follow. It needs the mutex of the backlogs.
+func (r *replay) settle(k *keptBroadcast, o proxy.Outcome, isRejection bool) bool {
+	s, b := &r.feature.state.backlogs, r.backlog
+	if isDone(o) {
+		s.drop(b, 1)
+		return true
+	}
+	b.failedAt = time.Now()
+	b.failure = describeOutcome(o)
+	b.hasHung = o.TimedOut && !o.Unsent
+	if isRejection {
+		b.rejections++
+	}
+	if k.isProven || isMissed(o) && b.rejections < maxRejections {
+		return false
+	}
+	s.drop(b, 1)
+	// No log is written under the mutex.
+	fields := append(b.fields(), zap.String("method", k.request.Method), zap.String("error", b.failure))
+	go r.feature.revision.Log().Warn("dropped a broadcast that no upstream has taken", fields...)
+	return true
+}
+
+// awaitReplays waits for those of a pool's caches that are taking their missed broadcasts right now.
+func (s *backlogs) awaitReplays(ctx context.Context, p *route.Pool, deadline time.Time) {
+	for member, b := range p.Backends {
+		if !b.Has(backend.Outdated) {
+			continue
+		}
+		if state := s.replayOf(p, member); state.isTaking {
+			route.Sleep(ctx, deadline, state.ended, nil, nil)
+		}
+	}
+}
+
+func (s *backlogs) replayOf(p *route.Pool, member int) replayState {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if b := s.of(p, member); b != nil {
+		return b.replayState
+	}
+	return replayState{}
+}
+
+// catchUp is for a request that goes to a cache which may be behind, as when there is no other. It replays at once, and waits for that.
+// It returns an error if that takes too long. A frozen cache would answer the request when it wakes, before it has caught up.
+func (f *Feature) catchUp(ctx context.Context, p *route.Pool, member int) error {
+	s, b := &f.state.backlogs, p.Backends[member]
+	began := time.Now()
+	var awakeSince time.Time
+	for b.Has(backend.Outdated) {
+		state := f.joinReplay(p, member)
+		if state.ended == nil {
+			return nil
+		}
+		if !route.Sleep(ctx, time.Now().Add(checkInterval), state.ended, nil, nil) {
+			return ctx.Err()
+		}
+		state = s.replayOf(p, member)
+		hasFailed := !state.failedAt.Before(began) && !state.hasHung
+		if awakeSince.IsZero() && b.ProbeReport().PassedAt.After(began) {
+			awakeSince = time.Now()
+		}
+		// If a cache has passed a probe and still does not take the broadcast, it is only that which hangs.
+		isStuck := !awakeSince.IsZero() && time.Since(backend.Later(awakeSince, state.sentAt)) >= proxy.SpareTimeout
+		switch {
+		case hasFailed, isStuck:
+			return nil
+		case time.Since(began) >= progressTimeout && b.Has(backend.Outdated):
+			return errHung
+		}
+	}
+	return nil
+}
+
+// joinReplay starts one for a member unless one runs, and returns its state.
+func (f *Feature) joinReplay(p *route.Pool, member int) replayState {
+	s := &f.state.backlogs
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	b := s.of(p, member)
+	if b == nil || !b.isListed {
+		return replayState{}
+	}
+	f.startReplay(b, p, member)
+	return b.replayState
+}
