@@ -99,6 +99,10 @@ func TestCacheRecipePurgesEveryCopy(t *testing.T) {
 		}
 	}
 	c.read(30, 8)
+	commands := strings.ReplaceAll(recipe(t, cachesGuide, "A cache tier", "sh", nil), "cache.example.com", c.Site)
+	if need(t, "curl"); c.mustScript(commands) != "200\n200\n" {
+		t.Error("the guide's commands do not print 200 each")
+	}
 	purge(http.StatusOK)
 	wantFresh("a purge")
 
@@ -206,7 +210,6 @@ func startWebDAV(t *testing.T) (server *rig.Process, folder string) {
 
 func TestBuildCacheRecipeLosesNoEntry(t *testing.T) {
 	t.Parallel()
-	ccache, compiler := need(t, "ccache"), need(t, "gcc")
 	var servers []*rig.Process
 	var a []string
 	for range 4 {
@@ -214,24 +217,12 @@ func TestBuildCacheRecipeLosesNoEntry(t *testing.T) {
 		servers, a = append(servers, server), append(a, server.Address)
 	}
 	p := startProxy(t, recipe(t, cachesGuide, "A build cache", "caddyfile", a[:3]))
-	const files = 20
-	for i := range files {
-		p.file(fmt.Sprint(i, ".c"), fmt.Sprintf("int f(void) { return %d; }\n", i))
-	}
-	// Each build is on a new machine, with an empty cache of its own.
-	wantHits := func(step string, hits int) {
-		t.Helper()
-		output := p.mustScript(replaced(t, recipe(t, cachesGuide, "A build cache", "sh", nil), "cache.example.com", p.Site) +
-			fmt.Sprintf("export CCACHE_DIR=%s\nfor file in *.c; do %s %s -c $file; done\n%[2]s --print-stats", t.TempDir(), ccache, compiler))
-		if !strings.Contains(output, fmt.Sprintf("\ncache_miss\t%d\n", files-hits)) || !strings.Contains(output, "remote_storage_error\t0") {
-			t.Errorf("%s: want %d hits in\n%s", step, hits, output)
-		}
-	}
-	wantHits("the first build", 0)
+	p.writeSourceFiles()
+	p.wantCcacheHits("the first build", 0)
 	p.reload(recipe(t, cachesGuide, "A build cache", "caddyfile", a))
-	wantHits("after growth", files)
+	p.wantCcacheHits("after growth", sourceFiles)
 	servers[0].Kill()
-	wantHits("after a death", files)
+	p.wantCcacheHits("after a death", sourceFiles)
 }
 
 type zeros struct{}
