@@ -410,6 +410,14 @@ func (s *site) fallTooFarBehind() {
 	time.Sleep(returnTime)
 }
 
+func TestStatusSaysToEmptyADrainedCacheToo(t *testing.T) {
+	inSite(t, purging, func(_ *testing.T, s *site) {
+		s.drain(cluster.Order{Names: []string{s.apps[0].address}})
+		s.fallTooFarBehind()
+		s.wantTrouble("empty it, and then undrain it")
+	})
+}
+
 func TestTheLastCacheIsNeverKeptOff(t *testing.T) {
 	inSite(t, purging, func(t *testing.T, s *site) {
 		s.fallTooFarBehind()

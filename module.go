@@ -121,6 +121,7 @@ type Selection struct {
 	Version []Version `json:"version,omitempty"`
 
 	// Requests with these methods go to every backend. Use it for the `PURGE` of caches.
+	// A backend that is away gets them on its return, before it gets keys again.
 	Broadcast []string `json:"broadcast,omitempty"`
 
 	// Requests with these methods, such as `PUT`, go to all of a key's `replicas`. Use it

@@ -100,7 +100,8 @@ func TestCacheRecipePurgesEveryCopy(t *testing.T) {
 	}
 	c.read(30, 8)
 	commands := strings.ReplaceAll(recipe(t, cachesGuide, "A cache tier", "sh", nil), "cache.example.com", c.Site)
-	if need(t, "curl"); c.mustScript(commands) != "200\n200\n" {
+	need(t, "curl")
+	if c.mustScript(commands) != "200\n200\n" {
 		t.Error("the guide's commands do not print 200 each")
 	}
 	purge(http.StatusOK)

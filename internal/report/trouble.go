@@ -58,10 +58,11 @@ func describeAilments(members []Member, ailments ...string) (lines []string) {
 func ailmentOf(m Member) (name, evidence string) {
 	isRetired := m.State == "drained" && m.AllPins() == 0
 	switch {
+	case m.Behind != nil && m.Behind.NeedsEmptying:
+		// This holds for a drained backend too, since an undrain would put it back as it is.
+		return "stale", "(it cannot catch up on missed broadcasts; empty it, and then undrain it)"
 	case isRetired:
 		return "", ""
-	case m.Behind != nil && m.Behind.NeedsEmptying:
-		return "stale", "(it cannot catch up on missed broadcasts; empty it, and then undrain it)"
 	case m.Probe != nil:
 		return m.Probe.Verdict, "(" + ProbeResult(m.Probe) + ")"
 	case m.State == "unhealthy":
