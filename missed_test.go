@@ -139,7 +139,7 @@ func (s *site) wantFreshReturn() {
 		}
 	}
 	time.Sleep(time.Second)
-	s.wantShown(0, "up")
+	s.wantShown("up")
 }
 
 func (s *site) member(app int) report.Member {
@@ -147,10 +147,11 @@ func (s *site) member(app int) report.Member {
 	return members[slices.IndexFunc(members, func(m report.Member) bool { return m.Upstream == s.apps[app].address })]
 }
 
-func (s *site) wantShown(app int, state string) {
+// wantShown checks the state of the first cache.
+func (s *site) wantShown(state string) {
 	s.t.Helper()
-	if got := report.State(s.member(app)); got != state {
-		s.t.Errorf("cache %d is shown as %q, want %q", app, got, state)
+	if got := report.State(s.member(0)); got != state {
+		s.t.Errorf("the cache is shown as %q, want %q", got, state)
 	}
 }
 
@@ -214,7 +215,7 @@ func TestAPurgeDoesNotWaitForAFrozenCacheAndCountsRightly(t *testing.T) {
 			}
 		}
 		time.Sleep(time.Second)
-		s.wantShown(0, "unhealthy, silent, behind")
+		s.wantShown("unhealthy, silent, behind")
 		s.wantTrouble("broadcasts are kept for " + s.apps[0].address)
 		if behind := s.member(0).Behind; behind.Broadcasts != 3 || behind.NeedsEmptying {
 			t.Errorf("status has %+v", behind)
@@ -391,7 +392,7 @@ func TestPastTheLimitACacheStaysOffUntilItIsUndrained(t *testing.T) {
 				if served := s.wantFresh(); served > 0 {
 					t.Errorf("the cache has served %d pages", served)
 				}
-				s.wantShown(0, "unhealthy, behind")
+				s.wantShown("unhealthy, behind")
 				s.wantTrouble("empty it, and then undrain it")
 
 				s.caches[0].empty()
@@ -456,7 +457,7 @@ func TestAnUndrainSkipsNoBroadcastThatIsKept(t *testing.T) {
 		s.drain(cluster.Order{Names: []string{s.apps[0].address}})
 		s.apps[0].set(refusing)
 		s.publish(http.StatusBadGateway)
-		s.wantShown(0, "drained, behind")
+		s.wantShown("drained, behind")
 		s.apps[0].set(none)
 		s.undrain(0)
 		s.wantFreshReturn()
@@ -498,7 +499,7 @@ func TestAConfigWithoutBroadcastsKeepsNoCacheOff(t *testing.T) {
 	named := strings.Replace(purging, "}", "name pages\n}", 1)
 	inSite(t, named, func(_ *testing.T, s *site) {
 		s.fallTooFarBehind()
-		s.wantShown(0, "unhealthy, behind")
+		s.wantShown("unhealthy, behind")
 		s.config = strings.Replace(s.config, "broadcast PURGE\n", "", 1)
 		s.reload()
 		s.wantFreshReturn()

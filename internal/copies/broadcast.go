@@ -18,7 +18,10 @@ var errBehind = errors.New("it has yet to get earlier broadcasts")
 func (r *request) broadcast(targets []target) *http.Response {
 	// A client that hangs up must not leave some caches purged and others not.
 	ctx, cancel := context.WithCancel(context.WithoutCancel(r.Context))
-	defer context.AfterFunc(r.Context, cancel)
+	defer func() {
+		// The response that the client gets lasts as long as its request.
+		context.AfterFunc(r.Context, cancel)
+	}()
 	body := r.newRecording()
 	defer body.close()
 
