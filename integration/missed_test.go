@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -183,4 +184,79 @@ func TestRealSccacheFindsWhatAnotherBuilderHasStored(t *testing.T) {
 		stats := strings.Join(strings.Fields(output), " ")
 		wantIn(t, stats, fmt.Sprintf("Cache hits %d ", hits), "Cache write errors 0 ", "Cache location webdav")
 	}
+}
+
+// purgeLog is a cache that only notes the header Site of each purge.
+type purgeLog struct {
+	rig.Server
+	mu    sync.Mutex
+	sites []string
+}
+
+func startPurgeLog(t *testing.T) *purgeLog {
+	l := new(purgeLog)
+	l.Address = rig.FreeAddress()
+	l.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if r.Method == "PURGE" {
+			l.sites = append(l.sites, r.Header.Get("Site"))
+		}
+		_, _ = fmt.Fprint(w, l.Address, " has had ", l.sites)
+	})
+	must(t, l.Start())
+	t.Cleanup(l.Kill)
+	return l
+}
+
+// awaitAnswer reads through the ring until the cache answers, which it must first do with these purges behind it.
+func (l *purgeLog) awaitAnswer(p *proxy, sites string) {
+	p.t.Helper()
+	page := 0
+	eventually(p.t, "the cache answers", func() bool {
+		page++
+		had, isOurs := strings.CutPrefix(p.where(pagePath(page)), l.Address+" has had ")
+		if isOurs && had != sites {
+			p.t.Fatalf("the cache has answered after the purges %s, want %s", had, sites)
+		}
+		return isOurs
+	})
+}
+
+func TestAMissedBroadcastGetsTheHeadersOfItsOwnProxy(t *testing.T) {
+	t.Parallel()
+	away, other := startPurgeLog(t), startPurgeLog(t)
+	proxyFor := func(site string) string {
+		return fmt.Sprintf("reverse_proxy /%s/* %s %s {\nlb_policy consistent_ring uri {\nname pages\nbroadcast PURGE\n}\nheader_up Site %[1]s\n}\n",
+			site, away.Address, other.Address)
+	}
+	p := startProxy(t, proxyFor("page")+proxyFor("news"))
+	away.Kill()
+	p.do("PURGE", "/news/1", nil)
+	p.do("PURGE", "/page/1", nil)
+	p.reload(proxyFor("news") + proxyFor("page") + "header Reloaded yes")
+	must(t, away.Start())
+	away.awaitAnswer(p, "[news page]")
+}
+
+func TestACacheThatLeavesDNSWhileItIsDownCatchesUp(t *testing.T) {
+	t.Parallel()
+	away, other, names := startPurgeLog(t), startPurgeLog(t), startResolver(t)
+	listed := []string{away.Address, other.Address}
+	names.set("app.test", listed...)
+	p := startProxy(t, names.dynamic(recipe(t, cachesGuide, "A cache tier", "caddyfile", listed), listed))
+	away.awaitAnswer(p, "[]")
+
+	away.Kill()
+	if status := p.do("PURGE", "/page", nil, "Site", "listed"); status != http.StatusBadGateway {
+		t.Errorf("a purge beside a cache that is down got %d", status)
+	}
+	names.set("app.test", other.Address)
+	p.awaitMembers(other.Address)
+	if status := p.do("PURGE", "/page", nil, "Site", "unlisted"); status != http.StatusOK {
+		t.Errorf("a purge after it has left DNS got %d", status)
+	}
+	must(t, away.Start())
+	names.set("app.test", listed...)
+	away.awaitAnswer(p, "[listed unlisted]")
 }
