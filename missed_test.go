@@ -368,6 +368,37 @@ func TestCachesThatWereAllAwayCatchUpBeforeTheyAnswer(t *testing.T) {
 	}
 }
 
+func TestACacheThatFreezesAgainWhileItCatchesUpServesNoStalePage(t *testing.T) {
+	inSite(t, purging, func(t *testing.T, s *site) {
+		setAll := func(f fault) {
+			for _, a := range s.apps {
+				a.set(f)
+			}
+		}
+		for _, c := range s.caches {
+			c.setOnPurge(func(*http.Request) int {
+				time.Sleep(step)
+				return 0
+			})
+		}
+		setAll(frozen)
+		s.publish(http.StatusBadGateway)
+		var read sync.WaitGroup
+		read.Go(func() {
+			if got := s.send(newUser(), get, pagePath(pageCount-1)); got.body != "1" {
+				t.Errorf("the read got %+v", got)
+			}
+		})
+		time.Sleep(8 * time.Second)
+		setAll(none)
+		time.Sleep(time.Second)
+		setAll(frozen)
+		time.Sleep(8 * time.Second)
+		setAll(none)
+		read.Wait()
+	})
+}
+
 func TestPastTheLimitACacheStaysOffUntilItIsUndrained(t *testing.T) {
 	for name, c := range map[string]struct{ fit, bodySize int }{
 		"by count":        {10_000, 0},

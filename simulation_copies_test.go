@@ -127,7 +127,9 @@ func (s *simulation) write(all caches, path, content string) bool {
 		if has && stored != content {
 			s.errorf("%s has stored other content than was written", a.address)
 		}
-		if !calm || !s.stayed(a, began, hasNoVersion) {
+		// A reload begins fail_duration anew for an app that fails its passive checks.
+		mayBeBlamed := strings.Contains(s.lines, "fail_duration") && !a.isWell(began.Add(-5*time.Second))
+		if !calm || mayBeBlamed || !s.stayed(a, began, hasNoVersion) {
 			// A key's replicas are within its version, and among the apps that the ring takes to be up.
 			needed = 1
 		}

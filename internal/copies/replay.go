@@ -19,6 +19,8 @@ const (
 	replayPause = time.Second
 	// maxRejections is how often a cache that works may fail one broadcast, before it is taken to do so for ever.
 	maxRejections = 3
+	// stuckAfter is how long a cache may pass probes and leave a broadcast unanswered, before requests stop waiting for that.
+	stuckAfter = 3 * time.Second
 )
 
 // replayState says how the sending of a backlog is going. The mutex of the backlogs guards it.
@@ -196,7 +198,7 @@ func (s *backlogs) replayOf(p *route.Pool, member int) replayState {
 func (f *Feature) catchUp(ctx context.Context, p *route.Pool, member int) error {
 	s, b := &f.state.backlogs, p.Backends[member]
 	began := time.Now()
-	var awakeSince time.Time
+	var firstPassedAt time.Time
 	for b.Has(backend.Outdated) {
 		state := f.joinReplay(p, member)
 		if state.ended == nil {
@@ -207,11 +209,15 @@ func (f *Feature) catchUp(ctx context.Context, p *route.Pool, member int) error 
 		}
 		state = s.replayOf(p, member)
 		hasFailed := !state.failedAt.Before(began) && !state.hasHung
-		if awakeSince.IsZero() && b.ProbeReport().PassedAt.After(began) {
-			awakeSince = time.Now()
+		// If a cache keeps passing probes while it does not take one broadcast, it is only that which hangs.
+		if time.Since(state.sentAt) >= briefWait {
+			b.Suspect()
 		}
-		// If a cache has passed a probe and still does not take the broadcast, it is only that which hangs.
-		isStuck := !awakeSince.IsZero() && time.Since(backend.Later(awakeSince, state.sentAt)) >= proxy.SpareTimeout
+		passedAt := b.ProbeReport().PassedAt
+		if !firstPassedAt.After(state.sentAt) {
+			firstPassedAt = passedAt
+		}
+		isStuck := passedAt.Sub(firstPassedAt) >= stuckAfter
 		switch {
 		case hasFailed, isStuck:
 			return nil
