@@ -157,6 +157,7 @@ func status(r *http.Request) (Statuses, error) {
 		}
 		rings = []*cluster.Cluster{chosen}
 	}
+	cluster.RefreshPools(rings)
 	for _, ring := range rings {
 		status, err := ring.Status(pool)
 		if err != nil {

@@ -166,7 +166,10 @@ func (c *Cluster) lookUpForOperator(maxAge time.Duration) {
 // operatorsLookUp is how long a command waits for DNS.
 const operatorsLookUp = 3 * time.Second
 
-// lookUpForOperator does that for several rings at once.
+// RefreshPools has the DNS names of some rings looked up, so that their status is that of this moment.
+func RefreshPools(rings []*Cluster) { lookUpForOperator(rings, discovery.Gap) }
+
+// lookUpForOperator does the method's work for several rings at once.
 func lookUpForOperator(rings []*Cluster, maxAge time.Duration) {
 	var all sync.WaitGroup
 	for _, c := range rings {

@@ -9,7 +9,6 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
@@ -19,7 +18,6 @@ import (
 func (c *Cluster) Status(poolID string) (report.Status, error) {
 	r := c.current.Load()
 	r.readyForOperator()
-	c.lookUpForOperator(discovery.Gap)
 	status := report.Status{
 		Name:          r.Name,
 		Named:         r.Definition.Name != "",

@@ -46,6 +46,10 @@ func (s Spec) versionAmong(address string, names []string) (version int, own []s
 	if version < 0 {
 		version = slices.IndexFunc(s.Versions, func(v Version) bool { return slices.ContainsFunc(names, v.has) })
 	}
+	if names != nil {
+		// Only a member that is not from DNS has nil.
+		own = []string{}
+	}
 	for _, name := range names {
 		holder := slices.IndexFunc(s.Versions, func(v Version) bool { return v.has(name) })
 		if holder < 0 || holder == version {
