@@ -262,7 +262,8 @@ func TestBlueGreenExampleUnderLoad(t *testing.T) {
 
 			for deploy := range deploys {
 				p := a.caddys[deploy/2%len(a.caddys)]
-				var deadline time.Time
+				// The deadline cannot be earlier than this, and status tells it unless the machine is so slow that it has passed.
+				deadline := time.Now().Add(boot + within)
 				output := docker.deploy(p, within, func() {
 					// This is a moment after the switch.
 					for _, m := range p.status().Members {
