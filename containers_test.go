@@ -175,20 +175,18 @@ func (d *docker) down(containers ...*app) {
 	}
 }
 
-// sourceFor returns the dynamic source of a service. Its refresh is Caddy's default of a minute, unless the options have one.
-func sourceFor(service, options string) string {
-	return "a " + service + ".test. 8080 {\nversions ipv4\n" + options + "\n}\n"
-}
+// sourceFor returns the dynamic source of a service. Its refresh is Caddy's default of a minute.
+func sourceFor(service string) string { return "a " + service + ".test. 8080 {\nversions ipv4\n}\n" }
 
 // serve loads a proxy for the service "app".
 func (d *docker) serve(lines string) {
-	d.config = "reverse_proxy {\ndynamic " + sourceFor("app", "") + lines + "\n}"
+	d.config = "reverse_proxy {\ndynamic " + sourceFor("app") + lines + "\n}"
 	d.reload()
 }
 
 // serveVersions loads a proxy for the services blue and green.
 func (d *docker) serveVersions(source, options string) {
-	d.config = "reverse_proxy {\ndynamic multi {\n" + sourceFor("blue", "") + sourceFor("green", "") + "}\n" +
+	d.config = "reverse_proxy {\ndynamic multi {\n" + sourceFor("blue") + sourceFor("green") + "}\n" +
 		"lb_policy consistent_ring " + source + " {\nversion blue blue.test:8080\nversion green 0% green.test:8080\n" + options + "\n}\n}"
 	d.reload()
 }

@@ -282,7 +282,7 @@ func TestANameStandsForItsAddressesInOptions(t *testing.T) {
 		d.up("big", 0, d.apps[:2]...)
 		d.up("one", 0, d.apps[2])
 		d.up("spare", 0, d.apps[3])
-		d.config = "reverse_proxy {\ndynamic multi {\n" + sourceFor("big", "") + sourceFor("one", "") + sourceFor("spare", "") + "}\n" +
+		d.config = "reverse_proxy {\ndynamic multi {\n" + sourceFor("big") + sourceFor("one") + sourceFor("spare") + "}\n" +
 			byKeyOnly + " {\nweight Big.test:8080 3\nweight APP1 2\nidentity one.test:8080 shard\nbackup spare.test:8080\n}\n}"
 		d.reload()
 		users := d.wantNewUsersOn(100, d.apps[:3]...)
@@ -305,7 +305,7 @@ func TestANameStandsForItsAddressesInOptions(t *testing.T) {
 func TestNamesWithPlaceholdersAreLookedUpOnlyForRequests(t *testing.T) {
 	inDocker(t, func(t *testing.T, d *docker) {
 		d.up("red", 0, d.apps[:2]...)
-		d.config = "reverse_proxy {\ndynamic " + sourceFor("{http.request.header.Tenant}", "") + "lb_policy consistent_ring browser\n}"
+		d.config = "reverse_proxy {\ndynamic " + sourceFor("{http.request.header.Tenant}") + "lb_policy consistent_ring browser\n}"
 		d.reload()
 		u := newUser()
 		u.header = http.Header{"Tenant": {"nobody"}}
