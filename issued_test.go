@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"net/http"
 	"testing"
+	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 )
 
 func TestAnIssuedIDDecidesWhereItCouldBeSomethingElse(t *testing.T) {
@@ -35,4 +38,15 @@ func TestAnIssuedIDDecidesWhereItCouldBeSomethingElse(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestASessionCookieOutlastsALongBreak(t *testing.T) {
+	inWorld(t, "lb_policy consistent_ring cookie sid {\npin\n}", func(t *testing.T, w *world) {
+		users, _ := w.newcomers(20)
+		time.Sleep(2 * time.Hour)
+		if state := w.drain(cluster.Order{Names: []string{w.apps[0].address}}); !state.Done() {
+			t.Errorf("idle users hold up a drain: %+v", state)
+		}
+		w.browse(users, get, 0).want(t, 0, 0)
+	})
 }

@@ -153,8 +153,8 @@ func TestACookiesLifeIsReadAsBrowsersReadIt(t *testing.T) {
 	now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 	const tomorrow = "Expires=Wed, 02 Jan 2030 00:00:00 GMT"
 	for attributes, want := range map[string]time.Duration{
-		"Path=/":                           0,
-		"Max-Age=1.5":                      0,
+		"Path=/":                           sessionCookieLife,
+		"Max-Age=1.5":                      sessionCookieLife,
 		"max-age = 60":                     time.Minute,
 		"Max-Age=1; Max-Age=60; Max-Age=x": time.Minute,
 		tomorrow:                           24 * time.Hour,

@@ -7,6 +7,9 @@ import (
 	"time"
 )
 
+// sessionCookieLife is how long a cookie with no lifetime is taken to last. A browser keeps it until it is closed, and many apps never end its session.
+const sessionCookieLife = 24 * time.Hour
+
 // issuedID is an id as a response gives it.
 type issuedID struct {
 	text string
@@ -27,7 +30,10 @@ func setCookies(response http.Header, name string, now time.Time) (ids []issuedI
 		}
 		mentioned = true
 		life, limited := CookieLife(attributes, now)
-		if value != "" && (life > 0 || !limited) {
+		if !limited {
+			life = sessionCookieLife
+		}
+		if value != "" && life > 0 {
 			ids = append(ids, issuedID{text: value, life: life})
 		}
 	}
