@@ -157,7 +157,7 @@ func TestAKeptAnswerLapses(t *testing.T) {
 		d.up("app", 0, d.apps[0])
 		d.serve(byKeyOnly)
 		u := d.wantNewUsersOn(1, d.apps[0])
-		d.unlist(d.apps[0])
+		d.setResolver(misbehaving)
 		d.browse(u, get, 110*time.Second).want(t, 0, 0)
 		time.Sleep(12 * time.Second)
 		d.browse(u, get, 0).want(t, 1, 0)
@@ -225,7 +225,8 @@ func TestTheOnlyContainerServesKeysAsSoonAsItIsBack(t *testing.T) {
 		if got := d.send(u, post, "/"); got.status != http.StatusBadGateway {
 			t.Errorf("got %+v, want 502", got)
 		}
-		time.Sleep(20 * time.Second)
+		// In virtual time, a check at the very instant of the start could come first.
+		time.Sleep(20*time.Second + 37*time.Millisecond)
 		d.up("app", 0, d.apps[0])
 		d.browse([]*user{u}, post, 0).want(t, 0, 0)
 	})
@@ -353,5 +354,56 @@ func TestPassiveChecksCoverBackendsFromDNS(t *testing.T) {
 		if state := d.status().Members[0].State; !strings.HasPrefix(state, "unhealthy") {
 			t.Errorf("it is %s", state)
 		}
+	})
+}
+
+func TestAnAddressThatDNSDeniesIsUsedOnlyBriefly(t *testing.T) {
+	inDocker(t, func(t *testing.T, d *docker) {
+		d.up("app", 0, d.apps[0])
+		d.serve("lb_policy consistent_ring browser")
+		users := d.wantNewUsersOn(3, d.apps[0])
+		time.Sleep(58 * time.Second)
+		// This may be the resolver's mistake, or another service may have taken the address with no gap.
+		d.unlist(d.apps[0])
+		got := d.browse(users, post, 8*time.Second)
+		got.want(t, 0, 0)
+		wantWaitUnder(t, got.longest, 100*time.Millisecond)
+		d.browse(users, post, 6*time.Second)
+		before := d.apps[0].requests.Load()
+		d.browse(users, post, 30*time.Second)
+		if more := d.apps[0].requests.Load() - before; more > 0 {
+			t.Errorf("it has got %d more requests", more)
+		}
+		// They have waited hold once already.
+		wantWaitUnder(t, d.browse(users, post, time.Minute).longest, hold/2)
+	})
+}
+
+func TestATenantsOldAddressGetsNoRequest(t *testing.T) {
+	inDocker(t, func(t *testing.T, d *docker) {
+		container := d.apps[0]
+		d.up("red", 0, container)
+		d.config = "reverse_proxy {\ndynamic " + sourceFor("{http.request.header.Tenant}") + "lb_policy consistent_ring browser\n}"
+		d.reload()
+		u := newUser()
+		u.header = http.Header{"Tenant": {"red"}}
+		d.send(u, get, "/")
+		d.down(container)
+		time.Sleep(61 * time.Second)
+		d.up("other", 0, container)
+		if got := d.send(u, post, "/"); got.app != nil {
+			t.Error("the other tenant has got the request")
+		}
+	})
+}
+
+func TestNewUsersWaitWithinTheTryDuration(t *testing.T) {
+	inDocker(t, func(t *testing.T, d *docker) {
+		d.up("app", 0, d.apps[0])
+		d.serve("lb_policy consistent_ring browser\nlb_try_duration 15s")
+		d.wantNewUsersOn(1, d.apps[0])
+		d.down(d.apps[0])
+		_, longest := d.arrive(3)
+		wantWaitUnder(t, longest, 16*time.Second)
 	})
 }

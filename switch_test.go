@@ -295,3 +295,43 @@ func TestSimulatedDeploysFailNobodyAndMoveNobodyEarly(t *testing.T) {
 		}
 	})
 }
+
+func TestUsersWaitForANameThatFailsJustAsCaddyStarts(t *testing.T) {
+	inBlueGreen(t, func(t *testing.T, d *docker, blue, green []*app, users []*user) {
+		d.up("green", 0, green...)
+		d.unlist(blue...)
+		d.restart()
+		time.AfterFunc(3*time.Second, func() { d.list("blue", blue...) })
+		d.browse(users, post, 0).want(t, 0, 0)
+	})
+}
+
+func TestNoFileIsAskedOfAStoppedVersionsAddress(t *testing.T) {
+	inBlueGreen(t, func(t *testing.T, d *docker, blue, green []*app, users []*user) {
+		d.up("green", 0, green...)
+		d.switchTo(atOnce("green"))
+		// Another service takes blue's addresses with no gap.
+		d.unlist(blue...)
+		time.Sleep(time.Minute)
+		before := blue[0].requests.Load() + blue[1].requests.Load()
+		d.send(users[0], get, "/missing.js")
+		if more := blue[0].requests.Load() + blue[1].requests.Load() - before; more > 0 {
+			t.Errorf("it has got %d requests", more)
+		}
+	})
+}
+
+func TestContainersAtTheOtherVersionsOldAddressesShareTheUsers(t *testing.T) {
+	inBlueGreen(t, func(t *testing.T, d *docker, blue, green []*app, _ []*user) {
+		d.up("green", 0, green...)
+		d.switchTo(atOnce("green"))
+		d.down(blue...)
+		time.Sleep(7 * time.Second)
+		d.down(green...)
+		d.up("green", 0, blue[0], blue[1], d.apps[4])
+		users := d.wantNewUsersOn(90, blue[0], blue[1], d.apps[4])
+		if got := len(usersOn(users, d.apps[4])); got > 60 {
+			t.Errorf("one of three containers has %d of 90 users", got)
+		}
+	})
+}

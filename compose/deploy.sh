@@ -3,9 +3,13 @@
 set -eu
 cd "$(dirname "$0")"
 
-status=$(docker compose exec -T caddy caddy ring status)
-if echo "$status" | grep -q '^blue  *drained'; then new=blue old=green; else new=green old=blue; fi
+ring() { docker compose exec -T caddy caddy ring "$@"; }
+
+# The version that gets no new users is free, once the users of the last deploy have left it.
+status=$(ring status)
+if echo "$status" | grep -q '^blue .* 0\.00% '; then new=blue old=green; else new=green old=blue; fi
+if echo "$status" | grep -q "^$new  *drained"; then ring drain "$new" --wait; fi
 
 docker compose up --detach --build --force-recreate "$new"
-docker compose exec -T caddy caddy ring switch "$new" --within 1h --wait
+ring switch "$new" --within 1h --wait
 docker compose stop "$old"

@@ -308,8 +308,32 @@ func TestTheGuideShowsTheExamplesOwnFiles(t *testing.T) {
 	}
 	wantIn(t, read(deploys), read("../compose/caddy/Caddyfile"))
 	command := replaced(t, recipe(t, deploys, "Deploy\n", "text", nil), "green", `"$new"`)
+	command = replaced(t, command, "caddy ", "")
 	wantIn(t, read("../compose/deploy.sh"), command)
 	if _, err := exec.LookPath("../compose/deploy.sh"); err != nil {
 		t.Error(err)
 	}
+}
+
+func TestTheExampleReplacesNoContainerThatHasUsers(t *testing.T) {
+	t.Parallel()
+	docker := startDocker(t, 0)
+	docker.up("green", nil)
+	p := startProxy(t, docker.site())
+	// Only green runs, as after the loss of Caddy's data.
+	wantIn(t, docker.deploy(p, time.Second, func() {}), "force-recreate blue")
+
+	v := &rig.Visitor{Cookies: map[string]string{}}
+	v.Get(p.client, p.Site, "/")
+	v.Get(p.client, p.Site, "/")
+	docker.up("green", nil)
+	p.mustScript("caddy ring switch green --within 3s")
+	deadline := time.Now().Add(2 * time.Second)
+	// That deploy was interrupted, and the next comes while blue still has a user.
+	output := docker.deploy(p, time.Second, func() {
+		if time.Now().Before(deadline) {
+			t.Error("blue was replaced before its deadline")
+		}
+	})
+	wantIn(t, output, "force-recreate blue")
 }

@@ -3,10 +3,13 @@ package integration
 import (
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"strings"
 	"testing"
+
+	"github.com/miekg/dns"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
@@ -166,5 +169,21 @@ func TestDynamicMembersKeepHealthAndDrainsThroughAReload(t *testing.T) {
 	p.reload(site)
 	if wantSame(t, before, p.place(200)); len(before.counts()) != 2 || len(p.logged(left, joined)) != 2 {
 		t.Errorf("served by %v, with %+v", before.counts(), p.logged(left, joined))
+	}
+}
+
+func TestAResolverWhoseTCPPortGivesNoAnswerStillServes(t *testing.T) {
+	t.Parallel()
+	a, names := startPool(t, 3).addresses, &resolver{address: rig.FreeAddress(), records: map[string][]string{}, random: rand.New(rand.NewPCG(1, 2))}
+	names.set("app.test", a...)
+	mute, err := net.Listen("tcp", names.address)
+	must(t, err)
+	t.Cleanup(func() { _ = mute.Close() })
+	packets, err := net.ListenPacket("udp", names.address)
+	must(t, err)
+	t.Cleanup(func() { _ = packets.Close() })
+	go func() { _ = dns.ActivateAndServe(nil, packets, names) }()
+	if counts := startProxy(t, names.ringOf(names.srv("app.test"), "", "")).place(60).counts(); len(counts) != 3 {
+		t.Errorf("served by %v", counts)
 	}
 }

@@ -95,10 +95,15 @@ func serve(w http.ResponseWriter, r *http.Request) error {
 func answer[T Statuses | report.Lookup | report.Drain](handle func(*http.Request) (T, error)) caddy.AdminHandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) error {
 		result, err := handle(r)
+		w.Header().Set("Content-Type", "application/json")
+		if refusal, is := errors.AsType[caddy.APIError](err); is && errors.Is(refusal.Err, cluster.ErrNotReady) {
+			// Caddy would log an error for each time that a switch asks, though waiting is its job.
+			w.WriteHeader(refusal.HTTPStatus)
+			return json.NewEncoder(w).Encode(caddy.APIError{Message: refusal.Err.Error()})
+		}
 		if err != nil {
 			return err
 		}
-		w.Header().Set("Content-Type", "application/json")
 		return json.NewEncoder(w).Encode(result)
 	}
 }

@@ -62,6 +62,13 @@ func (b *Backend) AwaitsListing() (awaits bool, opened time.Time) {
 	return o.needsListing && !o.since.IsZero() && !o.isOpen(), o.openSince
 }
 
+// EndOutage forgets that the backend has refused.
+func (b *Backend) EndOutage() {
+	b.mu.Lock()
+	defer b.unlock()
+	b.endOutage(time.Now())
+}
+
 // RefusedAt returns when a connection has last failed, or the zero time.
 func (b *Backend) RefusedAt() time.Time {
 	b.mu.Lock()

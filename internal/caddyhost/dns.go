@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -21,12 +22,8 @@ import (
 // Caddy's own DNS sources ask only when a request comes, cannot be made to ask again, and do not
 // say which name an address is from. So a ring reads their options, and looks the names up itself.
 
-const (
-	// defaultRefresh is that of Caddy's sources.
-	defaultRefresh = time.Minute
-	// tcpAttempt is how long a DNS server gets to take a TCP connection.
-	tcpAttempt = 500 * time.Millisecond
-)
+// defaultRefresh is that of Caddy's sources.
+const defaultRefresh = time.Minute
 
 // dnsOptions has all options of the sources a, srv and multi. A source with any other is left to Caddy.
 type dnsOptions struct {
@@ -106,7 +103,7 @@ func (o *dnsOptions) source() (s discovery.Source, err error) {
 		s.Port = expandGlobals(s.Port)
 	}
 	s.Key = placement.Canonical(s.Name)
-	s.Resolver, err = o.resolver()
+	err = o.setResolvers(&s)
 	return s, err
 }
 
@@ -125,32 +122,38 @@ func ipNetwork(versions *reverseproxy.IPVersions) string {
 	return "ip6"
 }
 
-func (o *dnsOptions) resolver() (*net.Resolver, error) {
+func (o *dnsOptions) setResolvers(s *discovery.Source) error {
 	if o.Resolver == nil || len(o.Resolver.Addresses) == 0 {
-		return net.DefaultResolver, nil
+		s.Resolver = net.DefaultResolver
+		return nil
 	}
-	var servers []caddy.NetworkAddress
+	var servers, overTCP []caddy.NetworkAddress
 	for _, address := range o.Resolver.Addresses {
 		server, err := caddy.ParseNetworkAddressWithDefaults(address, "udp", 53)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		servers = append(servers, server)
-	}
-	dialer := &net.Dialer{Timeout: time.Duration(o.DialTimeout), FallbackDelay: time.Duration(o.FallbackDelay)}
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		server := servers[rand.IntN(len(servers))]
-		// An answer over UDP may be only a part of the pool, and Consul does not even say so. It is for a server that has no TCP.
-		if server.Network == "udp" {
-			briefly, cancel := context.WithTimeout(ctx, tcpAttempt)
-			defer cancel()
-			if conn, err := dialer.DialContext(briefly, "tcp", server.JoinHostPort(0)); err == nil {
-				return conn, nil
-			}
+		if family, isUDP := strings.CutPrefix(server.Network, "udp"); isUDP {
+			server.Network = "tcp" + family
+			overTCP = append(overTCP, server)
 		}
-		return dialer.DialContext(ctx, server.Network, server.JoinHostPort(0))
 	}
-	return &net.Resolver{PreferGo: true, Dial: dial}, nil
+	s.Servers = strings.Join(o.Resolver.Addresses, ", ")
+	s.Resolver = o.resolverFor(servers)
+	if overTCP != nil {
+		s.OverTCP = o.resolverFor(overTCP)
+	}
+	return nil
+}
+
+// resolverFor returns one that asks any of some servers, as Caddy's does.
+func (o *dnsOptions) resolverFor(servers []caddy.NetworkAddress) *net.Resolver {
+	dialer := &net.Dialer{Timeout: time.Duration(o.DialTimeout), FallbackDelay: time.Duration(o.FallbackDelay)}
+	return &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		server := servers[rand.IntN(len(servers))]
+		return dialer.DialContext(ctx, server.Network, server.JoinHostPort(0))
+	}}
 }
 
 // register returns upstreams that have Caddy's counts, passive checks and request limit. Caddy gives those only

@@ -25,8 +25,6 @@ type directory struct {
 	names    []*discovery.Name
 	// hasEmptyName is set while one of them gives no address. A request then raises isMissed, and the watcher lowers it.
 	hasEmptyName, isMissed atomic.Bool
-	// isUnanswered is set while the pool is empty, or the listed upstreams stand in for it.
-	isUnanswered atomic.Bool
 
 	// mu lets one update run at a time, and guards the rest of this block. It is taken before the cluster's mutex.
 	mu sync.Mutex
@@ -58,8 +56,9 @@ func (r *Revision) Discovered(ctx context.Context, poolID string, newExpander fu
 	if d.hasEmptyName.Load() && !d.isMissed.Load() {
 		d.isMissed.Store(true)
 	}
-	// With nothing from DNS to go on with, a request is worth the moment that a look-up takes.
-	if d.isUnanswered.Load() && route.AwaitLookUp(ctx, d, time.Now().Add(-discovery.Gap)) {
+	if snapshot.isUnanswered {
+		// With nothing from DNS to go on with, a request is worth the moment that a look-up takes.
+		route.AwaitLookUp(ctx, d, time.Now().Add(-discovery.Gap))
 		snapshot = cmp.Or(snapshot.pool.snapshotOf(r), snapshot)
 	}
 	return snapshot.view
@@ -138,6 +137,16 @@ func (d *directory) LookUpSince(since time.Time) (pending discovery.Pending) {
 	return pending
 }
 
+// UnresolvedSince implements route.Directory.
+func (d *directory) UnresolvedSince() (since time.Time) {
+	for _, n := range d.names {
+		if answer := n.Answer(); answer.Dials == nil {
+			since = backend.Later(since, answer.FirstAskedAt)
+		}
+	}
+	return since
+}
+
 // takeAnswer is called after each look-up of one of a pool's names.
 func (c *Cluster) takeAnswer(p *pool, n *discovery.Name, before *discovery.Answer) {
 	c.mu.Lock()
@@ -183,7 +192,6 @@ func (d *directory) update() {
 	if empty == len(d.names) {
 		addresses = d.withStandby(addresses)
 	}
-	d.isUnanswered.Store(addresses == nil || addresses[0].Sources == nil)
 	sources := make(map[string][]string, len(addresses))
 	for _, a := range addresses {
 		sources[a.Dial] = a.Sources
@@ -192,9 +200,8 @@ func (d *directory) update() {
 		snapshot.noteListing(addresses)
 		return
 	}
-	d.sources = sources
 	d.registeredAt = now
-	d.publish(addresses)
+	d.publish(addresses, sources)
 }
 
 // withStandby adds the upstreams that the config lists to the kept addresses of a pool that has no other.
@@ -228,8 +235,10 @@ func (d *directory) standby(dial string) backend.Upstream {
 }
 
 // publish makes some addresses the pool's members. It needs the directory's mutex.
-func (d *directory) publish(addresses []*discovery.Address) {
+func (d *directory) publish(addresses []*discovery.Address, sources map[string][]string) {
 	r, c := d.revision, d.revision.cluster
+	before := d.sources
+	d.sources = sources
 	// The oldest address of a name comes first, and so keeps that name's identity.
 	oldestFirst := slices.SortedFunc(slices.Values(addresses), func(a, b *discovery.Address) int {
 		return cmp.Or(a.Appeared.Compare(b.Appeared), cmp.Compare(a.Dial, b.Dial))
@@ -247,9 +256,11 @@ func (d *directory) publish(addresses []*discovery.Address) {
 	view.Snapshot = next
 	view.Offered = offered
 	next.view = view
+	next.isUnanswered = addresses == nil || addresses[0].Sources == nil
 	next.directory = d
 	next.Directory = d
 	next.Appeared = appearances(table, addresses)
+	next.endOutagesOfPassedOn(before)
 	next.noteListing(addresses)
 	c.install(next)
 	if d.pool.id == "" {
@@ -284,18 +295,6 @@ func appearances(table *placement.Table, addresses []*discovery.Address) []time.
 		appeared[member] = a.Appeared
 	}
 	return appeared
-}
-
-// noteListing tells each backend what the last look-ups say of it.
-func (p *Snapshot) noteListing(addresses []*discovery.Address) {
-	for _, a := range addresses {
-		member, _ := p.Table.MemberAt(a.Dial)
-		b := p.Backends[member]
-		b.Set(backend.Kept, a.IsKept)
-		// A backend that lingers is used although DNS does not list it.
-		needsListing := a.Sources != nil && discovery.IsIP(a.Dial) && p.Revision.Linger == 0
-		b.NoteListing(needsListing && p.DialerOf(member) != nil, a.ListedAt, a.AskedAt)
-	}
 }
 
 // forgetPool drops a pool that has never had a member, so that names which clients make up take no room.

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 )
 
 // poll is done without the mutex, since a circuit breaker is another module's code.
@@ -154,14 +155,14 @@ func (p *Snapshot) observe(findings []backend.Finding, now time.Time) {
 // portTestInterval is how often the port of a backend is tested that may be stopped while no request would notice.
 const portTestInterval = time.Second
 
-// testPorts tests those of drained versions, and those with users that DNS no longer lists. It reports whether there are any.
+// testPorts tests those of drained versions, and the IP addresses that DNS no longer lists. It reports whether there are any.
 func (p *Snapshot) testPorts(now time.Time) (hasAny bool) {
 	isDue := now.Sub(p.pool.portsTestedAt) >= portTestInterval
 	if isDue {
 		p.pool.portsTestedAt = now
 	}
 	for member, b := range p.Backends {
-		isTested := b.Has(backend.Draining) && p.Table.VersionName(member) != "" || b.Has(backend.Kept) && p.KeepsKeys
+		isTested := b.Has(backend.Draining) && p.Table.VersionName(member) != "" || b.Has(backend.Kept) && discovery.IsIP(p.Table.Addresses[member])
 		if !isTested || !p.FailsOver() {
 			continue
 		}

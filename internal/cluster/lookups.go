@@ -145,7 +145,9 @@ func (d *directory) endDrainsOfGone(p *Snapshot) {
 			continue
 		}
 		drains.End(address)
-		r.log.Info("drain ended, since its upstream has left DNS and refuses connections", zap.String("upstream", address))
+		if _, isCovered := drains.Of(drain.Source); !isCovered {
+			r.log.Info("drain ended, since its upstream has left DNS and refuses connections", zap.String("upstream", address))
+		}
 		r.Group.Ledger.announceDrains(nil)
 	}
 	d.drained = watched

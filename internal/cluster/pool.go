@@ -68,6 +68,8 @@ type Snapshot struct {
 	// directory is nil unless the ring looks the pool up itself. All requests then share view.
 	directory *directory
 	view      *View
+	// isUnanswered is set if such a pool is empty, or the listed upstreams stand in for it.
+	isUnanswered bool
 	// shares saves each report a pass over all points.
 	shares atomic.Pointer[shares]
 }

@@ -12,6 +12,8 @@ type Address struct {
 	Sources []string
 	// IsKept is set if it is only in the last answer of names that give no address now.
 	IsKept bool
+	// DeniedSince is zero unless it is kept although DNS has said since then that its name has no address.
+	DeniedSince time.Time
 	// Appeared is when it came into the answers, or zero if it was in its name's first.
 	Appeared time.Time
 	// ListedAt is when the last look-up began that has listed it. One that no server has answered counts too, as it says nothing against it.
@@ -35,7 +37,7 @@ func Merge(names []*Name, now time.Time) []*Address {
 			for _, dial := range answer.Dials {
 				a := byDial[dial]
 				if a == nil {
-					a = &Address{Dial: dial, IsKept: kept, Appeared: answer.sightings[dial].first, AskedAt: answer.AskedAt}
+					a = &Address{Dial: dial, IsKept: kept, DeniedSince: answer.DeniedSince, Appeared: answer.sightings[dial].first, AskedAt: answer.AskedAt}
 					byDial[dial] = a
 					all = append(all, a)
 				}

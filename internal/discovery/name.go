@@ -31,6 +31,10 @@ type Answer struct {
 	Err error
 	// KeptUntil is how long Dials counts after that.
 	KeptUntil time.Time
+	// DeniedSince is when DNS began to say that the name has no address, or zero. A failure of DNS says no such thing.
+	DeniedSince time.Time
+	// FirstAskedAt is when the name's first look-up began.
+	FirstAskedAt time.Time
 
 	sightings map[string]sighting
 	wasSlow   bool
@@ -149,7 +153,14 @@ func (n *Name) answerAfter(before *Answer, began time.Time, dials []string, err 
 	next.AskedAt = began
 	next.Err = err
 	next.wasSlow = time.Since(began) >= slowLookup
+	if before.AskedAt.IsZero() {
+		next.FirstAskedAt = began
+	}
+	if isNotFound(err) && before.DeniedSince.IsZero() {
+		next.DeniedSince = began
+	}
 	if err == nil {
+		next.DeniedSince = time.Time{}
 		next.Dials = dials
 		next.ListedAt = began
 		next.KeptUntil = began.Add(n.Refresh + cmp.Or(n.Grace, defaultGrace))

@@ -27,6 +27,9 @@ type Source struct {
 	// Network is "ip", "ip4" or "ip6". For SRV it is the network of the dial addresses, or "".
 	Network  string
 	Resolver *net.Resolver
+	// Servers is empty for the machine's resolver. OverTCP is nil unless Resolver asks its servers over UDP alone.
+	Servers string
+	OverTCP *net.Resolver
 	// Grace is grace_period, or 0.
 	Refresh, Grace time.Duration
 }
@@ -36,12 +39,38 @@ type Expander func(string) string
 
 var errNoAddress = &net.DNSError{Err: "the answer is empty", IsNotFound: true}
 
+const (
+	// An answer over UDP with this many records may be only a part of the pool. Consul gives three, and does not say that it has more.
+	fewestTruncated = 3
+	// tcpAttempt is how long a server gets for the same answer over TCP, which not every server has.
+	tcpAttempt = 1500 * time.Millisecond
+)
+
 // resolve returns dial addresses, spelled as Caddy's own sources spell them, since the spelling is what is hashed.
 func (s *Source) resolve(ctx context.Context, expand Expander) (dials []string, err error) {
+	dials, err = s.ask(ctx, s.Resolver, expand)
+	if failure, is := errors.AsType[*net.DNSError](err); is && s.Servers != "" {
+		// Go names the machine's server, whichever it has asked.
+		named := *failure
+		named.Server = s.Servers
+		return nil, &named
+	}
+	if s.OverTCP == nil || len(dials) < fewestTruncated {
+		return dials, err
+	}
+	briefly, cancel := context.WithTimeout(ctx, tcpAttempt)
+	defer cancel()
+	if whole, err := s.ask(briefly, s.OverTCP, expand); err == nil {
+		return whole, nil
+	}
+	return dials, nil
+}
+
+func (s *Source) ask(ctx context.Context, resolver *net.Resolver, expand Expander) (dials []string, err error) {
 	if s.IsSRV {
-		dials, err = s.resolveSRV(ctx, expand(s.Host))
+		dials, err = s.resolveSRV(ctx, resolver, expand(s.Host))
 	} else {
-		dials, err = s.resolveIPs(ctx, expand(s.Host), expand(s.Port))
+		dials, err = s.resolveIPs(ctx, resolver, expand(s.Host), expand(s.Port))
 	}
 	switch {
 	case len(dials) > 0:
@@ -53,16 +82,16 @@ func (s *Source) resolve(ctx context.Context, expand Expander) (dials []string, 
 	return nil, err
 }
 
-func (s *Source) resolveIPs(ctx context.Context, host, port string) (dials []string, err error) {
-	ips, err := s.Resolver.LookupIP(ctx, s.Network, host)
+func (s *Source) resolveIPs(ctx context.Context, resolver *net.Resolver, host, port string) (dials []string, err error) {
+	ips, err := resolver.LookupIP(ctx, s.Network, host)
 	for _, ip := range ips {
 		dials = append(dials, net.JoinHostPort(ip.String(), port))
 	}
 	return dials, err
 }
 
-func (s *Source) resolveSRV(ctx context.Context, name string) (dials []string, err error) {
-	_, records, err := s.Resolver.LookupSRV(ctx, "", "", name)
+func (s *Source) resolveSRV(ctx context.Context, resolver *net.Resolver, name string) (dials []string, err error) {
+	_, records, err := resolver.LookupSRV(ctx, "", "", name)
 	for _, record := range records {
 		dial := net.JoinHostPort(record.Target, strconv.Itoa(int(record.Port)))
 		if s.Network != "" {

@@ -16,6 +16,8 @@ type Directory interface {
 	// LookUpSince has those looked up whose last look-up began before a time. It returns one
 	// that is worth waiting for, if there is any. When that is done, the pool has its answer.
 	LookUpSince(since time.Time) discovery.Pending
+	// UnresolvedSince returns when a name that has never had an address was first looked up, or the zero time.
+	UnresolvedSince() time.Time
 }
 
 // AwaitLookUp returns once a directory's names have been looked up since a time, or DNS has proved slow.
@@ -33,7 +35,7 @@ func AwaitLookUp(ctx context.Context, d Directory, since time.Time) (waited bool
 
 var (
 	errRefuses  = errors.New("connection refused")
-	errUnlisted = errors.New("the address has refused connections, and DNS does not list it any more")
+	errUnlisted = errors.New("DNS does not list the address any more")
 )
 
 // listingLimit covers a port check, the pause before a look-up, and the look-up.
@@ -68,6 +70,8 @@ func (p *Pool) awaitListing(ctx context.Context, b *backend.Backend, address str
 			return errUnlisted
 		case hasRefused && time.Since(began) >= backend.PortCheckLimit:
 			return os.ErrDeadlineExceeded
+		case hasRefused && b.Has(backend.Kept):
+			return errUnlisted
 		case hasRefused:
 			return errRefuses
 		case !opened.IsZero():

@@ -155,6 +155,8 @@ type Wait struct {
 	// changed and backend may be nil.
 	changed <-chan struct{}
 	backend *backend.Backend
+	// isForAny is set if any backend would do. That is what lb_try_duration is for, so the wait counts towards it.
+	isForAny bool
 }
 
 // await reports whether the request could wait. It may wait for the store and then for its backend, and no change of pools can make that longer.
@@ -171,7 +173,9 @@ func (r *Request) await(v *Visit, w Wait) bool {
 	}
 	began := time.Now()
 	couldWait := v.Wait(w.Until, w.changed, p.Replaced())
-	v.Budget().Extend(time.Since(began))
+	if !w.isForAny {
+		v.Budget().Extend(time.Since(began))
+	}
 	return couldWait
 }
 

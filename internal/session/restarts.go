@@ -37,19 +37,36 @@ func (v *Visit) waitForListing(d *route.Departed) Wait {
 	if pending := p.Directory.LookUpSince(since); pending.Done != nil {
 		return Wait{Until: pending.Until, changed: pending.Done}
 	}
-	if d == nil || p.Sessions.Linger > 0 {
+	switch {
+	case d == nil:
+		return p.waitForFirstAnswers()
+	case p.Sessions.Linger > 0:
 		return Wait{}
 	}
 	return p.waitForRestart(d)
 }
 
+// waitForFirstAnswers has a user wait while Caddy has just started, and a name that may have their backend has yet to resolve.
+func (p *Pool) waitForFirstAnswers() Wait {
+	now, due := time.Now(), p.Directory.UnresolvedSince().Add(p.Sessions.Hold)
+	if !now.Before(due) {
+		return Wait{}
+	}
+	p.Directory.LookUpSince(now.Add(-discovery.Gap))
+	return Wait{Until: backend.Earlier(due, now.Add(pollInterval))}
+}
+
 // waitForRestart has a user wait hold for a backend that has left DNS and refuses, since Docker drops a container while it restarts.
 func (p *Pool) waitForRestart(d *route.Departed) Wait {
-	now, due := time.Now(), d.Left.Add(p.Sessions.Hold)
+	now, trouble := time.Now(), d.Trouble(0)
+	awaySince := d.Left
+	if !trouble.RefusingSince.IsZero() {
+		awaySince = backend.Earlier(awaySince, trouble.RefusingSince)
+	}
+	due := awaySince.Add(p.Sessions.Hold)
 	if !now.Before(due) || p.hasReplacement(d, now) || p.Dialer(d.Upstream.String()) == nil {
 		return Wait{}
 	}
-	trouble := d.Trouble(0)
 	stillAnswers := !trouble.PortCheckedAt.Before(d.Left) && trouble.RefusedAt.Before(d.Left.Add(-discovery.Gap)) && trouble.RefusingSince.IsZero()
 	if stillAnswers {
 		return Wait{}
@@ -89,26 +106,30 @@ func (v *Visit) waitForOpening() Wait {
 		return Wait{}
 	}
 	var due time.Time
+	var reopened []*backend.Backend
 	for _, member := range awaited {
 		b := p.Backends[member]
 		trouble := b.Trouble(0)
 		hasFailedSince := v.History().FailedOn == b && trouble.OpenAt.Before(v.History().FailedAt)
 		if trouble.RefusingSince.IsZero() || !trouble.OpenAt.IsZero() && !hasFailedSince {
-			// It is back, though its outage ends only once the port has stayed open.
-			v.Trial = b
-			v.forgetRefusals()
-			return Wait{}
+			reopened = append(reopened, b)
 		}
 		if p.DialerOf(member) != nil {
 			due = backend.Later(due, trouble.RefusingSince.Add(p.Sessions.Hold))
 		}
+	}
+	if reopened != nil {
+		// They are back, though an outage ends only once the port has stayed open.
+		v.Trial = reopened[v.Key.Hash()%uint64(len(reopened))]
+		v.forgetRefusals()
+		return Wait{}
 	}
 	now := time.Now()
 	if !now.Before(due) {
 		return Wait{}
 	}
 	v.forgetRefusals()
-	return Wait{Until: backend.Earlier(due, now.Add(pollInterval)), backend: p.Backends[awaited[0]]}
+	return Wait{Until: backend.Earlier(due, now.Add(pollInterval)), backend: p.Backends[awaited[0]], isForAny: true}
 }
 
 // forgetRefusals lets the request go again to the backends that have refused it.

@@ -66,7 +66,7 @@ func (c *Chain) OneKeyCause() string {
 		return `php_fastcgi, forward_auth and rewrite change the URI before it is read, so write "key {orig_uri}" for the client's own`
 	case c.has("client_ip"):
 		return "behind another proxy, client_ip is that proxy's address unless the server has trusted_proxies"
-	case c.has("prompt"):
+	case c.has("prompt"), c.spelled() == "browser":
 		return ""
 	case c.has("conversation"):
 		return "chats that open alike share a key, so put a source that tells them apart before conversation"
