@@ -143,6 +143,8 @@ func (d *docker) queriesFor(service string) int {
 
 // list puts containers into DNS.
 func (d *docker) list(service string, containers ...*app) {
+	// In virtual time, a look-up from just before would otherwise pass for a later one.
+	defer time.Sleep(time.Microsecond)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.services[service] = append(d.services[service], containers...)

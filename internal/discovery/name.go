@@ -89,7 +89,7 @@ func (n *Name) LookUpSince(since time.Time) Pending {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if !n.answer.AskedAt.Before(since) {
-		return Pending{}
+		return n.finishing()
 	}
 	return n.start(n.answer.AskedAt.Add(Gap))
 }
@@ -99,9 +99,17 @@ func (n *Name) RefreshIfDue(now time.Time) Pending {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if now.Sub(n.answer.AskedAt) < n.Refresh {
-		return Pending{}
+		return n.finishing()
 	}
 	return n.start(now)
+}
+
+// finishing returns the look-up that has given the present answer, while onAnswer has yet to return. It needs mu.
+func (n *Name) finishing() Pending {
+	if n.pending == nil || n.answer.AskedAt.Before(n.pending.begins) {
+		return Pending{}
+	}
+	return Pending{Done: n.pending.done, Until: time.Now().Add(slowLookup)}
 }
 
 // start begins a look-up at a time, unless one is pending. It needs mu.
