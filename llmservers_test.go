@@ -17,11 +17,11 @@ import (
 
 // These tests have mocks of particular servers, which follow those servers' source or docs.
 
-// serveList makes an app a server that gives a text at a path, and takes a tenth of a second over each POST.
-func (w *world) serveList(i int, path, text string) *rig.LLM {
+// serveList makes an app a server that gives a text as its list, and takes a tenth of a second over each POST.
+func (w *world) serveList(i int, text string) *rig.LLM {
 	l := rig.NewLLM(w.apps[i].address, 100, 100*time.Millisecond)
 	w.apps[i].handle(func(out http.ResponseWriter, r *http.Request) {
-		if r.Method == get && r.URL.Path == path {
+		if r.Method == get && r.URL.Path == "/v1/models" {
 			_, _ = io.WriteString(out, text)
 		} else {
 			l.ServeHTTP(out, r)
@@ -184,7 +184,7 @@ func TestAdaptersAndAliasesOfOneModelSpreadEvenly(t *testing.T) {
 		inWorld(t, byPrompt, func(t *testing.T, w *world) {
 			var servers []*rig.LLM
 			for i := range w.apps {
-				servers = append(servers, w.serveList(i, "/v1/models", `{"data": [`+list+`]}`))
+				servers = append(servers, w.serveList(i, `{"data": [`+list+`]}`))
 			}
 			inParallel(12, 24, func(client, _ int) {
 				w.ask(chat([]string{"x", "y", "base", "base", "base", "base"}[client%6], "", newUser().name))
@@ -201,9 +201,9 @@ func TestAdaptersAndAliasesOfOneModelSpreadEvenly(t *testing.T) {
 func TestSGLangsNameForAnAdapter(t *testing.T) {
 	inWorld(t, byPrompt, func(t *testing.T, w *world) {
 		const base = `{"id": "org/base", "owned_by": "sglang"}`
-		w.serveList(0, "/v1/models", `{"data": [{"id": "other"}]}`)
-		w.serveList(1, "/v1/models", `{"data": [`+base+`]}`)
-		w.serveList(2, "/v1/models", `{"data": [`+base+`, {"id": "sql", "parent": "org/base", "owned_by": "sglang"}]}`)
+		w.serveList(0, `{"data": [{"id": "other"}]}`)
+		w.serveList(1, `{"data": [`+base+`]}`)
+		w.serveList(2, `{"data": [`+base+`, {"id": "sql", "parent": "org/base", "owned_by": "sglang"}]}`)
 		w.wantModel("org/base:sql", http.StatusOK, 2)
 		w.wantModel("org/base:unlisted", http.StatusOK, 1, 2)
 		w.wantModel("other:q8", http.StatusNotFound)

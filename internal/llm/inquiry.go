@@ -40,7 +40,9 @@ func (r *request) awaitVerdict(t *route.Try) verdict {
 // await waits until each inquiry has ended or is as old as the limit.
 func await(t *route.Try, inquiries []*catalog.Inquiry, limit time.Duration) {
 	for _, inquiry := range inquiries {
-		route.Sleep(t.Context, inquiry.Began.Add(limit), inquiry.Done, nil, nil)
+		if deadline := inquiry.Began.Add(limit); time.Now().Before(deadline) {
+			route.Sleep(t.Context, deadline, inquiry.Done, nil, nil)
+		}
 	}
 }
 

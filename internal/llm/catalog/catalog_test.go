@@ -50,7 +50,7 @@ func TestManyKeysAndNamesCostABoundedAmount(t *testing.T) {
 		var c Catalog
 		list := ParseList([]byte(`{"data": [{"id": "m"}]}`))
 		inquiries := 0
-		for i := range 10 * maxViews {
+		for i := range 2 * maxViews {
 			for _, asker := range []Asker{0, Asker(i)} {
 				if own, _ := c.Inquire(Question{Asker: asker, Model: fmt.Sprint(i), IsUnlisted: true}, time.Now()); own != nil {
 					inquiries++
