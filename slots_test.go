@@ -197,3 +197,18 @@ func TestCountingTokensTakesNoSlot(t *testing.T) {
 		})
 	}
 }
+
+func TestPromptsThatComeBetweenTheListAndTheSlotsWaitForThose(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		servers := w.serveLLMs(1, func(_ int, l *rig.LLM) { l.Models, l.TellsSlots = []string{"m"}, true })
+		for i, l := range servers {
+			w.apps[i].handle(withSlowGets(l, 20*time.Millisecond))
+		}
+		inParallel(50, 1, func(int, int) { w.askMany(1) })
+		for _, l := range servers {
+			if queued := l.Queued.Load(); queued > 0 {
+				t.Errorf("%d prompts have waited on a server", queued)
+			}
+		}
+	})
+}

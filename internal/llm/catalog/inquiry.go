@@ -55,7 +55,8 @@ type Inquiry struct {
 
 	catalog *Catalog
 	view    *view
-	isFirst bool
+	// isFirst is set if nothing was known of the server when it began, and isForStale if the view was out of date.
+	isFirst, isForStale bool
 }
 
 // Inquire starts an inquiry if one is due, and returns it as own for the caller to carry out.
@@ -73,7 +74,9 @@ func (c *Catalog) Inquire(q Question, now time.Time) (own, awaited *Inquiry) {
 	}
 	// A server that is loading may be about to have another model under the same address.
 	mayChange := c.isAway && c.latest != nil && c.latest.Has(q.Model)
-	if !c.isSlow && (q.IsUnlisted || mayChange || c.isStale(v, now)) {
+	// A view that was out of date stays so until the slots have come too.
+	isStale := c.isStale(v, now) || v.inquiry != nil && v.inquiry.isForStale
+	if !c.isSlow && (q.IsUnlisted || mayChange || isStale) {
 		awaited = c.runningFor(v)
 	}
 	return own, awaited
@@ -170,12 +173,13 @@ func (c *Catalog) isDue(v *view, now time.Time) bool {
 
 func (c *Catalog) begin(v *view, now time.Time) *Inquiry {
 	v.inquiry = &Inquiry{
-		Done:      make(chan struct{}),
-		Began:     now,
-		WithSlots: c.slots.AreTold() || c.isAway || now.Sub(v.slotsToldAt) > slotsInterval,
-		catalog:   c,
-		view:      v,
-		isFirst:   c.reply == NoReply && !c.isAway,
+		Done:       make(chan struct{}),
+		Began:      now,
+		WithSlots:  c.slots.AreTold() || c.isAway || now.Sub(v.slotsToldAt) > slotsInterval,
+		catalog:    c,
+		view:       v,
+		isFirst:    c.reply == NoReply && !c.isAway,
+		isForStale: c.isStale(v, now),
 	}
 	v.askedAt = now
 	if v.list != nil {
