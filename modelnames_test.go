@@ -455,3 +455,26 @@ func TestListsThatCannotBeReadOrSavedFailNoRequest(t *testing.T) {
 		}
 	})
 }
+
+func TestModelsAndSlotsOfServersFromDNS(t *testing.T) {
+	inDocker(t, func(t *testing.T, d *docker) {
+		d.serveLLMs(1, func(i int, l *rig.LLM) { l.Models = []string{fmt.Sprint("m", i/2)} })
+		d.up("app", 0, d.apps[:3]...)
+		d.serve(byPrompt + " {\nslots app.test:8080 3\n}")
+		d.wantModel("m1", http.StatusOK, 2)
+		for _, m := range d.status().Members {
+			if m.Prompts.Slots != 3 {
+				t.Errorf("%s has %d slots", m.Upstream, m.Prompts.Slots)
+			}
+		}
+		d.down(d.apps[2])
+		time.Sleep(5 * time.Minute)
+		d.wantModel("m1", http.StatusServiceUnavailable)
+		d.restartSaved()
+		d.wantModel("m1", http.StatusServiceUnavailable)
+		d.wantModel("any", http.StatusOK, 0, 1)
+		d.up("app", 0, d.apps[3])
+		time.Sleep(2 * time.Minute)
+		d.wantModel("m1", http.StatusOK, 3)
+	})
+}
