@@ -87,7 +87,7 @@ func TestNobodyGetsAnErrorWhenAllContainersAreReplaced(t *testing.T) {
 			forEachSessionRing(t, func(t *testing.T, d *docker, users []*user) {
 				d.down(d.apps[:3]...)
 				time.AfterFunc(2*time.Second, func() { d.up("app", boot, d.apps[3:6]...) })
-				done := make(chan tally)
+				done := make(chan tally, 1)
 				go func() { done <- d.browse(users, post, 0) }()
 				d.wantNewUsersOn(20, d.apps[3:6]...)
 				got := <-done

@@ -274,7 +274,7 @@ func TestSimulatedDeploysFailNobodyAndMoveNobodyEarly(t *testing.T) {
 			free := slices.DeleteFunc(slices.Clone(d.apps[:6]), func(a *app) bool { return slices.Contains(running, a) })
 			random.Shuffle(len(free), func(i, j int) { free[i], free[j] = free[j], free[i] })
 			started := free[:2]
-			done := make(chan tally)
+			done := make(chan tally, 1)
 			go func() { done <- d.browse(users, []string{get, post}[deploy/2%2], 15*time.Second) }()
 			for _, a := range started {
 				d.up(next, time.Duration(1+random.IntN(5000))*time.Millisecond, a)

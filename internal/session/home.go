@@ -23,6 +23,10 @@ func (v *Visit) PlaceNewcomer() balance.Choice {
 		return balance.NoChoice
 	}
 	choice := v.Place()
+	// Another request may just have found the last open backend refusing.
+	if !v.MayPlace() {
+		return balance.NoChoice
+	}
 	countPlacement(v.Try, choice)
 	return choice
 }

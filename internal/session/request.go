@@ -105,8 +105,7 @@ func (r *Request) VisitOf(t *route.Try) *Visit {
 // Route implements route.Router.
 func (r *Request) Route(t *route.Try) {
 	if t.Keyless || t.KeyIsShared {
-		r.awaitOpening(r.VisitOf(t))
-		r.unpinned.Route(t)
+		r.routeUnpinned(r.VisitOf(t))
 		if !t.HasFallback {
 			countPlacement(t, t.Choice)
 		}
@@ -142,11 +141,23 @@ func (r *Request) routePinned(v *Visit) {
 	v.Take(balance.NoChoice)
 }
 
-// awaitOpening is for a request without a key, which may be about to begin a session.
-func (r *Request) awaitOpening(v *Visit) {
-	for !v.KeyIsShared && !v.MayPlace() && r.await(v, v.opening) {
+// routeUnpinned is for a request with no key that could be pinned. One without any key may be about to begin a session, and so is a new user.
+func (r *Request) routeUnpinned(v *Visit) {
+	for !v.KeyIsShared {
+		if v.MayPlace() {
+			r.unpinned.Route(v.Try)
+			// Another request may just have found the last open backend refusing.
+			if v.HasFallback || v.MayPlace() {
+				return
+			}
+			v.Take(balance.NoChoice)
+		}
+		if !r.await(v, v.opening) {
+			break
+		}
 		v.FollowReloads()
 	}
+	r.unpinned.Route(v.Try)
 }
 
 // Wait is what a request waits for before it is routed again. The zero value is no wait.
@@ -184,11 +195,10 @@ func (r *Request) Next(t *route.Try, f route.Failure) route.Step {
 	v := r.VisitOf(t)
 	if !t.AtHome {
 		f.AnyWillDo = f.AnyWillDo || v.flags.Has(pin.Unanswered)
-		step := r.unpinned.Next(t, f)
 		if r.waitsForOpening(v, f) {
 			return route.Step{To: route.Again, IsHold: f.Result == backend.Refused}
 		}
-		return step
+		return r.unpinned.Next(t, f)
 	}
 	if f.Throttled {
 		return route.Step{To: route.Done}
@@ -210,11 +220,15 @@ func (r *Request) Next(t *route.Try, f route.Failure) route.Step {
 func (r *Request) waitsForOpening(v *Visit, f route.Failure) bool {
 	budget := v.Budget()
 	mayRepeat := f.Result == backend.Refused && budget.MayDial() || f.Result == backend.ConnectionLost && budget.MayResend() && budget.HasRetry()
-	if !f.Repeatable || !mayRepeat || v.KeyIsShared || !v.Backend.Has(backend.Refusing) {
+	if !f.Repeatable || !mayRepeat || v.KeyIsShared || !Of(v.Pool).holdsNewUsers() {
+		return false
+	}
+	if f.Result == backend.ConnectionLost && !v.AwaitPortCheck() {
 		return false
 	}
 	// The try itself keeps its target, for the counts.
 	request := *v.Request
+	request.Trial = nil
 	next := &Visit{Try: &route.Try{Request: &request}, request: r}
 	latest := v.Pool.Latest()
 	next.Use(latest, latest.Upstreams())

@@ -98,7 +98,7 @@ func isOpen(b *backend.Backend) bool {
 // no share, where they would stay. In a pool from DNS they also wait if there is no other at all, since new addresses may be coming.
 func (v *Visit) waitForOpening() Wait {
 	p := Of(v.Pool)
-	if p.Directory == nil && p.Table.Versions == nil || p.Sessions.Hold == 0 || v.DryRun {
+	if !p.holdsNewUsers() || v.DryRun {
 		return Wait{}
 	}
 	awaited := v.awaitedMembers()
@@ -130,6 +130,11 @@ func (v *Visit) waitForOpening() Wait {
 	}
 	v.forgetRefusals()
 	return Wait{Until: backend.Earlier(due, now.Add(pollInterval)), backend: p.Backends[awaited[0]], isForAny: true}
+}
+
+// holdsNewUsers reports whether waitForOpening can apply to the pool.
+func (p *Pool) holdsNewUsers() bool {
+	return p.Sessions.Hold > 0 && (p.Directory != nil || p.Table.Versions != nil)
 }
 
 // forgetRefusals lets the request go again to the backends that have refused it.
