@@ -26,10 +26,15 @@ type Address struct {
 func Merge(names []*Name, now time.Time) []*Address {
 	var all []*Address
 	byDial := map[string]*Address{}
+	// Each answer is read once, since a name whose look-up ended between the two passes would be in neither.
+	answers := make([]*Answer, len(names))
+	for i, n := range names {
+		answers[i] = n.Answer()
+	}
 	// Fresh answers come first, since they outrank kept ones.
 	for _, kept := range [...]bool{false, true} {
-		for _, n := range names {
-			answer := n.Answer()
+		for i, n := range names {
+			answer := answers[i]
 			if (answer.Err != nil) != kept || answer.HasLapsed(now) {
 				continue
 			}
