@@ -315,3 +315,19 @@ func TestLookupSaysWhatItKnows(t *testing.T) {
 		}
 	})
 }
+
+func TestANewSecretKeepsTheCookiesName(t *testing.T) {
+	inWorld(t, browserWith("secret first"), func(t *testing.T, w *world) {
+		const site = "http://example.com:8443/"
+		u := newUser()
+		home := w.send(u, get, site).app
+		w.send(u, get, site)
+		w.reloadWith(browserWith("secret second"))
+		if got := w.send(u, get, site).app; got != home {
+			t.Errorf("the user went from %s to %v", home.address, got)
+		}
+		if len(u.cookies) != 2 {
+			t.Errorf("the browser has %v, want the app's cookie and one of the ring's", u.cookies)
+		}
+	})
+}

@@ -42,6 +42,10 @@ func (p *pool) identify(cookies []cookie.Cookie, host string, now time.Time) vis
 		v = p.recognise(others, now)
 	}
 	name := p.freeName(own, host, now)
+	if v.Own && v.Date.IsZero() && v.home != session.Nobody && v.ID != "" {
+		// The table knows the user, so the cookie is this ring's own, from before a new secret.
+		name = v.Name
+	}
 	if v.isNew() && len(own) > 0 && !own[0].Date.IsZero() {
 		// Its backend has gone, or else the cookie is that of a Caddy on another port.
 		v = visitor{Cookie: own[0], returning: name == own[0].Name}
