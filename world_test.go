@@ -304,7 +304,10 @@ type world struct {
 	apps    []*app
 	config  string
 	handler atomic.Pointer[reverseproxy.Handler]
-	stop    context.CancelFunc
+	// readConfig, if it is set, is that of a second proxy, reader, which takes the GETs.
+	readConfig string
+	reader     atomic.Pointer[reverseproxy.Handler]
+	stop       context.CancelFunc
 	// seen has what is checked at the end of a test.
 	seen seen
 	// pinIdle, if it is set, replaces the idle time of every ring with pins.
@@ -345,8 +348,7 @@ func newWorld(t *testing.T, size int) *world {
 	return w
 }
 
-func (w *world) handlerJSON() json.RawMessage {
-	config := w.config
+func (w *world) handlerJSON(config string) json.RawMessage {
 	for i, a := range w.apps {
 		config = strings.ReplaceAll(config, fmt.Sprint("APP", i), a.address)
 	}
@@ -375,10 +377,19 @@ func (w *world) reload() {
 		w.t.Fatal(err)
 	}
 	ctx, stop := caddy.NewContext(base)
-	module, err := ctx.LoadModuleByID("http.handlers.reverse_proxy", w.handlerJSON())
+	module, err := ctx.LoadModuleByID("http.handlers.reverse_proxy", w.handlerJSON(w.config))
 	if err != nil {
 		w.t.Fatal(err)
 	}
+	var reader *reverseproxy.Handler
+	if w.readConfig != "" {
+		second, err := ctx.LoadModuleByID("http.handlers.reverse_proxy", w.handlerJSON(w.readConfig))
+		if err != nil {
+			w.t.Fatal(err)
+		}
+		reader = second.(*reverseproxy.Handler)
+	}
+	w.reader.Store(reader)
 	w.handler.Store(module.(*reverseproxy.Handler))
 	events, _ := ctx.App("events")
 	events.(*caddyevents.App).Emit(ctx, "started", nil)
@@ -459,7 +470,11 @@ func (w *world) sendBody(u *user, method, path string, body io.Reader) reply {
 	ctx, end := context.WithTimeout(context.Background(), cmp.Or(u.patience, time.Hour))
 	defer end()
 	recorder := httptest.NewRecorder()
-	err := w.handler.Load().ServeHTTP(recorder, u.request(ctx, method, path, body), nil)
+	handler := w.handler.Load()
+	if method == http.MethodGet {
+		handler = cmp.Or(w.reader.Load(), handler)
+	}
+	err := handler.ServeHTTP(recorder, u.request(ctx, method, path, body), nil)
 	if failure, failed := errors.AsType[caddyhttp.HandlerError](err); failed {
 		return reply{status: failure.StatusCode}
 	}

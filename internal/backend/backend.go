@@ -62,8 +62,6 @@ const (
 	HeldBack
 	// NotInFleet marks a backend that another Caddy of the fleet cannot use. No pin moves to it.
 	NotInFleet
-	// Outdated marks a backend whose content a feature knows to be out of date, so that it would give wrong answers.
-	Outdated
 	// Slow marks a backend whose requests take several times as long as the others'.
 	Slow
 	// Cold marks a backend whose slow start will begin once its return is noticed.
@@ -93,6 +91,7 @@ type Backend struct {
 	Record
 
 	flags     atomic.Uint32
+	content   atomic.Pointer[Content]
 	rampStart atomic.Pointer[time.Time]
 	delays    delays
 	waiting   atomic.Int32
@@ -186,8 +185,8 @@ func (b *Backend) Ramp() (start time.Time, running bool) {
 // Ramping reports whether a slow start is running, or will begin once the backend's return is noticed.
 func (b *Backend) Ramping() bool { return b.Has(Cold | warming) }
 
-// Plain reports whether no flag is set.
-func (b *Backend) Plain() bool { return b.flags.Load() == 0 }
+// Plain reports whether no flag is set, and the backend is not outdated.
+func (b *Backend) Plain() bool { return b.flags.Load() == 0 && !b.IsOutdated() }
 
 // Update brings the standing and the slow start up to date with Sick and the drain.
 func (b *Backend) Update(slowStart time.Duration, now time.Time) {

@@ -34,13 +34,14 @@ const (
 // back that puts it. It returns NoObstacle and Usable if nothing is in the way.
 func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) {
 	m, u := b.Members[member], r.Upstreams[member]
+	isOutdated := m.IsOutdated()
 	isDrained := m.Has(backend.Draining) && (!r.IsTryout || !m.Has(backend.Renewed) || b.VersionOf[member] != r.Version)
 	switch {
 	case m.Has(backend.FailsProbe|backend.Unproven) && isDrained:
 		reason, rank = Drained, Failing
 	case m.Has(backend.FailsProbe | backend.Unproven):
 		reason, rank = Unhealthy, Failing
-	case m.Has(backend.Outdated):
+	case isOutdated:
 		reason, rank = outdatedObstacle(m)
 	case isDrained:
 		reason, rank = Drained, LastResort
@@ -69,6 +70,9 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 		barrier = Unhealthy
 	case r.Closed != nil && r.Closed[member] != NoObstacle:
 		barrier = r.Closed[member]
+	case isOutdated && b.hasCurrentMember(r):
+		// That holds even if the other is full, or has failed this request.
+		barrier = Unhealthy
 	case !r.HasSlot && u.Full():
 		barrier = Full
 	default:
@@ -78,6 +82,16 @@ func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) 
 		reason = barrier
 	}
 	return reason, Barred
+}
+
+// hasCurrentMember reports whether some member with a share is up and not outdated.
+func (b *Balancer) hasCurrentMember(r *Request) bool {
+	for member, m := range b.Members {
+		if b.Weights[member] > 0 && m.IsCurrent(r.Upstreams[member]) {
+			return true
+		}
+	}
+	return false
 }
 
 // outdatedObstacle ranks a backend whose content is out of date. Among those, one that is also down comes last.

@@ -99,7 +99,7 @@ func (c *Cluster) observe() {
 		}
 		for i, m := range snapshot.Backends {
 			m.Update(r.Rule.SlowStart, now)
-			c.unsettled = c.unsettled || m.Troubled() || m.HasCase() || m.Has(backend.Unproven|backend.Outdated) || m.Ramping() || m.Waiting() > 0
+			c.unsettled = c.unsettled || m.Troubled() || m.HasCase() || m.Has(backend.Unproven) || m.IsOutdated() || m.Ramping() || m.Waiting() > 0
 			if slow := m.Has(backend.Slow); slow != m.LoggedSlow {
 				m.LoggedSlow, slowed = slow, append(slowed, i)
 			}
@@ -135,12 +135,12 @@ func (c *Cluster) observe() {
 func (p *Snapshot) observe(findings []backend.Finding, now time.Time) {
 	p.ExamineSuspects(now)
 	for member, b := range p.Backends {
-		if !p.MarksOutdated {
+		if !p.KnowsContent {
 			// A reload may have taken away the feature that has set it.
-			b.Set(backend.Outdated, false)
+			b.SetContent(nil)
 		}
 		b.Observe(findings[member], &p.Checks, now)
-		b.Sick = findings[member] != backend.Healthy || b.Has(backend.Suspect|backend.Refusing|backend.FailsProbe|backend.Unproven|backend.Outdated)
+		b.Sick = findings[member] != backend.Healthy || b.Has(backend.Suspect|backend.Refusing|backend.FailsProbe|backend.Unproven) || b.IsOutdated()
 		if !p.KeepsKeys {
 			// A reload may have taken away the feature that has set these.
 			b.Set(backend.HeldBack|backend.NotInFleet, false)

@@ -61,7 +61,7 @@ func (p *Snapshot) obstaclesOfOthers(leaving []int, answering bool) (obstacles [
 			obstacles = append(obstacles, p.describe(member, "has weight 0"))
 		case finding != backend.Healthy:
 			obstacles = append(obstacles, p.describe(member, "fails its health checks"))
-		case b.Has(backend.Outdated):
+		case b.IsOutdated():
 			obstacles = append(obstacles, p.describe(member, "is behind the others"))
 		case answering && b.Has(backend.Erring):
 			obstacles = append(obstacles, p.describe(member, "errs"))

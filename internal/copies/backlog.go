@@ -4,7 +4,6 @@ import (
 	"net/http"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
@@ -42,13 +41,26 @@ type keptBroadcast struct {
 // cacheID names a cache through reloads, and through answers of DNS that lack it.
 type cacheID struct{ pool, address string }
 
-// backlog has the broadcasts that one cache has missed. It is empty for most.
+// listing is a cache's place in a ring that broadcasts, through which it is sent what it has missed.
+type listing struct {
+	feature *Feature
+	pool    *route.Pool
+	member  int
+}
+
+func (l *listing) backend() *backend.Backend { return l.pool.Backends[l.member] }
+
+// backlog has the broadcasts of one ring that one cache has missed. It is empty for most.
 type backlog struct {
 	cacheID
-	// backend is the latest that stands for the cache, and listedAt when a pool was last seen to have it.
-	backend  *backend.Backend
+	// owner has the mutex that guards the rest.
+	owner *backlogs
+	cache *cache
+	// listing is the cache's place in the latest pool, and nil while no pool has it. listedAt is when one last had.
+	listing  *listing
 	listedAt time.Time
-	isListed bool
+	// source names the dynamic source of that pool, or is empty.
+	source string
 
 	// kept has the oldest first.
 	kept []*keptBroadcast
@@ -63,15 +75,20 @@ type backlog struct {
 
 func (b *backlog) isBehind() bool { return len(b.kept) > 0 || b.isIncomplete }
 
+func (b *backlog) isListed() bool { return b.listing != nil }
+
+// publish tells all rings whether the cache is behind. It needs the owner's mutex.
+func (b *backlog) publish() { b.cache.setMark(mark{b, b.isListed(), b.source}, b.isBehind()) }
+
 // needsEmptying reports whether the cache will not catch up without an operator.
 func (b *backlog) needsEmptying() bool { return b.isIncomplete || b.rejections >= maxRejections }
 
 // backlogs has the backlog of each of a ring's caches. Requests other than broadcasts take its mutex only for a cache that is behind.
 type backlogs struct {
-	// anyIsBehind may stay set for one round after the last cache has caught up.
-	anyIsBehind atomic.Bool
+	caches *caches
 
-	mu  sync.Mutex
+	mu sync.Mutex
+	// all is nil once no config has the backlogs any more.
 	all map[cacheID]*backlog
 	// count and size are those of the kept broadcasts, and lastNumber is that of the latest.
 	count, size int
@@ -84,16 +101,16 @@ func (s *backlogs) of(p *route.Pool, member int) *backlog {
 }
 
 // follow marks the caches of a new snapshot that are behind, before any request sees it.
-func (s *backlogs) follow(p *route.Pool) {
+func (s *backlogs) follow(f *Feature, p *route.Pool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.noteListed(p, time.Now())
+	s.noteListed(f, p, time.Now())
 }
 
 // noteListed needs mu.
-func (s *backlogs) noteListed(p *route.Pool, now time.Time) {
+func (s *backlogs) noteListed(f *Feature, p *route.Pool, now time.Time) {
 	if s.all == nil {
-		s.all = map[cacheID]*backlog{}
+		return
 	}
 	for member, address := range p.Table.Addresses {
 		id := cacheID{p.ID, address}
@@ -103,53 +120,50 @@ func (s *backlogs) noteListed(p *route.Pool, now time.Time) {
 				// Such an address is no one cache, and a client can make it fail.
 				continue
 			}
-			b = &backlog{cacheID: id}
+			b = &backlog{cacheID: id, owner: s, cache: s.caches.at(address)}
 			s.all[id] = b
 		}
-		b.backend = p.Backends[member]
+		b.listing = &listing{f, p, member}
 		b.listedAt = now
-		b.isListed = true
-		b.backend.Set(backend.Outdated, b.isBehind())
+		b.source = f.revision.Source
+		b.publish()
 	}
 }
 
 // update notes which caches the ring's pools have, and forgets those that have been gone for long.
-func (s *backlogs) update(snapshots []*cluster.Snapshot, now time.Time) {
+func (s *backlogs) update(f *Feature, snapshots []*cluster.Snapshot, now time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, b := range s.all {
-		b.isListed = false
+		b.listing = nil
 	}
 	for _, p := range snapshots {
-		s.noteListed(p.Pool, now)
+		s.noteListed(f, p.Pool, now)
 	}
 	var unlisted []*backlog
-	anyIsBehind := false
 	for _, b := range s.all {
-		anyIsBehind = anyIsBehind || b.isBehind()
-		if !b.isListed {
+		if !b.isListed() {
+			b.publish()
 			unlisted = append(unlisted, b)
 		}
 	}
-	s.anyIsBehind.Store(anyIsBehind)
 	slices.SortFunc(unlisted, func(a, b *backlog) int { return b.listedAt.Compare(a.listedAt) })
 	for i, b := range unlisted {
 		if i >= maxUnlisted || now.Sub(b.listedAt) > unlistedLife {
-			s.drop(b, len(b.kept))
+			s.reset(b)
 			delete(s.all, b.cacheID)
 		}
 	}
 }
 
-// clear forgets all caches. It is for a config that broadcasts nothing.
-func (s *backlogs) clear() {
+// close forgets all caches, for good.
+func (s *backlogs) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, b := range s.all {
-		s.drop(b, len(b.kept))
+		s.reset(b)
 	}
 	s.all = nil
-	s.anyIsBehind.Store(false)
 }
 
 // unlisted returns the addresses of the caches that belong to a pool, and that a snapshot of it lacks.
@@ -172,7 +186,7 @@ func (s *backlogs) hasKept(p *route.Pool, member int) bool {
 	return b != nil && len(b.kept) > 0
 }
 
-// add takes the caches with the given addresses off the ring, and keeps a broadcast for them. k is nil for one that is too large.
+// add takes the caches with the given addresses off all rings, and keeps a broadcast for them. k is nil for one that is too large.
 func (s *backlogs) add(p *route.Pool, addresses []string, k *keptBroadcast) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -189,8 +203,7 @@ func (s *backlogs) add(p *route.Pool, addresses []string, k *keptBroadcast) {
 		} else {
 			s.push(b, k)
 		}
-		s.anyIsBehind.Store(true)
-		b.backend.Set(backend.Outdated, true)
+		b.publish()
 	}
 	for s.count > maxKept || s.size > maxKeptBytes {
 		s.abandon(s.furthestBehind())
@@ -198,14 +211,11 @@ func (s *backlogs) add(p *route.Pool, addresses []string, k *keptBroadcast) {
 }
 
 // readmit puts a cache back that an operator was told to empty. One that can still catch up has to do that first.
-func (s *backlogs) readmit(address string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, b := range s.all {
-		if b.address == address && b.needsEmptying() {
-			b.isIncomplete = false
-			s.drop(b, len(b.kept))
-		}
+func (b *backlog) readmit() {
+	b.owner.mu.Lock()
+	defer b.owner.mu.Unlock()
+	if b.needsEmptying() {
+		b.owner.reset(b)
 	}
 }
 
@@ -237,7 +247,13 @@ func (s *backlogs) drop(b *backlog, count int) {
 	}
 	b.rejections = 0
 	b.failedAt = time.Time{}
-	b.backend.Set(backend.Outdated, b.isBehind())
+	b.publish()
+}
+
+// reset forgets what a cache has missed.
+func (s *backlogs) reset(b *backlog) {
+	b.isIncomplete = false
+	s.drop(b, len(b.kept))
 }
 
 // abandon stops keeping broadcasts for a cache, which then stays behind.

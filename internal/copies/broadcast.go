@@ -40,7 +40,7 @@ func (r *request) broadcast(targets []target) *http.Response {
 
 // broadcastTransfers prepares a copy for each cache. It sends none that would only wait, or would overtake an earlier broadcast.
 func (r *request) broadcastTransfers(ctx context.Context, targets []target) (copies []*transfer) {
-	backlogs := &r.feature.state.backlogs
+	backlogs := r.feature.backlogs
 	// This wait also slows a flood of broadcasts down, with which a cache could otherwise never catch up.
 	backlogs.awaitReplays(r.Context, r.Pool, time.Now().Add(briefWait))
 	for _, to := range targets {
@@ -128,7 +128,7 @@ func (r *request) repeat(ctx context.Context, copies []*transfer) {
 
 // keep adds a broadcast to the backlogs of the caches that have missed it. With forUnlisted, those include the caches that are not in the pool.
 func (r *request) keep(copies []*transfer, body *recording, forUnlisted bool) {
-	backlogs := &r.feature.state.backlogs
+	backlogs := r.feature.backlogs
 	var missedBy []string
 	if forUnlisted {
 		missedBy = backlogs.unlisted(r.Pool)

@@ -1,6 +1,6 @@
 // Package copies serves a tier of caches. It sends a purge to all of them and a write to a key's
 // replicas, finds an entry on another replica, and names the cache that had a key before a change.
-// A cache that has missed a purge is kept off the ring until it has had it.
+// A cache that has missed a purge is kept off all rings until it has had it.
 package copies
 
 import (
@@ -10,13 +10,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
-	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
 // Feature is the copies of one ring in one config.
@@ -29,6 +26,8 @@ type Feature struct {
 	// These two are set when the config is bound to the running state.
 	revision *cluster.Revision
 	state    *state
+	// backlogs is set by the steward, and nil in a ring that broadcasts nothing.
+	backlogs *backlogs
 }
 
 // state lives on through reloads.
@@ -40,14 +39,15 @@ type state struct {
 	fills sync.Map
 	// recorded counts the bytes that are held of the bodies of broadcasts in flight.
 	recorded atomic.Int64
-	backlogs backlogs
 }
 
 // New adds the feature to a ring's definition. namesPrevious says whether the config has PreviousPlaceholder.
 func New(methods Methods, namesPrevious bool, d *cluster.Definition) *Feature {
 	f := &Feature{methods: methods, namesPrevious: namesPrevious}
 	d.AddFeature(f)
-	d.MarksOutdated = methods.anyIsBroadcast()
+	if methods.anyIsBroadcast() {
+		d.Stewards = append(d.Stewards, steward{})
+	}
 	return f
 }
 
@@ -66,35 +66,26 @@ func (f *Feature) Bind(r *cluster.Revision) {
 
 // Follow implements route.Feature.
 func (f *Feature) Follow(next *route.Pool, earlier []*route.Pool) route.Part {
-	if next.MarksOutdated {
-		f.state.backlogs.follow(next)
+	if f.backlogs != nil {
+		f.backlogs.follow(f, next)
 	}
 	return f.followHistory(next, earlier)
 }
 
 // Round implements cluster.Feature.
 func (f *Feature) Round(snapshots []*cluster.Snapshot, now time.Time) {
-	if !f.revision.MarksOutdated {
-		f.state.backlogs.clear()
+	if f.backlogs == nil {
 		return
 	}
-	f.state.backlogs.update(snapshots, now)
+	f.backlogs.update(f, snapshots, now)
 	f.reportBacklogs()
-	for _, p := range snapshots {
-		f.startDueReplays(p.Pool, now)
-	}
+	f.backlogs.startDueReplays(now)
 }
-
-// Readmit implements cluster.Readmitter.
-func (f *Feature) Readmit(address string) { f.state.backlogs.readmit(address) }
 
 // Describe implements cluster.Feature.
 func (f *Feature) Describe(d *cluster.Description) {
 	d.Status.Requests.Copies = f.state.copies.Load()
 	d.Status.Requests.FailedCopies = f.state.failedCopies.Load()
-	for p, status := range d.Pools {
-		f.state.backlogs.describe(p, status)
-	}
 }
 
 // request is one request in a ring with the feature.
@@ -122,10 +113,6 @@ func (f *Feature) Reader(next proxy.Reader, transportFills bool) proxy.Reader {
 		if slices.Contains(f.methods.broadcast, method) || slices.Contains(f.methods.replicate, method) {
 			hooks.Responders = append(hooks.Responders, r)
 		}
-		if f.methods.anyIsBroadcast() {
-			plan := e.EditPlan()
-			plan.Constraints = append(plan.Constraints, r)
-		}
 		r.isReplicatedRead = f.methods.replicate != nil && !e.Keyless && (method == http.MethodGet || method == http.MethodHead)
 		if r.isReplicatedRead {
 			e.Repeatable = true
@@ -140,53 +127,15 @@ func (f *Feature) Reader(next proxy.Reader, transportFills bool) proxy.Reader {
 // Send implements proxy.Sender.
 func (r *request) Send(sent *http.Request, next func(*http.Request) proxy.Outcome) proxy.Outcome {
 	if r.isReplicatedRead {
-		return r.readWithTimeout(sent, func(sent *http.Request) proxy.Outcome { return r.sendWhenCurrent(sent, next) })
+		return r.readWithTimeout(sent, func(sent *http.Request) proxy.Outcome { return r.sendNotingFill(sent, next) })
 	}
-	return r.sendWhenCurrent(sent, next)
+	return r.sendNotingFill(sent, next)
 }
 
-// sendWhenCurrent lets a cache that is behind catch up before it gets a request.
-func (r *request) sendWhenCurrent(sent *http.Request, next func(*http.Request) proxy.Outcome) proxy.Outcome {
-	if r.Member != ring.None && r.Backend.Has(backend.Outdated) {
-		r.Timer().Pause()
-		err := r.feature.catchUp(sent.Context(), r.Pool, r.Member)
-		r.Timer().Resume()
-		if err != nil {
-			if sent.Body != nil {
-				_ = sent.Body.Close()
-			}
-			return proxy.Outcome{Err: err, IsOwn: true, TimedOut: proxy.IsTimeout(err)}
-		}
-	}
+// sendNotingFill lets a purge wait for a request that fills one cache from another.
+func (r *request) sendNotingFill(sent *http.Request, next func(*http.Request) proxy.Outcome) proxy.Outcome {
 	if r.isFill {
 		defer r.feature.state.beginFill(r.Backend)()
 	}
 	return next(sent)
-}
-
-// Narrow implements route.Constraint. A cache that is behind gets no request while another is up,
-// even if that one is full or has failed this request.
-func (r *request) Narrow(t *route.Try) {
-	if !r.feature.state.backlogs.anyIsBehind.Load() || !hasCurrentCache(t) {
-		return
-	}
-	for member, b := range t.Pool.Backends {
-		if b.Has(backend.Outdated) {
-			t.Close(member, balance.Unhealthy)
-		}
-	}
-}
-
-func hasCurrentCache(t *route.Try) bool {
-	for member, b := range t.Pool.Backends {
-		if isCurrent(b, t.Upstreams[member]) && t.Pool.Balancer.Weights[member] > 0 {
-			return true
-		}
-	}
-	return false
-}
-
-// isCurrent reports whether a cache is up, and has had every broadcast.
-func isCurrent(b *backend.Backend, u backend.Upstream) bool {
-	return !b.IsAway(u) && !b.Has(backend.Outdated)
 }

@@ -177,7 +177,7 @@ func (s *state) beginFill(b *backend.Backend) (end func()) {
 func (s *state) awaitFills(ctx context.Context, deadline time.Time) {
 	var begun []chan struct{}
 	for done, filler := range s.fills.Range {
-		if b := filler.(*backend.Backend); b == nil || !b.Has(backend.Outdated) {
+		if b := filler.(*backend.Backend); b == nil || !b.IsOutdated() {
 			begun = append(begun, done.(chan struct{}))
 		}
 	}

@@ -64,12 +64,12 @@ func (r *request) otherHolders() (others []backend.Upstream) {
 		// Drained backends have what was written before their drain, however many have taken their place.
 		members = append(members, p.Table.Ring.Preferred(nil, r.Key, count, func(member int) bool {
 			b := p.Backends[member]
-			return b.Has(backend.Draining) && isCurrent(b, placing.Upstreams[member]) && !slices.Contains(members, member)
+			return b.Has(backend.Draining) && b.IsCurrent(placing.Upstreams[member]) && !slices.Contains(members, member)
 		})...)
 	}
 	for _, member := range members {
 		u := placing.Upstreams[member]
-		if member != r.Member && u.String() != r.History().LostBy && !p.Backends[member].Has(backend.Outdated) {
+		if member != r.Member && u.String() != r.History().LostBy && !p.Backends[member].IsOutdated() {
 			others = append(others, u)
 		}
 	}

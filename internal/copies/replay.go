@@ -48,42 +48,37 @@ func isUnreachable(p *route.Pool, member int) bool {
 	return isRefusing || b.Has(backend.FailsProbe) && b.ProbeReport().Verdict == backend.Silent
 }
 
-// startDueReplays begins a replay for each of a pool's caches that is behind and may be back.
-func (f *Feature) startDueReplays(p *route.Pool, now time.Time) {
-	s := &f.state.backlogs
-	for member, b := range p.Backends {
-		if !b.Has(backend.Outdated) || isUnreachable(p, member) {
-			continue
+// startDueReplays begins a replay for each cache that is behind and may be back.
+func (s *backlogs) startDueReplays(now time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, b := range s.all {
+		isDue := len(b.kept) > 0 && b.isListed() && now.Sub(b.failedAt) >= replayPause
+		if isDue && !isUnreachable(b.listing.pool, b.listing.member) {
+			b.startReplay()
 		}
-		s.mu.Lock()
-		if missed := s.of(p, member); missed != nil && now.Sub(missed.failedAt) >= replayPause {
-			f.startReplay(missed, p, member)
-		}
-		s.mu.Unlock()
 	}
 }
 
-// startReplay does nothing if one runs already, or if nothing is kept. It needs the mutex of the backlogs.
-func (f *Feature) startReplay(b *backlog, p *route.Pool, member int) {
+// startReplay does nothing if one runs already, or if nothing is kept. It needs the mutex of the backlogs, and a cache that is listed.
+func (b *backlog) startReplay() {
 	if b.ended == nil && len(b.kept) > 0 {
 		b.ended = make(chan struct{})
-		go (&replay{feature: f, backlog: b, pool: p, member: member}).run()
+		go (&replay{listing: b.listing, backlog: b}).run()
 	}
 }
 
 // replay sends a cache the broadcasts that it has missed, one after another, until all are done or one fails.
 type replay struct {
-	feature *Feature
+	*listing
 	backlog *backlog
-	pool    *route.Pool
-	member  int
 }
 
 func (r *replay) run() {
-	s, b := &r.feature.state.backlogs, r.backlog
+	s, b := r.backlog.owner, r.backlog
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for goesOn := true; goesOn && len(b.kept) > 0 && b.isListed; {
+	for goesOn := true; goesOn && len(b.kept) > 0 && b.isListed(); {
 		k := b.kept[0]
 		b.sentAt = time.Now()
 		lastFailedAt := b.failedAt
@@ -133,7 +128,7 @@ func (f *Feature) proxyFor(k *keptBroadcast) proxy.Resender {
 
 // isRejection reports whether a broadcast has failed although the cache works. lastFailedAt is zero at its first replay.
 func (r *replay) isRejection(k *keptBroadcast, o proxy.Outcome, lastFailedAt time.Time) bool {
-	b := r.pool.Backends[r.member]
+	b := r.backend()
 	switch {
 	case isDone(o):
 		return false
@@ -151,7 +146,7 @@ func (r *replay) isRejection(k *keptBroadcast, o proxy.Outcome, lastFailedAt tim
 
 // settle records the outcome of the oldest kept broadcast, and reports whether the next one may follow. It needs the mutex of the backlogs.
 func (r *replay) settle(k *keptBroadcast, o proxy.Outcome, isRejection bool) bool {
-	s, b := &r.feature.state.backlogs, r.backlog
+	s, b := r.backlog.owner, r.backlog
 	if isDone(o) {
 		s.drop(b, 1)
 		return true
@@ -175,7 +170,7 @@ func (r *replay) settle(k *keptBroadcast, o proxy.Outcome, isRejection bool) boo
 // awaitReplays waits for those of a pool's caches that are taking their missed broadcasts right now.
 func (s *backlogs) awaitReplays(ctx context.Context, p *route.Pool, deadline time.Time) {
 	for member, b := range p.Backends {
-		if !b.Has(backend.Outdated) {
+		if !b.IsOutdated() {
 			continue
 		}
 		if state := s.replayOf(p, member); state.isTaking {
@@ -195,48 +190,50 @@ func (s *backlogs) replayOf(p *route.Pool, member int) replayState {
 
 // catchUp is for a request that goes to a cache which may be behind, as when there is no other. It replays at once, and waits for that.
 // It returns an error if that takes too long. A frozen cache would answer the request when it wakes, before it has caught up.
-func (f *Feature) catchUp(ctx context.Context, p *route.Pool, member int) error {
-	s, b := &f.state.backlogs, p.Backends[member]
+func (b *backlog) catchUp(ctx context.Context) error {
 	began := time.Now()
 	var firstPassedAt time.Time
-	for b.Has(backend.Outdated) {
-		state := f.joinReplay(p, member)
+	for {
+		state, target := b.joinReplay()
 		if state.ended == nil {
 			return nil
 		}
 		if !route.Sleep(ctx, time.Now().Add(checkInterval), state.ended, nil, nil) {
 			return ctx.Err()
 		}
-		state = s.replayOf(p, member)
+		state, isBehind := b.progress()
 		hasFailed := !state.failedAt.Before(began) && !state.hasHung
 		// If a cache keeps passing probes while it does not take one broadcast, it is only that which hangs.
 		if time.Since(state.sentAt) >= briefWait {
-			b.Suspect()
+			target.Suspect()
 		}
-		passedAt := b.ProbeReport().PassedAt
+		passedAt := target.ProbeReport().PassedAt
 		if !firstPassedAt.After(state.sentAt) {
 			firstPassedAt = passedAt
 		}
 		isStuck := passedAt.Sub(firstPassedAt) >= stuckAfter
 		switch {
-		case hasFailed, isStuck:
+		case !isBehind, hasFailed, isStuck:
 			return nil
-		case time.Since(began) >= progressTimeout && b.Has(backend.Outdated):
+		case time.Since(began) >= progressTimeout:
 			return errHung
 		}
 	}
-	return nil
 }
 
-// joinReplay starts one for a member unless one runs, and returns its state.
-func (f *Feature) joinReplay(p *route.Pool, member int) replayState {
-	s := &f.state.backlogs
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	b := s.of(p, member)
-	if b == nil || !b.isListed {
-		return replayState{}
+// joinReplay starts one unless one runs, and returns its state and the backend that it goes to. Both are zero for a cache that is not listed.
+func (b *backlog) joinReplay() (replayState, *backend.Backend) {
+	b.owner.mu.Lock()
+	defer b.owner.mu.Unlock()
+	if !b.isListed() {
+		return replayState{}, nil
 	}
-	f.startReplay(b, p, member)
-	return b.replayState
+	b.startReplay()
+	return b.replayState, b.listing.backend()
+}
+
+func (b *backlog) progress() (state replayState, isBehind bool) {
+	b.owner.mu.Lock()
+	defer b.owner.mu.Unlock()
+	return b.replayState, b.isBehind()
 }

@@ -9,7 +9,6 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 )
 
 // condition is how a cache stands with the broadcasts.
@@ -43,20 +42,25 @@ func (b *backlog) fields() []zap.Field {
 	return fields
 }
 
-// describe adds to the status of a pool's caches that are behind.
-func (s *backlogs) describe(p *route.Pool, status *report.Pool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for member := range status.Members {
-		if b := s.of(p, member); b != nil && b.isBehind() {
-			status.Members[member].Behind = &report.Behind{Since: b.since, Broadcasts: len(b.kept), NeedsEmptying: b.needsEmptying()}
+// describe sums up what a cache has missed of all rings' broadcasts. It returns nil if that is nothing.
+func (c content) describe() (sum *report.Behind) {
+	for _, b := range c.missed() {
+		b.owner.mu.Lock()
+		if sum == nil {
+			sum = &report.Behind{Since: b.since}
+		} else if b.since.Before(sum.Since) {
+			sum.Since = b.since
 		}
+		sum.Broadcasts += len(b.kept)
+		sum.NeedsEmptying = sum.NeedsEmptying || b.needsEmptying()
+		b.owner.mu.Unlock()
 	}
+	return sum
 }
 
 // reportBacklogs logs the caches whose condition has changed, and has status warn of those that are behind.
 func (f *Feature) reportBacklogs() {
-	changed, catchingUp := f.state.backlogs.takeChanges()
+	changed, catchingUp := f.backlogs.takeChanges()
 	log := f.revision.Log()
 	for _, b := range changed {
 		switch b.condition() {
@@ -84,7 +88,7 @@ func (s *backlogs) takeChanges() (changed []backlog, catchingUp []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, b := range s.all {
-		if !b.isListed {
+		if !b.isListed() {
 			continue
 		}
 		if b.logged != b.condition() {

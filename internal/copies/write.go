@@ -74,7 +74,7 @@ func (r *request) replicate(targets []target) *http.Response {
 	var copies []*transfer
 	for _, to := range targets {
 		// A delete that it has missed must not arrive after this write.
-		if err := r.feature.catchUp(r.Context, r.Pool, to.member); err != nil {
+		if err := to.backend.UpdateContent(r.Context); err != nil {
 			copies = append(copies, unsentTransfer(to, err))
 		} else {
 			copies = append(copies, r.newTransfer(r.Context, to))

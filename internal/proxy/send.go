@@ -98,10 +98,26 @@ func (e *Exchange) sendThrough(senders []Sender, r *http.Request) Outcome {
 	if len(senders) > 0 {
 		return senders[0].Send(r, func(r *http.Request) Outcome { return e.sendThrough(senders[1:], r) })
 	}
+	if err := e.awaitContent(r.Context()); err != nil {
+		if r.Body != nil {
+			_ = r.Body.Close()
+		}
+		return Outcome{Err: err, IsOwn: true, TimedOut: IsTimeout(err)}
+	}
 	if inner := e.rare.inner; inner != nil {
 		return inner.sendThrough(inner.hooks.Senders, r)
 	}
 	return e.Host.Transmit(r)
+}
+
+// awaitContent lets a backend that is outdated catch up before it gets the request.
+func (e *Exchange) awaitContent(ctx context.Context) error {
+	if e.Backend == nil || !e.Backend.IsOutdated() {
+		return nil
+	}
+	e.Timer().Pause()
+	defer e.Timer().Resume()
+	return e.Backend.UpdateContent(ctx)
 }
 
 // describeFailure says what the request, the operator and the reverse proxy allow after a failure.

@@ -24,8 +24,8 @@ type Config struct {
 	// SharesKeys is set if the ring's keys stand for no user, so that every new conversation is a free choice.
 	SharesKeys bool
 	Features   []Feature
-	// MarksOutdated is set if one of the features sets and clears backend.Outdated.
-	MarksOutdated bool
+	// KnowsContent is set if one of the features gives the backends their backend.Content.
+	KnowsContent bool
 
 	// Probes is nil for a ring that sends no HTTP probes.
 	Probes *Probes
