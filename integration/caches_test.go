@@ -180,6 +180,32 @@ func TestCacheRecipeRefillsNoPurgedPageAndOutlivesThePreviousCache(t *testing.T)
 	}
 }
 
+func TestCacheRecipeLeavesNoStalePageIfEachCacheHasItsOwnHost(t *testing.T) {
+	t.Parallel()
+	const pages = 40
+	c := startCacheTier(t, "")
+	const lines = "header_up Host {upstream_hostport}\nheader_down Previous {rp.ring.previous}\nheader_up"
+	c.reload(replaced(t, recipe(t, cachesGuide, "A cache tier", "caddyfile", c.addresses), "header_up", lines))
+	fills := 0
+	for page := range pages {
+		if c.get(pagePath(page)).Header.Get("Previous") != "" {
+			fills++
+		}
+	}
+	if fills == 0 {
+		t.Fatal("no cache has asked another for a page")
+	}
+	c.edition.Add(1)
+	for page := range pages {
+		if status := c.do("PURGE", pagePath(page), nil); status != http.StatusOK {
+			t.Fatalf("a purge got %d", status)
+		}
+	}
+	if stale, _ := c.read(pages, 1); stale > 0 {
+		t.Errorf("%d of %d pages are stale", stale, pages)
+	}
+}
+
 func TestAVarnishBehindBrowserCachesForAnonymousVisitors(t *testing.T) {
 	t.Parallel()
 	c := startCacheTier(t, "")
