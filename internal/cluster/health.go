@@ -147,6 +147,9 @@ func (p *Snapshot) observe(findings []backend.Finding, now time.Time) {
 		}
 	}
 	for _, d := range p.Lingering(now) {
+		if !p.KnowsContent {
+			d.SetContent(nil)
+		}
 		// No check covers it any more.
 		d.Observe(backend.Healthy, &p.Checks, now)
 	}
