@@ -46,7 +46,7 @@ func (s *Selection) addFeatures(ctx caddy.Context, parent *reverseproxy.Handler,
 	}
 	if keys.Prompt != source.NoSource {
 		folder := filepath.Join(caddy.AppDataDir(), "consistent_ring", "models")
-		llm.New(llm.Config{Source: keys.Prompt, Slots: o.slots, RequestLimit: requestLimit, Folder: folder}, d)
+		llm.New(llm.Config{Source: keys.Prompt, Slots: o.slots, RequestLimit: requestLimit, HeaderEdits: caddyhost.HeaderEdits(parent), Folder: folder}, d)
 	}
 	if namesPrevious := s.config.Mentions(ctx, parent, copies.PreviousPlaceholder); namesPrevious || !o.copies.IsEmpty() {
 		copies.New(o.copies, namesPrevious, d)

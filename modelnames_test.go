@@ -248,19 +248,20 @@ func TestAnUnlistedNameGoesToAServerWithNoList(t *testing.T) {
 func TestAMistypedModelGets404InItsAPIsForm(t *testing.T) {
 	inWorld(t, byPrompt, func(t *testing.T, w *world) {
 		servers := w.serveModels("a", "a", "b")
+		u := newUser()
 		for path, form := range map[string]string{
 			chatPath:                              `{"error":{"code":"model_not_found","message":"`,
 			"/v1/messages":                        `"type":"not_found_error"},"type":"error"}`,
 			"/api/chat":                           `{"error":"The model`,
 			"/v1beta/models/typo:generateContent": `"status":"NOT_FOUND"`,
 		} {
-			got := w.sendBody(newUser(), post, path, strings.NewReader(chat("typo", "", "hi")))
+			got := w.sendBody(u, post, path, strings.NewReader(chat("typo", "", "hi")))
 			if got.status != http.StatusNotFound || strings.Contains(got.body, ".invalid") {
 				t.Errorf("%s got %d: %s", path, got.status, got.body)
 			}
 			wantParts(t, got.body, form, "typo", "a, b", "--alias")
 		}
-		w.wantModel("typo", http.StatusNotFound)
+		w.wantModelAs(u, "typo", http.StatusNotFound)
 		if questions := servers[0].Questions.Load(); questions > 2 {
 			t.Errorf("a server was asked %d questions for one name", questions)
 		}
@@ -347,6 +348,7 @@ func TestTheModelIsFoundWhereverARequestNamesIt(t *testing.T) {
 	for name, c := range map[string]struct{ method, path, contentType, body string }{
 		"a form":            {post, "/v1/audio/transcriptions", firstType, first},
 		"after a file":      {post, "/v1/audio/transcriptions", lastType, last},
+		"an encoded form":   {post, "/v1/audio/speech", "application/x-www-form-urlencoded", "input=" + strings.Repeat("model=a", 9000) + "&model=%62&voice=v"},
 		"a GET's query":     {get, "/props?model=b", "", ""},
 		"a POST's query":    {post, "/completion?model=b", "application/json", `{"prompt": "hi"}`},
 		"a byte-order mark": {post, "/v1/embeddings", "application/json", "\xef\xbb\xbf" + embedding},

@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"time"
 
 	"go.uber.org/zap"
@@ -27,6 +28,8 @@ type Config struct {
 	Slots  Slots
 	// RequestLimit returns an upstream's unhealthy_request_count, or 0.
 	RequestLimit func(backend.Upstream) int
+	// HeaderEdits visits the values that header_up takes from a request's placeholders. It may be nil.
+	HeaderEdits func(r *http.Request, visit func(field, value string))
 	// Folder is where the servers' lists of models are remembered.
 	Folder string
 }

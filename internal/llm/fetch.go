@@ -18,13 +18,16 @@ import (
 func (r *request) newJSONRequest(ctx context.Context, upstream backend.Upstream) *proxy.Subrequest {
 	subrequest := r.exchange.NewSubrequest(ctx, upstream, false)
 	header := subrequest.Request.Header
-	maps.DeleteFunc(header, func(field string, _ []string) bool {
-		isAboutContent := strings.HasPrefix(field, "Content-") || strings.HasPrefix(field, "If-")
-		return isAboutContent || slices.Contains([]string{"Expect", "Range", "Upgrade", "Connection"}, field)
-	})
+	maps.DeleteFunc(header, func(field string, _ []string) bool { return isAboutContent(field) })
 	header.Set("Accept", "application/json")
 	header.Set("Accept-Encoding", "identity")
 	return subrequest
+}
+
+// isAboutContent holds for the header fields that concern a request's own body or answer.
+func isAboutContent(field string) bool {
+	return strings.HasPrefix(field, "Content-") || strings.HasPrefix(field, "If-") ||
+		slices.Contains([]string{"Accept", "Accept-Encoding", "Expect", "Range", "Upgrade", "Connection"}, field)
 }
 
 func setQuery(subrequest *proxy.Subrequest, query url.Values) {

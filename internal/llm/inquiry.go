@@ -58,9 +58,11 @@ func (r *request) askServers(t *route.Try) (awaited []*catalog.Inquiry) {
 	question.IsUnlisted = r.call.Model != "" && !servers.list(r.call.Model)
 	for member, server := range p.servers {
 		b, upstream := p.Backends[member], t.Upstreams[member]
-		// The request will try a closed port if no other server has its model, and that may have opened with another model.
-		isLastHope := !isReachable && servers[member].List.Has(r.call.Model) && upstream.Healthy() && !b.Has(backend.FailsProbe)
-		if b.IsAway(upstream) && !isLastHope {
+		// A server that counts as away may have just started. It matters what it has now, if the request has
+		// no other server for its model, or if the name is one that a new server may be about to list.
+		isLastHope := !isReachable && servers[member].List.Has(r.call.Model) && upstream.Healthy()
+		question.MayBeNew = question.IsUnlisted && servers[member].isAwaited()
+		if b.IsAway(upstream) && !isLastHope && !question.MayBeNew {
 			continue
 		}
 		own, running := server.Inquire(question, now)
@@ -72,6 +74,20 @@ func (r *request) askServers(t *route.Try) (awaited []*catalog.Inquiry) {
 		}
 	}
 	return awaited
+}
+
+// askForMoreSlots is for a prompt that finds no slot. While it waits, a server may restart with more.
+func (r *request) askForMoreSlots(t *route.Try) {
+	p, now := poolOf(t.Pool), time.Now()
+	for member, server := range p.servers {
+		upstream := t.Upstreams[member]
+		if p.Backends[member].IsAway(upstream) {
+			continue
+		}
+		if own := server.InquireForSlots(r.asker, now); own != nil {
+			r.inquire(own, p, member, upstream)
+		}
+	}
 }
 
 // inquire asks one server for its models and slots. It goes on in the background, since other requests wait for it too.
@@ -93,10 +109,14 @@ func (r *request) inquire(inquiry *catalog.Inquiry, p *pool, member int, upstrea
 			p.Backends[member].Ready()
 		}
 		isNews := p.remember(member)
+		slotsBefore := p.servers[member].Slots().Total
 		if inquiry.WithSlots && reply >= catalog.NoList {
 			q.askForSlots(list)
 		}
 		inquiry.End()
+		if slotsBefore > 0 && p.servers[member].Slots().Total > slotsBefore {
+			p.queue.Serve()
+		}
 		if isNews {
 			p.feature.memory.Save()
 		}
@@ -146,6 +166,9 @@ func (q *questions) askForModels() (catalog.Reply, *catalog.List, *catalog.Refus
 		if a.text != nil {
 			return catalog.NoList, nil, nil
 		}
+	}
+	if a.status == http.StatusTooManyRequests || a.status >= http.StatusInternalServerError {
+		return catalog.Failed, nil, nil
 	}
 	return catalog.Unclear, nil, nil
 }

@@ -72,7 +72,10 @@ func (s known) hasAnswered() bool { return s.hasList() || s.Reply == catalog.NoL
 func (s known) isWithoutList() bool { return s.Reply == catalog.NoList && !s.IsAway }
 
 // hidesList holds for a server that is up, and whose list cannot be had. Nothing is known against any model there.
-func (s known) hidesList() bool { return !s.hasAnswered() && s.Reply != catalog.NoReply && !s.IsAway }
+// A server that has only failed to give its list is not one of them, since it may yet give one.
+func (s known) hidesList() bool {
+	return !s.hasAnswered() && (s.Reply == catalog.TimedOut || s.Reply == catalog.Unclear) && !s.IsAway
+}
 
 // isAwaited holds for a server that is to get requests, and has yet to say what it has.
 func (s known) isAwaited() bool {
@@ -103,7 +106,14 @@ const (
 	listIsMissing
 	// listsDiffer is for an unlisted name that could mean any of several models.
 	listsDiffer
+	// modelIsDropped is for a name that a server has given up, and that the others never had.
+	modelIsDropped
+	// serverIsPassedOver is no refusal. It is noted when a request does without a server that has yet to give its list.
+	serverIsPassedOver
 )
+
+// isNotFound holds if waiting will not help the client.
+func (c cause) isNotFound() bool { return c == listsDiffer || c == modelIsDropped }
 
 // verdict says where a request may go, for the sake of its model.
 type verdict struct {
@@ -134,7 +144,7 @@ func (r *request) judge(t *route.Try) verdict {
 		p := poolOf(t.Pool)
 		v = servers.judgeUnlisted(r.call.Model, p.feature.memory.Pool(p.ID), t)
 	}
-	if v.cause == listsDiffer && r.call.IsLookup {
+	if v.cause.isNotFound() && r.call.IsLookup {
 		// A server says by itself that it lacks a model, if that is all that it is asked.
 		v = verdict{}
 	}
@@ -167,6 +177,8 @@ func (servers survey) judgeUnlisted(model string, record catalog.PoolRecord, t *
 		return verdict{allows: hasBase}
 	case servers.any(known.isWithoutList):
 		return verdict{allows: known.isWithoutList}
+	case record.DroppedBy(model, time.Now()) != nil:
+		return refuse(modelIsDropped, record.DroppedBy(model, time.Now()))
 	}
 	return servers.judgeByEquality(t)
 }
@@ -241,6 +253,17 @@ func (servers survey) judgeByEquality(t *route.Try) verdict {
 // rulesOut reports whether the request must not go to a member.
 func (v verdict) rulesOut(member int) bool { return v.allows != nil && !v.allows(v.servers[member]) }
 
+// passedOver returns the servers that are kept from a request for want of their first list, where that may surprise:
+// the server is up, or the name may be its own.
+func (v verdict) passedOver(model string) []string {
+	if v.allows == nil {
+		return nil
+	}
+	return v.servers.addresses(func(s known) bool {
+		return !s.hasAnswered() && !s.isDrained && !v.allows(s) && (s.Reply == catalog.Failed || !v.servers.list(model))
+	})
+}
+
 // Narrow implements route.Constraint. It keeps the request from the servers that may lack its model.
 func (r *request) Narrow(t *route.Try) {
 	v := r.judge(t)
@@ -254,7 +277,7 @@ func (r *request) Narrow(t *route.Try) {
 // remember records a member's list, and whether all servers have now answered. It reports whether that is news.
 func (p *pool) remember(member int) (isNews bool) {
 	if names := p.servers[member].Names(); names != nil {
-		isNews = p.feature.memory.NoteList(p.ID, p.Table.Canonicals[member], names, time.Now())
+		isNews = p.feature.memory.NoteList(p.ID, p.Table.Canonicals[member], names, p.Table.Canonicals, time.Now())
 	}
 	return p.noteAllAnswered() || isNews
 }

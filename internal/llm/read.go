@@ -1,11 +1,14 @@
 package llm
 
 import (
+	"bufio"
+	"bytes"
 	"errors"
 	"io"
 	"mime"
 	"mime/multipart"
 	"net/http"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -77,6 +80,10 @@ func readBody(r *http.Request, maxBody int) (call prompt.Call) {
 	if errors.Is(scanner.Err(), jsonscan.ErrTooDeep) {
 		held.GiveUp(scanner.Err())
 	}
+	// curl sends JSON under this content type too.
+	if kind == "application/x-www-form-urlencoded" && call.Model == "" && call.Prompt == nil && isModelPath(r.URL.Path) {
+		call.SetModel(readEncodedModel(held))
+	}
 	if call.Prompt != nil && !held.Reserve(call.Prompt.Footprint()) {
 		return prompt.Call{Model: call.Model, ModelAsSent: call.ModelAsSent}
 	}
@@ -103,6 +110,24 @@ func readFormModel(held body.Window, boundary string) string {
 			return ""
 		}
 		return strings.TrimSpace(string(name))
+	}
+}
+
+// readEncodedModel returns the field "model" of a URL-encoded form, or "".
+func readEncodedModel(held body.Window) string {
+	form := bufio.NewReader(held.Reader())
+	for atStart := true; ; {
+		piece, err := form.ReadSlice('&')
+		isWhole := err == nil || errors.Is(err, io.EOF)
+		if value, isModel := bytes.CutPrefix(piece, []byte("model=")); isModel && atStart && isWhole {
+			name, _ := url.QueryUnescape(strings.TrimSuffix(string(value), "&"))
+			return strings.TrimSpace(name)
+		}
+		if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
+			return ""
+		}
+		// A long field comes in several pieces.
+		atStart = err == nil
 	}
 }
 

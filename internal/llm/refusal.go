@@ -25,16 +25,19 @@ func (r *request) refuseModel(v verdict, notices *notices) *proxy.Reply {
 	if r.call.Model == "" {
 		return r.refuseUnread()
 	}
-	notices.note(v, r.call.Model)
+	notices.note(v.cause, r.call.Model, v.culprits)
 	switch model := r.call.ModelAsSent; v.cause {
 	case modelIsAway:
-		return r.errorReply(http.StatusServiceUnavailable, fmt.Sprintf("The server with the model %q is away. Try again later.", model))
+		return r.errorReply(http.StatusServiceUnavailable, fmt.Sprintf("The server with the model %q is away, or has been removed.", model))
 	case listIsMissing:
 		return r.errorReply(http.StatusServiceUnavailable,
 			fmt.Sprintf("No server that is up has the model %q, and another has yet to list its own. Try again later.", model))
 	default:
-		return r.errorReply(http.StatusNotFound, fmt.Sprintf("The model %q was not found. The servers have: %s. "+
-			"If they all run the same model, give them a common --alias, and they will answer to any name.", model, placement.Summary(v.servers.ownModels())))
+		message := fmt.Sprintf("The model %q was not found. The servers have: %s.", model, placement.Summary(v.servers.ownModels()))
+		if v.cause == listsDiffer && v.servers.any(func(s known) bool { return s.List.MayBeOfLlamaServer() }) {
+			message += " If they all run the same model, give them a common --alias, and they will answer to any name."
+		}
+		return r.errorReply(http.StatusNotFound, message)
 	}
 }
 
@@ -118,7 +121,11 @@ var noticeForms = [...]struct {
 	listIsMissing: {cluster.NewCondition(), "requests for the model %.80q get 503, because no server lists it and %s has yet to give its list; " +
 		"start that server, or drain it"},
 	listsDiffer: {cluster.NewCondition(), "requests for the model %.80q get 404, because no server lists it and the lists of %s differ; " +
-		"if those run the same model, give them a common --alias"},
+		"if those are llama-servers with the same model, give them a common --alias"},
+	modelIsDropped: {cluster.NewCondition(), "requests for the model %.80q get 404, because %s no longer lists it and the other servers never did; " +
+		"give a server that name. It is forgotten after a day"},
+	serverIsPassedOver: {cluster.NewCondition(), "requests for the model %.80q go only to the other servers, whatever they run, " +
+		"because %s has yet to give its list of models; see that it is up and answers /v1/models"},
 }
 
 // notices has the last refusal of each cause, for the log and status.
@@ -129,9 +136,9 @@ type notice struct {
 	at   time.Time
 }
 
-func (n *notices) note(v verdict, model string) {
-	text := fmt.Sprintf(noticeForms[v.cause].text, model, placement.Summary(v.culprits))
-	n[v.cause].Store(&notice{text: text, at: time.Now()})
+func (n *notices) note(why cause, model string, servers []string) {
+	text := fmt.Sprintf(noticeForms[why].text, model, placement.Summary(servers))
+	n[why].Store(&notice{text: text, at: time.Now()})
 }
 
 // show is for the watcher's rounds.

@@ -1,9 +1,6 @@
 package llm
 
 import (
-	"cmp"
-	"hash/maphash"
-
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/catalog"
@@ -43,7 +40,7 @@ func (f *Feature) Reader(next proxy.Reader) proxy.Reader {
 			defer body.Unpack(e.HTTP, e.Ring.MaxBody)()
 		}
 		r := &request{exchange: e, call: ReadCall(e.HTTP, e.Ring.MaxBody)}
-		r.asker = r.describeAsker()
+		r.asker = r.describeAsker(f)
 		if r.call.Model == "" && isModelPath(e.HTTP.URL.Path) {
 			r.unread = body.Unread(e.HTTP)
 		}
@@ -97,15 +94,24 @@ func (r *request) ownReply(t *route.Try) *proxy.Reply {
 	if command := ollamaCommand(r.exchange.HTTP); command != "" && len(t.Upstreams) > 1 {
 		return r.refuseCommand(command)
 	}
-	if r.hasAsked || r.call.Model == "" && r.call.Prompt == nil && r.unread == nil {
+	if r.call.Model == "" && r.call.Prompt == nil && r.unread == nil {
+		return nil
+	}
+	if r.hasAsked {
+		// The server that an earlier try has found away may be back with another model.
+		await(t, r.askServers(t), catalog.ListWait)
 		return nil
 	}
 	r.hasAsked = true
 	// This gives the request its version.
 	t.Narrow()
-	if v := r.awaitVerdict(t); v.cause != notRefused {
-		r.isUnavailable = v.cause != listsDiffer
-		return r.refuseModel(v, poolOf(t.Pool).feature.notices)
+	v, notices := r.awaitVerdict(t), poolOf(t.Pool).feature.notices
+	if v.cause != notRefused {
+		r.isUnavailable = !v.cause.isNotFound()
+		return r.refuseModel(v, notices)
+	}
+	if passedOver := v.passedOver(r.call.Model); passedOver != nil {
+		notices.note(serverIsPassedOver, r.call.Model, passedOver)
 	}
 	if r.call.Unloads {
 		return r.unloadEverywhere(t)
@@ -116,31 +122,4 @@ func (r *request) ownReply(t *route.Try) *proxy.Reply {
 // Pick implements route.Picker.
 func (r *request) Pick(t *route.Try) balance.Choice {
 	return prompt.Pick(t.Pool.Balancer, poolOf(t.Pool).servers, r.call.Prompt, t.Placing())
-}
-
-var hashSeed = maphash.MakeSeed()
-
-// credentials returns a salted hash of whatever may identify the client to a server, or 0 if there is nothing.
-func (r *request) credentials() uint64 {
-	h := r.exchange.Header
-	given := [...]string{h.Get("Authorization"), h.Get("X-Api-Key"), h.Get("Api-Key"), h.Get("X-Goog-Api-Key"), source.Query(r.exchange.HTTP, "key")}
-	if given == [len(given)]string{} {
-		return 0
-	}
-	return maphash.Comparable(hashSeed, given)
-}
-
-// describeAsker returns a hash of all that a server's list may depend on. It also keeps one client's odd path or host from misleading others.
-func (r *request) describeAsker() catalog.Asker {
-	e := r.exchange
-	type asker struct {
-		credentials        uint64
-		cookie, host, base string
-	}
-	return catalog.Asker(maphash.Comparable(hashSeed, asker{r.credentials(), e.Header.Get("Cookie"), e.HostHeader, baseOf(e.HTTP.URL.Path)}))
-}
-
-// client returns a hash that tells clients apart by their API key, or else by their address.
-func (r *request) client() uint64 {
-	return cmp.Or(r.credentials(), maphash.String(hashSeed, source.ClientIP(r.exchange.HTTP)))
 }

@@ -58,6 +58,7 @@ func (r *request) routePrompt(t *route.Try) {
 		taken := r.takeServer(t, !t.Pool.Exiting(), waiting)
 		if !taken {
 			ticket.Line = r.lineOf(t)
+			r.askForMoreSlots(t)
 		}
 		return taken
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 )
 
-// Slots is the option "slots": how many prompts a server runs at once, by canonical address.
+// Slots is the option "slots": how many prompts a server runs at once for each of its models, by canonical address.
 type Slots map[string]int
 
 const maxSlots = 1_000_000
@@ -57,11 +57,22 @@ func (s Slots) of(table *placement.Table, member int) int {
 // usage is how many prompts a server runs at once, which is 0 if that is not known, and how many of those slots are taken.
 type usage struct{ slots, taken int }
 
+func (u usage) free() int { return u.slots - u.taken }
+
 // usageOf returns a member's slots for a model.
 func (p *pool) usageOf(member int, model string, upstreams []backend.Upstream) usage {
 	server := p.servers[member]
-	if slots := p.configuredSlots(member, upstreams); slots > 0 {
-		return usage{slots: slots, taken: server.Running()}
+	written, limit := p.writtenSlots[member], p.feature.RequestLimit(upstreams[member])
+	inAll := usage{slots: limit, taken: server.Running()}
+	switch {
+	case written > 0:
+		forModel := usage{slots: written, taken: server.RunningBeside(model)}
+		if limit == 0 || forModel.free() < inAll.free() {
+			return forModel
+		}
+		return inAll
+	case limit > 0:
+		return inAll
 	}
 	slots, taken := server.SlotsFor(model)
 	return usage{slots: slots, taken: taken}

@@ -19,7 +19,9 @@ const (
 	NoReply Reply = iota
 	// TimedOut says nothing about the server's other calls.
 	TimedOut
-	// Unclear is an error or a refusal.
+	// Failed is a 429 or an error of the server's, which may pass.
+	Failed
+	// Unclear is a refusal, or an answer that cannot be read.
 	Unclear
 	// NoList is that of a server which has said that it has no list.
 	NoList
@@ -45,8 +47,13 @@ type Catalog struct {
 	slots  Slots
 	// isAway is set if the last inquiry got no reply, and isSlow if it took longer than ListWait.
 	isAway, isSlow bool
-	// agreeing counts the new askers in a row who have got the latest list.
+	// agreeing counts the new askers in a row who have got the latest list, or the answer that there is none. agreedAt is when that last came.
 	agreeing int
+	agreedAt time.Time
+	// askedAt is when the last inquiry began.
+	askedAt time.Time
+	// hasBeenDown is set if the server has been down since it gave the latest list.
+	hasBeenDown bool
 	// askedNames has when each unlisted name has last caused an inquiry.
 	askedNames map[askedName]time.Time
 	// running has the inquiries that have not ended.
@@ -153,6 +160,10 @@ func (c *Catalog) Slots() Slots {
 func (c *Catalog) IsNew() bool {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
+	return c.isNew()
+}
+
+func (c *Catalog) isNew() bool {
 	return slices.ContainsFunc(c.running, func(i *Inquiry) bool { return i.isFirst })
 }
 
@@ -161,6 +172,7 @@ func (c *Catalog) Expire() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.agreeing = 0
+	c.hasBeenDown = true
 	for _, v := range c.views {
 		v.repliedAt = time.Time{}
 	}

@@ -81,7 +81,7 @@ func TestTheFileHasVersion1(t *testing.T) {
 		if err := m.Open(owner); err != nil {
 			t.Fatal(err)
 		}
-		m.NoteList("", "a:80", []string{"m", "n"}, time.Now())
+		m.NoteList("", "a:80", []string{"m", "n"}, nil, time.Now())
 		m.NoteAllAnswered("")
 		m.Save()
 		if text, err := os.ReadFile(filepath.Join(owner.Folder, "a%2Fb.json")); string(text) != version1 {
@@ -118,10 +118,10 @@ func TestARingFindsItsFile(t *testing.T) {
 func TestServersThatComeAndGoDoNotPileUp(t *testing.T) {
 	var m Memory
 	now := time.Now()
-	m.NoteList("", "rare:80", []string{"rare"}, now)
+	m.NoteList("", "rare:80", []string{"rare"}, nil, now)
 	for i := range 100 {
 		present := fmt.Sprint("pod", i)
-		m.NoteList("", present, []string{"m"}, now.Add(time.Duration(i)*time.Second))
+		m.NoteList("", present, []string{"m"}, nil, now.Add(time.Duration(i)*time.Second))
 		m.Renew("", func(address string) bool { return address == present }, now)
 	}
 	if servers := m.Pool("").Servers; len(servers) != 3 || !servers["rare:80"].Has("rare") || !servers["pod98"].Has("m") {

@@ -16,10 +16,12 @@ const (
 	ListWait = 500 * time.Millisecond
 	// ownInterval is how often an asker checks a list that the inquiries of others keep fresh.
 	ownInterval = time.Minute
-	// awayInterval is how often a server that is down or loading is asked.
+	// awayInterval is how often a server that is down or loading is asked, unless a request depends on it.
 	awayInterval = 250 * time.Millisecond
 	// A server that has told no slots is asked for them again after slotsInterval.
 	slotsInterval = 5 * time.Minute
+	// busyInterval is how often a server that tells its slots is asked while prompts wait.
+	busyInterval = time.Second
 	// Once so many new askers in a row have got the same list, the next one does not wait for its own.
 	minAgreeing = 8
 )
@@ -38,6 +40,8 @@ type Question struct {
 	// Model is the name that the request asks for, or "". IsUnlisted is set if no server is known to have it.
 	Model      string
 	IsUnlisted bool
+	// MayBeNew is set if the name is unlisted, and this server has yet to give its first list.
+	MayBeNew bool
 }
 
 type askedName struct {
@@ -64,22 +68,42 @@ type Inquiry struct {
 func (c *Catalog) Inquire(q Question, now time.Time) (own, awaited *Inquiry) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	isNewAsker := c.views[q.Asker] == nil
 	v := c.viewOf(q.Asker, now)
 	if v == nil {
 		return nil, nil
 	}
+	// A header that differs in each request makes each a new asker. So while all get the same answer, the first request asks nothing.
+	if isNewAsker && !q.IsUnlisted && !c.isAway && !c.isStale(v, now) && now.Sub(c.agreedAt) <= askInterval {
+		return nil, nil
+	}
+	// A server that is loading may be ready at any moment, and with another model under the same address.
+	mayChange := c.isAway && (q.MayBeNew || c.latest != nil && c.latest.Has(q.Model))
 	isNewName := q.IsUnlisted && c.noteName(askedName{q.Asker, q.Model}, now)
-	if v.inquiry == nil && len(c.running) < maxRunning && (isNewName || c.isDue(v, now)) {
+	if v.inquiry == nil && len(c.running) < maxRunning && (isNewName || mayChange || c.isDue(v, now)) {
 		own = c.begin(v, now)
 	}
-	// A server that is loading may be about to have another model under the same address.
-	mayChange := c.isAway && c.latest != nil && c.latest.Has(q.Model)
 	// A view that was out of date stays so until the slots have come too.
 	isStale := c.isStale(v, now) || v.inquiry != nil && v.inquiry.isForStale
-	if !c.isSlow && (q.IsUnlisted || mayChange || isStale) {
+	isSlow := c.isSlow || len(c.running) > 0 && now.Sub(c.running[0].Began) > ListWait
+	if !isSlow && (q.IsUnlisted || mayChange || isStale) {
 		awaited = c.runningFor(v)
 	}
 	return own, awaited
+}
+
+// InquireForSlots starts an inquiry for a prompt that waits for a slot, and returns it for the caller to carry out. It returns nil if none is due.
+func (c *Catalog) InquireForSlots(a Asker, now time.Time) *Inquiry {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.slots.AreTold() || len(c.running) > 0 || now.Sub(c.askedAt) < busyInterval {
+		return nil
+	}
+	v := c.viewOf(a, now)
+	if v == nil {
+		return nil
+	}
+	return c.begin(v, now)
 }
 
 // InquiryFor returns the inquiry that may change what is known for an asker, or nil.
@@ -154,8 +178,9 @@ func (v *view) checkedAt() time.Time {
 
 func (c *Catalog) isStale(v *view, now time.Time) bool {
 	checkedAt := v.checkedAt()
-	if checkedAt.IsZero() && c.agreeing >= minAgreeing {
-		checkedAt = c.latest.confirmedAt
+	// The first inquiry has yet to bring the slots while it runs.
+	if checkedAt.IsZero() && c.agreeing >= minAgreeing && !c.isNew() {
+		checkedAt = c.agreedAt
 	}
 	return now.Sub(checkedAt) > staleAge
 }
@@ -181,6 +206,7 @@ func (c *Catalog) begin(v *view, now time.Time) *Inquiry {
 		isFirst:    c.reply == NoReply && !c.isAway,
 		isForStale: c.isStale(v, now),
 	}
+	c.askedAt = now
 	v.askedAt = now
 	if v.list != nil {
 		v.list.askedAt = now
@@ -197,6 +223,7 @@ func (i *Inquiry) SetList(reply Reply, list *List, refusal *Refusal) (isReady bo
 	defer c.mu.Unlock()
 	isReady = c.isAway && reply != NoReply
 	c.isAway = reply == NoReply
+	c.hasBeenDown = c.hasBeenDown || c.isAway
 	c.isSlow = now.Sub(i.Began) > ListWait
 	c.reply = max(c.reply, reply)
 	switch {
@@ -204,6 +231,9 @@ func (i *Inquiry) SetList(reply Reply, list *List, refusal *Refusal) (isReady bo
 		c.replaceList(v, list, now)
 	case refusal != nil:
 		v.list = nil
+	case reply == NoList && c.latest == nil:
+		c.agreeing++
+		c.agreedAt = now
 	}
 	v.refusal = refusal
 	v.repliedAt = now
@@ -221,6 +251,12 @@ func (c *Catalog) replaceList(v *view, list *List, now time.Time) {
 	case old != shared:
 		c.dropList(old)
 	}
+	// A new asker's list may differ for its key alone. But llama-server has one list for all, and a restart is the likelier cause.
+	if shared.List == nil && c.latest != nil && (c.hasBeenDown || list.owner == llamaOwner) {
+		c.dropList(c.latest)
+	}
+	c.hasBeenDown = false
+	c.agreedAt = now
 	shared.List = list
 	shared.confirmedAt = now
 	v.list = shared

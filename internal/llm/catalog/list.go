@@ -43,7 +43,9 @@ type List struct {
 	hasSeveralModels bool
 	// takesAnyAdapter is set for SGLang, which takes "base:adapter" and did not always list its adapters.
 	takesAnyAdapter bool
-	entries         []routerEntry
+	// owner is the first "owned_by", or "".
+	owner   string
+	entries []routerEntry
 }
 
 // entry is an element of a list, with the fields of all the forms that servers use.
@@ -112,6 +114,7 @@ func newList(entries []entry) *List {
 				l.modelOf[Name(e.Parent+":"+name)] = model
 			}
 		}
+		l.owner = cmp.Or(l.owner, e.Owner)
 		l.takesAnyAdapter = l.takesAnyAdapter || e.Owner == "sglang"
 		if e.ID != "" {
 			l.entries = append(l.entries, routerEntry{id: e.ID, isLoaded: e.Status.Value == "loaded", slots: e.Status.slots()})
@@ -144,6 +147,14 @@ func (l *List) ModelOf(name string) string {
 
 // HasSeveralModels reports whether the server may have to unload one model for another.
 func (l *List) HasSeveralModels() bool { return l != nil && l.hasSeveralModels }
+
+// llamaOwner is what llama-server gives as the owner of its models.
+const llamaOwner = "llamacpp"
+
+// MayBeOfLlamaServer is false if the list shows that it comes from another kind of server.
+func (l *List) MayBeOfLlamaServer() bool {
+	return l != nil && len(l.Listed) > 0 && (l.owner == llamaOwner || l.owner == "")
+}
 
 // HasBaseOf reports whether a name is "base:adapter" on a server that has the base, and that refuses an adapter which it lacks.
 func (l *List) HasBaseOf(name string) bool {

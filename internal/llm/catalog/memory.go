@@ -35,6 +35,45 @@ type PoolRecord struct {
 	AllAnswered bool `json:"all_answered"`
 	// Servers goes by canonical address.
 	Servers map[string]ServerRecord `json:"servers"`
+	// Dropped has the names that some servers have given up, and that others never had.
+	Dropped map[string]DroppedName `json:"dropped,omitempty"`
+}
+
+// DroppedName is what is remembered of a name that servers have stopped listing.
+type DroppedName struct {
+	// By has their addresses, and At is when the last one did, in Unix seconds.
+	By []string `json:"by"`
+	At int64    `json:"at"`
+}
+
+func (d DroppedName) hasLapsed(now time.Time) bool { return now.Sub(time.Unix(d.At, 0)) > departedLife }
+
+// DroppedBy returns the servers that have given up a name, or nil if that no longer counts.
+func (r PoolRecord) DroppedBy(name string, now time.Time) []string {
+	if dropped, found := r.Dropped[name]; found && !dropped.hasLapsed(now) {
+		return dropped.By
+	}
+	return nil
+}
+
+// drop notes that a server no longer lists a name. If all of the present servers have had it and given it up,
+// they have not lost a model that they had beside another. They are equal servers with a new name, and the old one is forgotten.
+func (r *PoolRecord) drop(name, address string, present []string, now time.Time) {
+	isGone := func(other string) bool { return other == address || !slices.Contains(present, other) }
+	by := append(slices.DeleteFunc(slices.Clone(r.DroppedBy(name, now)), isGone), address)
+	for _, other := range present {
+		if server, isKnown := r.Servers[other]; isKnown && (server.Has(name) || !slices.Contains(by, other)) {
+			r.Dropped[name] = DroppedName{By: by, At: now.Unix()}
+			return
+		}
+	}
+	delete(r.Dropped, name)
+	for other, server := range r.Servers {
+		if server.Has(name) {
+			server.Models = slices.DeleteFunc(slices.Clone(server.Models), func(model string) bool { return model == name })
+			r.Servers[other] = server
+		}
+	}
 }
 
 // ServerRecord is what is remembered of one server.
@@ -80,7 +119,8 @@ func (m *Memory) Pool(id string) PoolRecord { return m.all()[id] }
 func (m *Memory) edit(id string, change func(*PoolRecord) bool) (changed bool) {
 	m.editMu.Lock()
 	defer m.editMu.Unlock()
-	record := PoolRecord{AllAnswered: m.Pool(id).AllAnswered, Servers: map[string]ServerRecord{}}
+	record := PoolRecord{AllAnswered: m.Pool(id).AllAnswered, Servers: map[string]ServerRecord{}, Dropped: map[string]DroppedName{}}
+	maps.Copy(record.Dropped, m.Pool(id).Dropped)
 	maps.Copy(record.Servers, m.Pool(id).Servers)
 	if !change(&record) {
 		return false
@@ -101,11 +141,16 @@ func dropUnusedPools(pools map[string]PoolRecord, now time.Time) {
 	}
 }
 
-// NoteList records the names that a server takes, and reports whether they are news.
-func (m *Memory) NoteList(pool, address string, names []string, now time.Time) (changed bool) {
+// NoteList records the names that a server takes, and reports whether they are news. present has the addresses of the pool's servers.
+func (m *Memory) NoteList(pool, address string, names, present []string, now time.Time) (changed bool) {
 	return m.edit(pool, func(r *PoolRecord) bool {
 		before, known := r.Servers[address]
 		r.Servers[address] = ServerRecord{Models: names, Seen: now.Unix()}
+		for _, name := range before.Models {
+			if !r.Servers[address].Has(name) {
+				r.drop(name, address, present, now)
+			}
+		}
 		return !known || !slices.Equal(before.Models, names)
 	})
 }
@@ -123,6 +168,9 @@ func (m *Memory) NoteAllAnswered(pool string) (changed bool) {
 // It reports whether anything has changed.
 func (m *Memory) Renew(pool string, isPresent func(address string) bool, now time.Time) (changed bool) {
 	return m.edit(pool, func(r *PoolRecord) (changed bool) {
+		before := len(r.Dropped)
+		maps.DeleteFunc(r.Dropped, func(_ string, d DroppedName) bool { return d.hasLapsed(now) })
+		changed = len(r.Dropped) < before
 		for address, server := range r.Servers {
 			switch present := isPresent(address); {
 			case present && server.age(now) >= seenInterval:

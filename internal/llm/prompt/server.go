@@ -182,6 +182,18 @@ func (s *Server) Running() int {
 	return len(s.running)
 }
 
+// RunningBeside counts the prompts in flight that compete with one for a model's name.
+// A server with several models, such as Ollama, runs each with slots of its own.
+func (s *Server) RunningBeside(name string) int {
+	list := s.Latest()
+	if !list.HasSeveralModels() || !list.Has(name) {
+		return s.Running()
+	}
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.runningByModel[list.ModelOf(name)]
+}
+
 // Unanswered counts its prompts in flight that have had no token yet.
 func (s *Server) Unanswered() int { return int(s.unanswered.Load()) }
 
