@@ -147,6 +147,14 @@ func (r *request) takeServer(t *route.Try, needsSlot bool, waiting int) bool {
 		}
 	}
 	t.Take(t.Choose())
+	if needsSlot && t.Member != ring.None && !slices.Contains(best, t.Member) && t.Backend != t.Trial {
+		// The best server has failed in this very moment, and nothing has looked at the slots of the one that takes its place.
+		if p.withFreeSlot([]int{t.Member}, r.call.Model, waiting, t.Upstreams) == nil {
+			t.Take(balance.NoChoice)
+			t.Narrow()
+			return false
+		}
+	}
 	// From here on, a member is closed only if it lacks the model.
 	t.Narrow()
 	if t.Member != ring.None {
