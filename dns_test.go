@@ -407,3 +407,18 @@ func TestNewUsersWaitWithinTheTryDuration(t *testing.T) {
 		wantWaitUnder(t, longest, 16*time.Second)
 	})
 }
+
+func TestAVeryShortRefreshIsKept(t *testing.T) {
+	inDocker(t, func(t *testing.T, d *docker) {
+		d.up("app", 0, d.apps[0])
+		source := strings.Replace(sourceFor("app"), "{", "{\nrefresh 20ms", 1)
+		d.config = "reverse_proxy {\ndynamic " + source + byKeyOnly + "\n}"
+		d.reload()
+		d.arrive(1)
+		d.up("app", 0, d.apps[1])
+		time.Sleep(30 * time.Millisecond)
+		if users, _ := d.arrive(40); len(usersOn(users, d.apps[1])) == 0 {
+			t.Error("the new container has got no key")
+		}
+	})
+}

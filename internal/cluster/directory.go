@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/discovery"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
@@ -45,6 +46,10 @@ func (r *Revision) Discovered(ctx context.Context, poolID string, newExpander fu
 	snapshot := r.discovered.Load()
 	if snapshot == nil {
 		snapshot = r.awaitAnswer(ctx, poolID, newExpander)
+	} else if r.Refresh < balance.Round {
+		// The watcher comes too seldom for so short a refresh.
+		snapshot.directory.awaitRefresh(ctx)
+		snapshot = r.discovered.Load()
 	}
 	if snapshot == nil {
 		return nil
@@ -78,9 +83,7 @@ func (r *Revision) awaitAnswer(ctx context.Context, poolID string, newExpander f
 		d = c.directoryOf(r, c.poolFor(poolID), newExpander)
 		c.mu.Unlock()
 	}
-	for _, pending := range d.refresh(time.Now()) {
-		route.Sleep(ctx, pending.Until, pending.Done, nil, nil)
-	}
+	d.awaitRefresh(ctx)
 	if d.pool.snapshotOf(r) == nil {
 		d.update()
 	}
@@ -125,6 +128,13 @@ func (d *directory) refresh(now time.Time) (pending []discovery.Pending) {
 		}
 	}
 	return pending
+}
+
+// awaitRefresh also waits for those look-ups.
+func (d *directory) awaitRefresh(ctx context.Context) {
+	for _, pending := range d.refresh(time.Now()) {
+		route.Sleep(ctx, pending.Until, pending.Done, nil, nil)
+	}
 }
 
 // LookUpSince implements route.Directory.
