@@ -7,6 +7,7 @@ linters:
     - bodyclose
     - copyloopvar
     - errorlint
+    - forbidigo
     - gocritic
     - intrange
     - misspell
@@ -15,6 +16,11 @@ linters:
     - unconvert
     - unparam
     - usestdlibvars
+  settings:
+    forbidigo:
+      forbid:
+        - pattern: ^synctest\.Test$
+          msg: use bubble.Test, which does not crash the race detector
 formatters:
   enable:
     - gofmt

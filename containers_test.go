@@ -12,7 +12,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -20,6 +19,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 // docker is a world whose apps are containers: they have IP addresses, and the machine's resolver lists those that run.
@@ -58,7 +58,7 @@ func inDocker(t *testing.T, test func(*testing.T, *docker)) {
 	startDynamicHosts(t)
 	machines := net.DefaultResolver
 	defer func() { net.DefaultResolver = machines }()
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		d := &docker{world: newWorld(t, 0), services: map[string][]*app{}, queries: map[string]int{}}
 		network := worlds.Add(1)
 		for i := range addressesInDocker {

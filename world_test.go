@@ -22,7 +22,6 @@ import (
 	"syscall"
 	"testing"
 	"testing/iotest"
-	"testing/synctest"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -34,6 +33,7 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/selection"
 )
 
@@ -322,7 +322,7 @@ var worlds atomic.Int32
 func inWorld(t *testing.T, lines string, test func(*testing.T, *world)) {
 	t.Setenv("XDG_DATA_HOME", t.TempDir())
 	dataDir := caddy.AppDataDir()
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		w := newWorld(t, 3)
 		w.config = "reverse_proxy APP0 APP1 APP2 {\n" + lines + "\n}"
 		w.reload()

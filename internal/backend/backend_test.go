@@ -6,8 +6,9 @@ import (
 	"net"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 // port is one that a test can open and close.
@@ -29,7 +30,7 @@ func watch(b *Backend, f Finding, checks Checks, d time.Duration) {
 }
 
 func TestOnlyALaterRequestEndsAnOutage(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		b, before := new(Backend), time.Now()
 		time.Sleep(time.Second)
 		b.Refused(time.Now(), nil)
@@ -46,7 +47,7 @@ func TestOnlyALaterRequestEndsAnOutage(t *testing.T) {
 }
 
 func TestAPortHasToStayOpen(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		b, p := new(Backend), new(port)
 		b.Refused(time.Now(), p.dial)
 		since := b.Trouble(0).RefusingSince
@@ -66,7 +67,7 @@ func TestAPortHasToStayOpen(t *testing.T) {
 }
 
 func TestOneClientCannotMakeABackendErr(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		b := new(Backend)
 		for range 100 {
 			b.Failed(1)
@@ -89,7 +90,7 @@ func TestOneClientCannotMakeABackendErr(t *testing.T) {
 }
 
 func TestAFailedCheckIsConfirmedOnlyByTheNext(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		b, checks := new(Backend), Checks{Window: time.Second, OneCheck: 5 * time.Second}
 		for _, confirmed := range []bool{false, true} {
 			watch(b, FailsActiveChecks, checks, 3*time.Second)
@@ -101,7 +102,7 @@ func TestAFailedCheckIsConfirmedOnlyByTheNext(t *testing.T) {
 }
 
 func TestTheClientsTimeIsNoDelay(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		timer := new(Backend).Time(1, 1, false, time.Now)
 		time.Sleep(time.Second)
 		timer.Pause()

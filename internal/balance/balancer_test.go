@@ -9,11 +9,11 @@ import (
 	"slices"
 	"strconv"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/balance"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/workload"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
@@ -180,7 +180,7 @@ func TestReplicasShareAKeyAndReplaceOneThatFails(t *testing.T) {
 
 func TestSlowStartMovesEachKeyOnceAndGradually(t *testing.T) {
 	for name, starts := range map[string]map[int]int{"two join": {2: 0, 3: 0}, "all return in turn": {0: 0, 1: 0, 2: 0, 3: 3}} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			p := newPool(balance.Rule{Factor: 1.25, Headroom: 8, Replicas: 1, SlowStart: 10 * time.Second}, 1, 1, 1, 1)
 			p.Clock = time.Now
 			at, moves := map[int]int{}, map[int]int{}

@@ -11,7 +11,8 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
-	"testing/synctest"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 func requestWith(t *testing.T, content io.Reader) *http.Request {
@@ -20,7 +21,7 @@ func requestWith(t *testing.T, content io.Reader) *http.Request {
 
 // withMemoryChecked runs a test in virtual time, and requires that its requests give all memory back.
 func withMemoryChecked(t *testing.T, test func(*testing.T)) {
-	synctest.Test(t, test)
+	bubble.Test(t, test)
 	if used := MemoryUsed(); used != 0 {
 		t.Errorf("%d bytes are still held", used)
 	}

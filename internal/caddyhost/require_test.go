@@ -15,6 +15,8 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy/fastcgi"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 // assumeOnly replaces the list of assumptions for one test.
@@ -158,7 +160,7 @@ func (keptLog) Close() error                          { return nil }
 // A bubble ends only if all its goroutines do, so this also shows that the checks leave none.
 func TestChecksLeaveNoTrace(t *testing.T) {
 	listedBefore := listedUpstreams(t)
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		ctx := configContext(t, `{"level": "DEBUG", "writer": {"output": "kept"}}`)
 		ctx.OnCancel(func() { t.Error("a check ran a cleanup function of the config's") })
 		logged.Reset()

@@ -19,6 +19,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/placement"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 	"github.com/caddyconsistentring/caddy-consistent-ring/ring"
 )
 
@@ -62,7 +63,7 @@ func newProcess(t *testing.T) *process {
 }
 
 func inBubble(t *testing.T, test func(*testing.T, *process)) {
-	synctest.Test(t, func(t *testing.T) { test(t, newProcess(t)) })
+	bubble.Test(t, func(t *testing.T) { test(t, newProcess(t)) })
 }
 
 // provision adds a ring, which is dynamic if it has no upstreams.

@@ -2,12 +2,13 @@ package pin
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 func TestTheHistoryHasTheLatestDepartureAndIsBounded(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table := inMemory(100)
 		want := func(n int, from Member, cause Cause) {
 			t.Helper()

@@ -3,8 +3,9 @@ package pin
 import (
 	"maps"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 const day = 24 * time.Hour
@@ -22,7 +23,7 @@ func TestALearnedPinLastsAsLongAsItsCookie(t *testing.T) {
 		{14 * day, 14 * day, false}, {0, time.Hour, false}, {time.Minute, time.Hour, false}, {-day, time.Hour, false},
 		{9000 * day, 400 * day, false}, {14 * day, time.Hour, true},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			table := NewTable(Limits{Idle: time.Hour, Max: 1000, IdleOnly: c.idleOnly})
 			// Pins with a longer life must not keep those behind them.
 			for n := range 200 {
@@ -44,7 +45,7 @@ func TestALearnedPinLastsAsLongAsItsCookie(t *testing.T) {
 }
 
 func TestARestingPinCountsOnlyOnceItIsUsedAgain(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table := inMemory(10)
 		learnFor(table, 0, a, day)
 		learnFor(table, 1, a, day)
@@ -65,7 +66,7 @@ func TestARestingPinCountsOnlyOnceItIsUsedAgain(t *testing.T) {
 }
 
 func TestRestingPinsMakeRoomInOrder(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table := inMemory(100)
 		for n := range 100 {
 			learnFor(table, n, a, day)
@@ -99,7 +100,7 @@ func TestRestingPinsMakeRoomInOrder(t *testing.T) {
 }
 
 func TestACookieThatIsSetWithEveryResponseIsWrittenOncePerLease(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table, writes := NewTable(Limits{Idle: 80 * time.Second, Max: 10, Saved: true}), 0
 		for range 80 {
 			learnFor(table, 1, a, day)

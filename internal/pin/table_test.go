@@ -11,6 +11,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 var a, b, none = Named("a:1"), Named("b:1"), Member{}
@@ -47,7 +49,7 @@ func inMemory(most int) *Table {
 }
 
 func TestAPinLivesWhileOpenAndThenForTheIdleTime(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table := inMemory(10)
 		after := func(d time.Duration) bool {
 			time.Sleep(d)
@@ -71,7 +73,7 @@ func TestAPinLivesWhileOpenAndThenForTheIdleTime(t *testing.T) {
 }
 
 func TestEvictionTakesOneOffKeysFirstAndNeverAnOpenOne(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table := inMemory(5)
 		socket, _ := swap(table, 0, none, a)
 		for _, n := range []int{1, 2, 2, 1, 3, 4} {
@@ -206,7 +208,7 @@ func TestAKeyThatNobodyIssuedNeverPushesOutALearnedOne(t *testing.T) {
 
 func TestNewLoginsTakeThePlaceOfUsersWhoAreLongGone(t *testing.T) {
 	for away, room := range map[time.Duration]int{time.Hour: 100, time.Second: 1} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			table := NewTable(Limits{Idle: 24 * time.Hour, Max: 1000})
 			for n := range 1000 {
 				learn(table, n, a).Release()
@@ -251,7 +253,7 @@ func TestStreamsAreClosedWhenTheirPinLeaves(t *testing.T) {
 		"moved elsewhere": func(table *Table) { table.Adopt(Record{Digest: digest(1), Member: b}) },
 		"dropped":         func(table *Table) { table.EndAll([]string{"a:1"}) },
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			table := inMemory(10)
 			var closed atomic.Int32
 			socket, _ := swap(table, 1, none, a)
@@ -271,7 +273,7 @@ func TestStreamsAreClosedWhenTheirPinLeaves(t *testing.T) {
 }
 
 func TestAPartyClosesOnlyItsOwnStreams(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table, one, two := inMemory(10), new(Party), new(Party)
 		var closed atomic.Int32
 		want := func(when string, sum int32) {
@@ -295,7 +297,7 @@ func TestAPartyClosesOnlyItsOwnStreams(t *testing.T) {
 }
 
 func TestAPinInUseIsWrittenOncePerLease(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		limits := Limits{Idle: 80 * time.Second, Max: 10, Saved: true}
 		table := NewTable(limits)
 		writes := func(seconds int) (total int) {

@@ -2,11 +2,11 @@ package route_test
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/backend"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 func TestABudgetHasAsManyRetriesAsItsLimitsSay(t *testing.T) {
@@ -18,7 +18,7 @@ func TestABudgetHasAsManyRetriesAsItsLimitsSay(t *testing.T) {
 		{Retries: 3, Duration: time.Hour}:   3,
 		{Retries: 9, Duration: time.Second}: 1,
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			var budget route.Budget
 			budget.SetLimits(limits)
 			retries := 0
@@ -34,7 +34,7 @@ func TestABudgetHasAsManyRetriesAsItsLimitsSay(t *testing.T) {
 }
 
 func TestAWaitExtendsADeadlineAndMakesNone(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var timed, untimed route.Budget
 		timed.SetLimits(route.Limits{Duration: time.Second})
 		timed.Extend(time.Minute)

@@ -21,6 +21,7 @@ import (
 
 	bodies "github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 func post(ctx context.Context, body io.Reader, headers ...string) *http.Request {
@@ -133,7 +134,7 @@ func TestNoBackendGetsAPartOfABodyForTheWhole(t *testing.T) {
 }
 
 func TestMemoryIsLimitedAndGivenBack(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		body, chain := `{"a": "`+strings.Repeat("x", 1<<20-100)+`", "user": "ann"}`, chainOf(t, "json user", false)
 		before, keyed := bodies.MemoryUsed(), 0
 		ctx, end := context.WithCancel(t.Context())
@@ -190,7 +191,7 @@ func TestWhateverClientsSendStaysWithinTheMemoryAndLeavesRoomForOthers(t *testin
 		"placeholder":     {"{http.request.body}", long, true, 40},
 		"longer text":     {"{http.request.body_base64}:{http.request.body}", long, true, 40},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			source, _ := Parse(strings.Fields(c.source)[0], strings.Fields(c.source)[1:])
 			chain, before := Compile([]Source{source}, Options{MaxBody: 8 << 20}), liveBytes()
 			ctx, end := context.WithCancel(t.Context())
@@ -220,7 +221,7 @@ func TestWhateverClientsSendStaysWithinTheMemoryAndLeavesRoomForOthers(t *testin
 }
 
 func TestStalledUploadsLeaveRoomForSeveralLongChats(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		chain := Compile([]Source{{Source: "json", Path: "user"}}, Options{MaxBody: 8 << 20})
 		long := `{"a": "` + strings.Repeat("x", 8<<20-100)
 		for range 16 {

@@ -7,8 +7,9 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 func browserWith(secret string) *Browser {
@@ -60,7 +61,7 @@ func TestCookieFormat1StillOpens(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		for line := range strings.Lines(string(fixture)) {
 			fields := strings.Split(strings.TrimSuffix(line, "\n"), "\t")
 			b := browserWith(fields[0])

@@ -7,8 +7,9 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 func TestParseList(t *testing.T) {
@@ -46,7 +47,7 @@ func TestMergeGivesThePageThatIsAskedFor(t *testing.T) {
 }
 
 func TestManyKeysAndNamesCostABoundedAmount(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var c Catalog
 		list := ParseList([]byte(`{"data": [{"id": "m"}]}`))
 		inquiries := 0
@@ -75,7 +76,7 @@ func TestManyKeysAndNamesCostABoundedAmount(t *testing.T) {
 const version1 = `{"version":1,"pools":{"":{"all_answered":true,"servers":{"a:80":{"models":["m","n"],"seen":946684800}}}}}`
 
 func TestTheFileHasVersion1(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		owner := Owner{Folder: t.TempDir(), Name: "a/b"}
 		var m Memory
 		if err := m.Open(owner); err != nil {

@@ -10,12 +10,12 @@ import (
 	"reflect"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/fleet"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/storetest"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 func check(t *testing.T, err error) {
@@ -79,7 +79,7 @@ func fill(t *testing.T, folder string) *disk {
 }
 
 func TestACleanStopLosesNothingAndPinsStillExpire(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		folder := t.TempDir()
 		d := fill(t, folder)
 		d.Swap(pin.Record{Digest: storetest.Digest(1), Member: a, From: b})
@@ -248,7 +248,7 @@ func TestAFrameWithLivesStillOpens(t *testing.T) {
 
 // The fixture was written at the start of 2000, which is where a bubble's clock begins. It must never be written again.
 func TestFormat1StillOpens(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		folder := t.TempDir()
 		check(t, os.CopyFS(folder, os.DirFS("testdata/format1")))
 		d, news, err := openDisk(t, folder)

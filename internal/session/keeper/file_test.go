@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 func fileConfig(folder string) Config {
@@ -51,7 +52,7 @@ func exists(path ...string) bool {
 
 func TestARingHasAFileOnlyWhileItHasPins(t *testing.T) {
 	for _, store := range []string{"file", "memory"} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			c := fileConfig(filepath.Join(t.TempDir(), "pins"))
 			c.Store = store
 			k := runWith(t, c)
@@ -75,7 +76,7 @@ func TestARingHasAFileOnlyWhileItHasPins(t *testing.T) {
 }
 
 func TestAnIdleProcessSeesWhatAnotherWritesLaterAndTakesOver(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		c := fileConfig(filepath.Join(t.TempDir(), "pins"))
 		first, second := runWith(t, c), runWith(t, c)
 		time.Sleep(time.Hour)
@@ -96,7 +97,7 @@ func TestAnIdleProcessSeesWhatAnotherWritesLaterAndTakesOver(t *testing.T) {
 
 func TestAnUpgradeLosesNoPinWhicheverProcessHasTheLock(t *testing.T) {
 	for leaving := range 2 {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			c := fileConfig(t.TempDir())
 			both := []*Keeper{runWith(t, c), runWith(t, c)}
 			logIn(both[0], 0)
@@ -112,7 +113,7 @@ func TestAnUpgradeLosesNoPinWhicheverProcessHasTheLock(t *testing.T) {
 }
 
 func TestAStopSavesAPinThatNoRoundHasSeen(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		c := fileConfig(t.TempDir())
 		k := runWith(t, c)
 		k.Swap(login(0))
@@ -124,7 +125,7 @@ func TestAStopSavesAPinThatNoRoundHasSeen(t *testing.T) {
 }
 
 func TestALearnedIDIsInTheFileBeforeItsResponseGoesOn(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		c, start := fileConfig(t.TempDir()), time.Now()
 		k := runWith(t, c)
 		for _, total := range []int{100, 200} {
@@ -144,7 +145,7 @@ func TestALearnedIDIsInTheFileBeforeItsResponseGoesOn(t *testing.T) {
 type hangingFile struct{ pin.Store }
 
 func TestAVolumeThatHangsHoldsLoginsUpOnlyAtFirst(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		store := new(sharedStore)
 		k := New(loneRing{}, fileConfig(""))
 		k.open = func(*Config, *pin.Table) pin.Store { return hangingFile{store} }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.uber.org/zap"
@@ -13,6 +12,7 @@ import (
 	"go.uber.org/zap/zaptest"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 // sharedStore has one pin, on b:1, once it is complete.
@@ -58,7 +58,7 @@ func run(t *testing.T, store *sharedStore, log *zap.Logger) *Keeper {
 }
 
 func TestAnUnknownKeyWaitsForTheStoreFromTheStartOfItsOutage(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		store, start := new(sharedStore), time.Now()
 		k := run(t, store, zap.NewNop())
 		time.Sleep(2 * time.Second)
@@ -81,7 +81,7 @@ func TestAnUnknownKeyWaitsForTheStoreFromTheStartOfItsOutage(t *testing.T) {
 }
 
 func TestAStoreThatHangsHoldsRequestsUpOnlySoLong(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		store, start := new(sharedStore), time.Now()
 		store.hung.Store(true)
 		run(t, store, zap.NewNop())
@@ -93,7 +93,7 @@ func TestAStoreThatHangsHoldsRequestsUpOnlySoLong(t *testing.T) {
 }
 
 func TestStatusHasTheStoresFirstAnswerOnceRequestsGoOnEvenIfTheLogIsSlow(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		slowly := zap.Hooks(func(zapcore.Entry) error {
 			time.Sleep(time.Second)
 			return nil

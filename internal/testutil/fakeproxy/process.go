@@ -23,6 +23,7 @@ import (
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/route"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/source"
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/bubble"
 )
 
 // CheckWindow is how long a new config's active checks may need to judge a backend.
@@ -44,7 +45,7 @@ type Process struct {
 
 // Run runs a test in virtual time, with a process that has no config yet.
 func Run(t *testing.T, test func(*testing.T, *Process)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		core, logs := observer.New(zap.InfoLevel)
 		p := &Process{Logs: logs, Configure: func(*Config) {}, t: t, logger: zap.New(core)}
 		defer func() {
