@@ -193,6 +193,49 @@ func TestAWaitingRequestFollowsAReloadAndEndsWithTheProcess(t *testing.T) {
 	}
 }
 
+func TestARequestCountsAsWaitingBetweenTwoWaits(t *testing.T) {
+	fakeproxy.Run(t, func(t *testing.T, p *fakeproxy.Process) {
+		var awaited atomic.Pointer[backend.Backend]
+		var counted, uncounted atomic.Int32
+		p.Configure = func(c *fakeproxy.Config) {
+			addPins(c).Hold = time.Minute
+			// A request asks this before each wait.
+			c.Exiting = func() bool {
+				switch b := awaited.Load(); {
+				case b == nil:
+				case b.Waiting() == 1:
+					counted.Add(1)
+				default:
+					uncounted.Add(1)
+				}
+				return false
+			}
+		}
+		app := fakeproxy.Backends("a:1")[0]
+		ring := p.Load(app)
+		home := ring.Do(fakeproxy.Get("k")).Exchange.Try.Backend
+		app.Sick.Store(true)
+		p.Sleep(time.Second)
+		served := make(chan string, 1)
+		go func() { served <- ring.Send("k") }()
+		p.Sleep(time.Second)
+
+		awaited.Store(home)
+		p.Load(app)
+		p.Sleep(time.Second)
+		awaited.Store(nil)
+		if counted.Load() == 0 || uncounted.Load() > 0 {
+			t.Errorf("after the reload, the request was seen counted %d times and uncounted %d times", counted.Load(), uncounted.Load())
+		}
+
+		app.Sick.Store(false)
+		<-served
+		if got := home.Waiting(); got != 0 {
+			t.Errorf("%d requests still count as waiting", got)
+		}
+	})
+}
+
 func TestADrainKeepsPinsUnlessToldToDropThem(t *testing.T) {
 	fakeproxy.Run(t, func(t *testing.T, p *fakeproxy.Process) {
 		p.Configure = withPins

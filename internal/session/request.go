@@ -126,6 +126,7 @@ func (r *Request) Route(t *route.Try) {
 
 // routePinned waits for as long as the rules say, and routes the request afresh after each wait.
 func (r *Request) routePinned(v *Visit) {
+	defer v.countAsWaitingFor(nil)
 	for v.Context.Err() == nil {
 		v.Take(balance.NoChoice)
 		v.opening = Wait{}
@@ -143,6 +144,7 @@ func (r *Request) routePinned(v *Visit) {
 
 // routeUnpinned is for a request with no key that could be pinned. One without any key may be about to begin a session, and so is a new user.
 func (r *Request) routeUnpinned(v *Visit) {
+	defer v.countAsWaitingFor(nil)
 	for !v.KeyIsShared {
 		if v.MayPlace() {
 			r.unpinned.Route(v.Try)
@@ -178,16 +180,28 @@ func (r *Request) await(v *Visit, w Wait) bool {
 	}
 	// A pin must not lapse during the wait.
 	v.OpenPin()
-	if w.backend != nil {
-		w.backend.CountWaiting(1)
-		defer w.backend.CountWaiting(-1)
-	}
+	v.countAsWaitingFor(w.backend)
 	began := time.Now()
 	couldWait := v.Wait(w.Until, w.changed, p.Replaced())
 	if !w.isForAny {
 		v.Budget().Extend(time.Since(began))
 	}
 	return couldWait
+}
+
+// countAsWaitingFor counts the visit on a backend, or on none. The count lasts from one wait to the next,
+// since all of a backend's requests wake together, and status and the port checks would find none waiting.
+func (v *Visit) countAsWaitingFor(b *backend.Backend) {
+	if b == v.awaited {
+		return
+	}
+	if v.awaited != nil {
+		v.awaited.CountWaiting(-1)
+	}
+	if b != nil {
+		b.CountWaiting(1)
+	}
+	v.awaited = b
 }
 
 // Next implements route.Router. Any wait is left to the next Route.

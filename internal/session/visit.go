@@ -30,6 +30,8 @@ type Visit struct {
 	flags pin.Flags
 	// opening is what the visit waits for if its user needs a backend, and can have none yet.
 	opening Wait
+	// awaited is the backend on which the visit counts as waiting, or nil.
+	awaited *backend.Backend
 	// cause is why the pin moves.
 	cause pin.Cause
 	// cleared is the backend that the key had until "drain --now" ended its pin, if this try has made the next one.
