@@ -213,7 +213,7 @@ func TestARequestCountsAsWaitingBetweenTwoWaits(t *testing.T) {
 		}
 		app := fakeproxy.Backends("a:1")[0]
 		ring := p.Load(app)
-		home := ring.Do(fakeproxy.Get("k")).Exchange.Try.Backend
+		home := ring.Do(fakeproxy.Get("k")).Exchange.Backend
 		app.Sick.Store(true)
 		p.Sleep(time.Second)
 		served := make(chan string, 1)
