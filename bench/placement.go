@@ -25,7 +25,7 @@ func placementQuality(settings) error {
 			a, b := s.measure(n, keys[0]), s.measure(n, keys[1])
 			rows = append(rows, []string{
 				s.name, fmt.Sprintf("%.3f / %.3f", a.busiest, b.busiest), percent(a.join) + " / " + percent(b.join), percent(a.leave) + " / " + percent(b.leave),
-				fmt.Sprintf("%.0f ns", a.lookup), heldBy(func() placer { return s.build(0, n, unchanged) }),
+				fmt.Sprintf("%.0f ns", a.lookup), s.memory(n),
 			})
 		}
 		printTable(fmt.Sprintf("Placement on %d members, for random / sequential keys", n), rows)
@@ -61,6 +61,15 @@ func (s scheme) measure(n int, keys []string) quality {
 		join, leave = append(join, moved(s.build(set, n, joined))), append(leave, moved(s.build(set, n, left)))
 	}
 	return quality{median(busiest), median(join), median(leave), median(lookup)}
+}
+
+// memory returns what a placer holds once it is in use. A small ring arranges its points only for its first key.
+func (s scheme) memory(n int) string {
+	return heldBy(func() placer {
+		place := s.build(0, n, unchanged)
+		place("0000000000000000")
+		return place
+	})
 }
 
 func heap() float64 {
