@@ -169,10 +169,10 @@ func (c *Cluster) lookUpForOperator(maxAge time.Duration) {
 const operatorsLookUp = 3 * time.Second
 
 // RefreshPools has the DNS names of some rings looked up, so that their status is that of this moment.
-func RefreshPools(rings []*Cluster) { lookUpForOperator(rings, discovery.Gap) }
+func RefreshPools(rings []*Cluster) { lookUpRings(rings, discovery.Gap) }
 
-// lookUpForOperator does the method's work for several rings at once.
-func lookUpForOperator(rings []*Cluster, maxAge time.Duration) {
+// lookUpRings calls lookUpForOperator for several rings at once.
+func lookUpRings(rings []*Cluster, maxAge time.Duration) {
 	var all sync.WaitGroup
 	for _, c := range rings {
 		all.Go(func() {

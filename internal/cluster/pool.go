@@ -66,6 +66,7 @@ type Snapshot struct {
 	Revision *Revision
 	pool     *pool
 	// directory is nil unless the ring looks the pool up itself. All requests then share view.
+	// It is the Pool's Directory, with the methods that requests do not need.
 	directory *directory
 	view      *View
 	// isUnanswered is set if such a pool is empty, or the listed upstreams stand in for it.

@@ -222,7 +222,7 @@ func (g *Registry) resolve(o Order, maxAge time.Duration) ([]part, error) {
 		return nil, err
 	}
 	parts := make([]part, len(rings))
-	lookUpForOperator(rings, maxAge)
+	lookUpRings(rings, maxAge)
 	for i, c := range rings {
 		parts[i].Cluster = c
 	}
