@@ -195,7 +195,7 @@ func (v *Visit) takeDetour(home int) bool {
 // TryOut sends a user who asks for a drained version to a new build there, and reports whether it has.
 // The visit then has no pin, so that it holds up no drain. A user whose session is elsewhere keeps that.
 func (v *Visit) TryOut() bool {
-	if v.Plan.AskedVersion == "" {
+	if !v.asksForNewBuild() {
 		return false
 	}
 	v.Narrow()
@@ -212,6 +212,19 @@ func (v *Visit) TryOut() bool {
 	v.HasPin = false
 	v.IsDetour = home != ring.None && v.Member != home
 	return true
+}
+
+// asksForNewBuild reports whether the request asks for a version that has a new build on a drained backend.
+func (v *Visit) asksForNewBuild() bool {
+	if v.Plan.AskedVersion == "" {
+		return false
+	}
+	for member, b := range v.Pool.Backends {
+		if b.Has(backend.Draining) && b.Has(backend.Renewed) && v.Pool.Table.VersionName(member) == v.Plan.AskedVersion {
+			return true
+		}
+	}
+	return false
 }
 
 // moveAtPageLoad moves a user who is about to get a new page anyway, if home is on
