@@ -34,6 +34,15 @@ func (w *world) newcomers(n int) (users []*user, onCanary int) {
 	return users, onCanary
 }
 
+func TestThePlaceholderHasTheVersionOfAFallbackRing(t *testing.T) {
+	inner := "consistent_ring browser {\nversion canary 100% APP2\n}"
+	inWorld(t, "lb_policy consistent_ring header X-None {\nfallback "+inner+"\n}\n"+showVersion, func(t *testing.T, w *world) {
+		if got := w.send(newUser(), get, "/").header.Get("Version"); got != "canary" {
+			t.Errorf("the version is %q, want canary", got)
+		}
+	})
+}
+
 func TestACanaryGetsItsShareAndNobodyFlipsBack(t *testing.T) {
 	for _, source := range []string{"header X-Key", "browser"} {
 		inWorld(t, canaryOf(source, 0, ""), func(t *testing.T, w *world) {

@@ -239,12 +239,21 @@ func (e *Exchange) Placeholder(name string) (value string, known bool) {
 			value = strings.Join(e.Pool.Table.Preferred(e.Key, e.Pool.Rule.Replicas), ",")
 		}
 	default:
-		for _, describer := range e.hooks.Describers {
-			value += describer.Placeholder(name)
-		}
-		return value, slices.Contains(e.Ring.Placeholders, name)
+		return e.featurePlaceholder(name), slices.Contains(e.Ring.Placeholders, name)
 	}
 	return value, true
+}
+
+// featurePlaceholder returns the first value that a feature has, of this ring or of a fallback ring that has chosen for it.
+func (e *Exchange) featurePlaceholder(name string) string {
+	for asked := range e.Rings {
+		for _, describer := range asked.hooks.Describers {
+			if value := describer.Placeholder(name); value != "" {
+				return value
+			}
+		}
+	}
+	return ""
 }
 
 // FallBack implements route.Caller.
