@@ -29,6 +29,27 @@ func (v *Visit) waitForListing(d *route.Departed) Wait {
 	if d != nil && d.Has(backend.Draining) {
 		return Wait{}
 	}
+	if wait := v.waitForDNS(d); !wait.Until.IsZero() {
+		return wait
+	}
+	return p.waitForSnapshot()
+}
+
+// waitForSnapshot keeps a user from moving by a snapshot that is older than the names' answers, which may list their backend.
+func (p *Pool) waitForSnapshot() Wait {
+	// This starts no look-up. It returns one whose answer is on its way into the pool.
+	if pending := p.Directory.LookUpSince(time.Time{}); pending.Done != nil {
+		return Wait{Until: pending.Until, changed: pending.Done}
+	}
+	if p.Latest() != p.Pool {
+		return Wait{Until: time.Now()}
+	}
+	return Wait{}
+}
+
+// waitForDNS has a user wait while a look-up may yet list their backend.
+func (v *Visit) waitForDNS(d *route.Departed) Wait {
+	p := Of(v.Pool)
 	since := v.request.Arrival()
 	if d != nil || !v.fetched && !p.Sessions.store.ListedElsewhere([]string{v.Home.String()}) {
 		// Only a backend that another Caddy has just found is worth the wait for a look-up of the request's own.
