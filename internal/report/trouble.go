@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -84,11 +85,14 @@ func ProbeResult(p *Probe) string {
 	return "the probe has got " + got + " since " + Clock(p.Since)
 }
 
-// State gives a member's state, with the verdict of the probe or its slowness, and whether it has missed broadcasts.
+// State gives a member's state, with the word that a problem or warning has for it, and whether it has missed broadcasts.
 func State(m Member) string {
 	behind := when(m.Behind != nil, ", behind")
 	if m.Probe != nil {
 		return m.State + ", " + m.Probe.Verdict + behind
 	}
-	return m.State + when(m.Slow && m.State != "unhealthy", ", slow") + behind
+	if m.State == "unhealthy" {
+		return m.State + cmp.Or(behind, ", down")
+	}
+	return m.State + when(m.Slow, ", slow") + behind
 }

@@ -27,7 +27,7 @@ func TestEachTroubleHasItsWordsAndItsSeverity(t *testing.T) {
 		},
 		"refusing": {
 			member:  Member{State: "unhealthy", Since: since},
-			state:   "unhealthy",
+			state:   "unhealthy, down",
 			problem: "1 of 2 backends down: a:1 since 2026-01-02 03:04:05",
 		},
 		"erring": {
