@@ -62,6 +62,21 @@ func TestARightConfigGetsNoWarningBesideCrawlersOrJustAfterItIsSwitchedOn(t *tes
 	}
 }
 
+func TestAMistypedKeyIsWarnedOfAfterARightOne(t *testing.T) {
+	t.Parallel()
+	a := startSessionApps(t, 3).addresses
+	p := startProxy(t, sessionRing("cookie connect.sid", a, "", ""))
+	p.wantLoggedIn(p.logIn(10))
+	p.reload(sessionRing("header X-Usr", a, "", ""))
+	// The first 200 requests are judged together with those from before the reload.
+	eventually(t, "the ring warns", func() bool {
+		for range 50 {
+			p.get("/")
+		}
+		return p.logged("nearly all requests have no key") != nil
+	})
+}
+
 func TestStatusSaysWhichSourceHasDecided(t *testing.T) {
 	t.Parallel()
 	p := startProxy(t, withOptions(recipe(t, apisPage, "SignalR", "caddyfile", startPool(t, 3).addresses), "key form room\nkey path_regexp ^/rooms/(\\w+)"))

@@ -111,6 +111,10 @@ func (c *Cluster) commit(r *Revision) {
 		// Active checks may have reached a verdict since the revision was staged.
 		c.rememberHealth(r)
 	}
+	if !slices.Equal(old.Placement.Key, r.Placement.Key) {
+		// That backends have issued the old key says nothing of the new one.
+		r.NoteTotal(KeysIssued, 0)
+	}
 	var outdated []*Snapshot
 	c.mu.Lock()
 	c.current.Store(r)
