@@ -46,6 +46,23 @@ func TestAFleetGivesEachNewKeyOneMember(t *testing.T) {
 	}
 }
 
+func TestAReloadThatAddsANameAndAStoreTakesThePinsAlong(t *testing.T) {
+	t.Parallel()
+	s := newStore(t).start()
+	apps := startSessionApps(t, 3).addresses
+	first := newProxy(t)
+	first.Env = append(first.Env, "REDIS_URL="+s.url())
+	users := first.start(recipe(t, webAppsPage, ownCookie, "caddyfile", apps)).logIn(30)
+
+	site := recipe(t, fleetPage, "Sharing pins and drains", "caddyfile", apps)
+	first.reload(site)
+	first.wantLoggedIn(users)
+	eventually(t, "the store has the pins", func() bool { return len(s.keys("*shop*")) >= len(users) })
+	second := s.caddy(site)
+	fleet{first, second}.await("the Caddys know each other", func(status report.Status) bool { return len(status.Pins.Store.Peers) == 1 })
+	second.wantLoggedIn(users)
+}
+
 func TestNoRequestHasToConnectToTheStore(t *testing.T) {
 	t.Parallel()
 	s := newStore(t).start()
