@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/cluster"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
@@ -209,6 +210,54 @@ func TestPromptsThatComeBetweenTheListAndTheSlotsWaitForThose(t *testing.T) {
 			if queued := l.Queued.Load(); queued > 0 {
 				t.Errorf("%d prompts have waited on a server", queued)
 			}
+		}
+	})
+}
+
+func TestATrialOfAServerThatErrsNeedsAFreeSlot(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		erring := w.serveLLMs(1, tellingSlots)[0]
+		// The drain leads the long prompt and the errors to the first server.
+		others := cluster.Order{Names: []string{w.apps[1].address, w.apps[2].address}}
+		w.drain(others)
+		var long sync.WaitGroup
+		long.Go(func() { w.askAs(&user{header: http.Header{"X-Work": {"1m"}}}, chat("m", "", "hi")) })
+		time.Sleep(time.Second)
+		erring.Fault.Store(http.StatusInternalServerError)
+		for range 5 {
+			w.send(newUser(), get, "/metrics")
+		}
+		erring.Fault.Store(0)
+		if _, err := cluster.Process.Undrain(others); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(5 * time.Second)
+		for i := range 20 {
+			w.ask(chat("m", "", fmt.Sprint(i, strings.Repeat("Long enough to prefer its owner. ", 1000))))
+		}
+		long.Wait()
+		if queued := erring.Queued.Load(); queued > 0 {
+			t.Errorf("%d prompts have waited on the server", queued)
+		}
+	})
+}
+
+func TestAServerThatFailsTheQuestionForItsSlotsIsAskedAgain(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		u, server := newUser(), w.serveLLMs(2, tellingSlots)[0]
+		w.apps[0].handle(func(out http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/props" {
+				out.WriteHeader(http.StatusInternalServerError)
+			} else {
+				server.ServeHTTP(out, r)
+			}
+		})
+		w.askAs(u, chat("m", "", "hi"))
+		w.apps[0].handle(server.ServeHTTP)
+		time.Sleep(5 * time.Second)
+		w.askAs(u, chat("m", "", "hi"))
+		if slots := w.status().Members[0].Prompts.Slots; slots != 2 {
+			t.Errorf("it is known to have %d slots", slots)
 		}
 	})
 }

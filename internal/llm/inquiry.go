@@ -181,7 +181,7 @@ func (q *questions) askForSlots(list *catalog.List) {
 		// llama-server shows its list to anyone, and so a wrong key is noticed only here.
 		q.inquiry.SetRefusal(a.asRefusal())
 		return
-	case a.status == 0, a.status == http.StatusTooManyRequests, a.status >= http.StatusBadGateway:
+	case a.status == 0, a.status == http.StatusTooManyRequests, a.status >= http.StatusInternalServerError && a.status != http.StatusNotImplemented:
 		return
 	}
 	slots := catalog.ParseSlots(a.success())

@@ -117,6 +117,8 @@ func isClosed(done <-chan struct{}) bool {
 // takeServer routes a prompt, and counts it on its server at once so that the next one sees it.
 // With needsSlot it does nothing, and reports false, if all servers that the request could have are busy.
 // waiting counts the prompts in the queue.
+//
+// Only the queue calls it with needsSlot, under its lock, so no two prompts can take the same slot.
 func (r *request) takeServer(t *route.Try, needsSlot bool, waiting int) bool {
 	if t.Context.Err() != nil {
 		t.Take(balance.NoChoice)
@@ -139,29 +141,28 @@ func (r *request) takeServer(t *route.Try, needsSlot bool, waiting int) bool {
 	if len(wanted) > 0 && len(free) == 0 {
 		return false
 	}
-	for _, member := range best {
-		if !slices.Contains(wanted, member) {
+	for member := range p.servers {
+		switch {
+		case slices.Contains(free, member), t.Closed != nil && t.Closed[member] != balance.NoObstacle:
+		case slices.Contains(wanted, member):
+			t.Close(member, balance.ShorterQueue)
+		case slices.Contains(best, member):
 			t.Close(member, balance.Unavailable)
-		} else if !slices.Contains(free, member) {
+		case needsSlot && p.withFreeSlot([]int{member}, r.call.Model, waiting, t.Upstreams) == nil:
+			// A server of a worse rank can be chosen too: for a trial, or because a better one fails in this very moment.
 			t.Close(member, balance.ShorterQueue)
 		}
 	}
 	t.Take(t.Choose())
-	if needsSlot && t.Member != ring.None && !slices.Contains(best, t.Member) && t.Backend != t.Trial {
-		// The best server has failed in this very moment, and nothing has looked at the slots of the one that takes its place.
-		if p.withFreeSlot([]int{t.Member}, r.call.Model, waiting, t.Upstreams) == nil {
-			t.Take(balance.NoChoice)
-			t.Narrow()
-			return false
-		}
-	}
 	// From here on, a member is closed only if it lacks the model.
 	t.Narrow()
-	if t.Member != ring.None {
-		t.LeavesHistory = r.leavesHistory(p, t.Member)
-		r.holdJob(t).start()
-		t.EndWithRequest()
+	if t.Member == ring.None {
+		// If the servers with a free slot have just failed, the prompt waits for one of the others.
+		return !needsSlot || len(free) == 0
 	}
+	t.LeavesHistory = r.leavesHistory(p, t.Member)
+	r.holdJob(t).start()
+	t.EndWithRequest()
 	return true
 }
 
