@@ -225,8 +225,11 @@ func TestASlowOrHugeListHoldsUpNoRequest(t *testing.T) {
 			}
 			time.Sleep(time.Second)
 		}
-		if slices.ContainsFunc(servers, func(l *rig.LLM) bool { return l.Prompts.Load() == 0 }) {
-			t.Error("a server is left out")
+		if servers[1].Prompts.Load() == 0 {
+			t.Error("the server with the huge list is left out")
+		}
+		if servers[2].Prompts.Load() > 0 {
+			t.Error("a server that may yet list another model has got prompts")
 		}
 	})
 }

@@ -208,3 +208,33 @@ func TestOnlyLlamaServersGetAdviceOnAliases(t *testing.T) {
 		})
 	}
 }
+
+func TestAServerThatIsFrozenBeforeItsFirstListGetsNoModelOfOthers(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		w.serveModels("a", "a", "b")
+		w.joinLast(func() { w.apps[2].suffer(frozen, 30*time.Second) })
+		for range 15 {
+			w.wantModel("a", http.StatusOK, 0, 1)
+			time.Sleep(time.Second)
+		}
+		w.awaitWarningWith("yet to give its list", w.apps[2].address)
+		time.Sleep(time.Minute)
+		w.wantModel("b", http.StatusOK, 2)
+	})
+}
+
+func TestAMachineThatReturnsWithAnotherModelDoesNotAnswerForItsOldOne(t *testing.T) {
+	inWorld(t, byPrompt, func(t *testing.T, w *world) {
+		u := newUser()
+		w.serveModels("a", "a", "b")
+		w.wantModelAs(u, "b", http.StatusOK, 2)
+		// A machine that is off leaves the question for its list waiting, as a slow server does.
+		w.apps[2].set(dropping)
+		time.Sleep(time.Minute)
+		w.askAs(u, chat("b", "", "hi"))
+		time.Sleep(time.Minute)
+		w.apps[2].handle(withSlowGets(w.serveModels("a", "a", "c")[2], 10*time.Millisecond))
+		w.apps[2].set(none)
+		w.wantModelAs(u, "b", http.StatusNotFound)
+	})
+}

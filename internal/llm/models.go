@@ -72,10 +72,8 @@ func (s known) hasAnswered() bool { return s.hasList() || s.Reply == catalog.NoL
 func (s known) isWithoutList() bool { return s.Reply == catalog.NoList && !s.IsAway }
 
 // hidesList holds for a server that is up, and whose list cannot be had. Nothing is known against any model there.
-// A server that has only failed to give its list is not one of them, since it may yet give one.
-func (s known) hidesList() bool {
-	return !s.hasAnswered() && (s.Reply == catalog.TimedOut || s.Reply == catalog.Unclear) && !s.IsAway
-}
+// A server that has only failed or timed out is not one of them, since it may yet give a list with another model.
+func (s known) hidesList() bool { return !s.hasAnswered() && s.Reply == catalog.Unclear && !s.IsAway }
 
 // isAwaited holds for a server that is to get requests, and has yet to say what it has.
 func (s known) isAwaited() bool {
@@ -260,7 +258,8 @@ func (v verdict) passedOver(model string) []string {
 		return nil
 	}
 	return v.servers.addresses(func(s known) bool {
-		return !s.hasAnswered() && !s.isDrained && !v.allows(s) && (s.Reply == catalog.Failed || !v.servers.list(model))
+		isUp := s.Reply == catalog.Failed || s.Reply == catalog.TimedOut
+		return !s.hasAnswered() && !s.isDrained && !v.allows(s) && (isUp || !v.servers.list(model))
 	})
 }
 

@@ -17,7 +17,7 @@ type Reply uint8
 const (
 	// NoReply is that of a server which is down or loading, or has yet to be asked.
 	NoReply Reply = iota
-	// TimedOut says nothing about the server's other calls.
+	// TimedOut is that of a server which has taken the question and not answered it, as a frozen one does.
 	TimedOut
 	// Failed is a 429 or an error of the server's, which may pass.
 	Failed
