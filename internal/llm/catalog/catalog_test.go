@@ -91,6 +91,31 @@ func TestTheFileHasVersion1(t *testing.T) {
 	})
 }
 
+func TestSavesDoNotPileUpBehindADiskThatHangs(t *testing.T) {
+	var m Memory
+	if err := m.Open(Owner{Folder: t.TempDir(), Name: "ring"}); err != nil {
+		t.Fatal(err)
+	}
+	const saves = 10
+	returned := make(chan struct{}, saves)
+	m.file.saveMu.Lock()
+	for range saves {
+		go func() {
+			m.Save()
+			returned <- struct{}{}
+		}()
+	}
+	for range saves - 1 {
+		<-returned
+	}
+	m.NoteList("", "a:80", []string{"m"}, nil, time.Now())
+	m.file.saveMu.Unlock()
+	<-returned
+	if content, err := readFile(m.file.owner.Load().path()); !content.Pools[""].Servers["a:80"].Has("m") {
+		t.Errorf("the save that has waited wrote %+v: %v", content, err)
+	}
+}
+
 func TestARingFindsItsFile(t *testing.T) {
 	for name, c := range map[string]struct {
 		owner          Owner

@@ -42,6 +42,8 @@ type file struct {
 	owner atomic.Pointer[Owner]
 	// saveMu keeps an older state from being written over a newer one.
 	saveMu sync.Mutex
+	// hasWaiter is set while a save waits for saveMu.
+	hasWaiter atomic.Bool
 	// failure is nil unless the last save has failed.
 	failure atomic.Pointer[error]
 }
@@ -127,9 +129,14 @@ func readFile(path string) (stored, error) {
 }
 
 // Save writes the memory to its file. SaveError tells how that has gone.
+// It leaves that to a save which is waiting already, so that saves do not pile up behind a disk that hangs.
 func (m *Memory) Save() {
+	if m.file.hasWaiter.Swap(true) {
+		return
+	}
 	m.file.saveMu.Lock()
 	defer m.file.saveMu.Unlock()
+	m.file.hasWaiter.Store(false)
 	owner := m.file.owner.Load()
 	text, _ := json.Marshal(stored{Version: formatVersion, Source: owner.Source, Pools: m.all()})
 	if err := replaceFile(owner.path(), text); err != nil {
