@@ -647,3 +647,25 @@ func TestAllMachinesOfABuildCacheCanBeReplacedAtOnce(t *testing.T) {
 		w.wantEach(get, 300, http.StatusOK)
 	})
 }
+
+func TestAReplayGoesOnWithTheConfigOfAReload(t *testing.T) {
+	inSite(t, purging+"\nheader_up Note old", func(t *testing.T, s *site) {
+		s.apps[0].set(refusing)
+		s.publish(http.StatusBadGateway)
+		s.caches[0].setOnPurge(func(*http.Request) int {
+			time.Sleep(time.Second)
+			return 0
+		})
+		s.apps[0].set(none)
+		time.Sleep(returnTime)
+		if len(s.caches[0].purged()) == 0 {
+			t.Fatal("the replay has not begun")
+		}
+		s.config = strings.Replace(s.config, "Note old", "Note new", 1)
+		s.reload()
+		time.Sleep(pageCount * time.Second)
+		if got := s.caches[0].purged(); len(got) != pageCount || !strings.HasSuffix(got[pageCount-1], "new") {
+			t.Errorf("the cache got %q", got)
+		}
+	})
+}

@@ -64,21 +64,24 @@ func (s *backlogs) startDueReplays(now time.Time) {
 func (b *backlog) startReplay() {
 	if b.ended == nil && len(b.kept) > 0 {
 		b.ended = make(chan struct{})
-		go (&replay{listing: b.listing, backlog: b}).run()
+		go b.runReplay()
 	}
 }
 
-// replay sends a cache the broadcasts that it has missed, one after another, until all are done or one fails.
+// replay is the sending of one kept broadcast to a cache.
 type replay struct {
 	*listing
 	backlog *backlog
 }
 
-func (r *replay) run() {
-	s, b := r.backlog.owner, r.backlog
+// runReplay sends a cache the broadcasts that it has missed, one after another, until all are done or one fails.
+func (b *backlog) runReplay() {
+	s := b.owner
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for goesOn := true; goesOn && len(b.kept) > 0 && b.isListed(); {
+		// A reload may have given the cache another listing since the last one.
+		r := &replay{listing: b.listing, backlog: b}
 		k := b.kept[0]
 		b.sentAt = time.Now()
 		lastFailedAt := b.failedAt
