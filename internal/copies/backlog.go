@@ -135,7 +135,10 @@ func (s *backlogs) update(f *Feature, snapshots []*cluster.Snapshot, now time.Ti
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, b := range s.all {
-		b.listing = nil
+		// The next config takes requests before it has rounds of its own, so its listings stay.
+		if b.isListed() && (b.listing.feature == f || b.listing.feature.revision.Retired()) {
+			b.listing = nil
+		}
 	}
 	for _, p := range snapshots {
 		s.noteListed(f, p.Pool, now)

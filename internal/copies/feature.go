@@ -94,6 +94,8 @@ type request struct {
 	feature *Feature
 	// router routes the request if it is not copied.
 	router route.Router
+	// isBroadcast is set for a request that goes to every backend.
+	isBroadcast bool
 	// isReplicatedRead is set for a read that another backend could answer as well.
 	isReplicatedRead bool
 	// isFill is set if the backend is told of the key's previous one, and transportFills if the transport does that while it sends.

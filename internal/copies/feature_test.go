@@ -1,16 +1,19 @@
 package copies_test
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/body"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/copies"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/proxy"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/fakeproxy"
@@ -44,6 +47,8 @@ type tier struct {
 	ring *fakeproxy.Ring
 	// caches is in the order in which the key "k" prefers them.
 	caches []*cache
+	// retired has for each config whether Caddy has ended it.
+	retired []*atomic.Bool
 }
 
 func inTier(t *testing.T, test func(*testing.T, *tier)) {
@@ -52,14 +57,18 @@ func inTier(t *testing.T, test func(*testing.T, *tier)) {
 		t.Fatal(err)
 	}
 	fakeproxy.Run(t, func(t *testing.T, p *fakeproxy.Process) {
+		w := &tier{Process: p}
 		p.Configure = func(c *fakeproxy.Config) {
+			retired := new(atomic.Bool)
+			w.retired = append(w.retired, retired)
+			c.Retired = retired.Load
 			c.Rule.Replicas = 2
 			c.Placement.Replicas = 2
 			f := copies.New(methods, false, &c.Definition)
 			f.AddProxy(c.Settings.Resender)
 			c.Read = f.Reader(c.Read, false)
 		}
-		w := &tier{Process: p, ring: p.Load(fakeproxy.Backends("a:1", "b:1", "c:1", "d:1")...)}
+		w.ring = p.Load(fakeproxy.Backends("a:1", "b:1", "c:1", "d:1")...)
 		key := w.ring.NewExchange(fakeproxy.Get("k")).Key
 		for _, address := range w.ring.Revision.Static.Preferred(key, 4) {
 			c := &cache{Backend: w.ring.Backend(address)}
@@ -262,5 +271,75 @@ func TestTheLogSaysWhenACacheIsBehind(t *testing.T) {
 		w.caches[0].Refuses.Store(true)
 		w.send(t, purge, strings.Repeat("x", 17<<20), http.StatusBadGateway)
 		wantLogged("upstream cannot catch up; empty it, and then undrain it", 1)
+	})
+}
+
+func TestAFailedCopyIsLoggedAlsoIfThePurgesClientHasGone(t *testing.T) {
+	inTier(t, func(t *testing.T, w *tier) {
+		w.caches[0].Handler = func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		w.ring.Do(fakeproxy.NewRequest(ctx, purge, "/", "k", ""))
+		if got := w.Status().Requests.FailedCopies; got != 1 {
+			t.Errorf("%d failed copies are counted, want 1", got)
+		}
+		if got := w.Logs.FilterMessage("copies failed").Len(); got != 1 {
+			t.Errorf("the failure is logged %d times", got)
+		}
+		w.caches[0].Handler = w.caches[0].serve
+	})
+}
+
+func TestACacheThatASlowReloadBringsBackServesNoStalePage(t *testing.T) {
+	inTier(t, func(t *testing.T, w *tier) {
+		var all []*fakeproxy.Backend
+		for _, c := range w.caches {
+			c.entry = "entry"
+			all = append(all, c.Backend)
+		}
+		w.ring = w.Load(all[1:]...)
+		w.retired[0].Store(true)
+		w.Sleep(time.Second)
+		w.send(t, purge, "", http.StatusOK)
+		w.Sleep(time.Minute)
+		w.wantEntries(t, "entry", "", "", "")
+
+		// The next config takes requests while the one before still runs its rounds.
+		w.caches[0].Refuses.Store(true)
+		w.ring = w.Provision(all...)
+		w.send(t, http.MethodGet, "", http.StatusNotFound)
+		w.Sleep(time.Minute)
+		w.caches[0].Refuses.Store(false)
+		for range 100 {
+			w.send(t, http.MethodGet, "", http.StatusNotFound)
+			w.Sleep(time.Second)
+		}
+		w.Start(w.ring)
+	})
+}
+
+func TestAPurgeWhoseClientLeavesInTheMiddleOfItsBodyCountsAgainstNoCache(t *testing.T) {
+	inTier(t, func(t *testing.T, w *tier) {
+		ctx, hangUp := context.WithCancel(t.Context())
+		upload, client := io.Pipe()
+		r := fakeproxy.NewRequest(ctx, purge, "/", "k", "")
+		r.Body = upload
+		r.ContentLength = -1
+		// A body that is read ahead for its key is let go when its request ends.
+		held := body.Peek(r, 1<<20)
+		go func() {
+			_, _ = io.WriteString(client, "the start")
+			time.Sleep(time.Second)
+			hangUp()
+			time.Sleep(time.Second)
+			_ = client.CloseWithError(io.ErrUnexpectedEOF)
+		}()
+		if _, err := held.At(0); err != nil {
+			t.Fatal(err)
+		}
+		w.ring.Do(r)
+		if got := w.Status().Requests.FailedCopies; got != 0 {
+			t.Errorf("%d failed copies are counted", got)
+		}
 	})
 }

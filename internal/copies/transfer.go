@@ -42,6 +42,8 @@ type transfer struct {
 	// waitingSince is nil while it is not the backend that holds the transfer up.
 	waitingSince atomic.Pointer[time.Time]
 	finished     atomic.Bool
+	// isCut is set if the client's body has broken off before the backend had all of it.
+	isCut atomic.Bool
 	// givenUp is nil unless the ring has ended the transfer. It belongs to runTransfers.
 	givenUp error
 }
@@ -138,6 +140,7 @@ func feed(transfers []*transfer, body io.ReadCloser, recorded *recording) {
 		open = slices.DeleteFunc(open, func(t *transfer) bool { return n > 0 && !t.write(buffer[:n]) })
 	}
 	for _, t := range open {
+		t.isCut.Store(!errors.Is(err, io.EOF))
 		_ = t.pipe.CloseWithError(err)
 		t.beginWaiting()
 	}

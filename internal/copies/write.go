@@ -23,11 +23,11 @@ func (r *request) Respond(t *route.Try) *proxy.Reply {
 	methods, method := r.feature.methods, r.HTTP.Method
 	replicate := slices.Contains(methods.replicate, method) && !t.Keyless
 	// Any backend may have an entry from before the pool changed, and a read would find it there.
-	broadcast := slices.Contains(methods.broadcast, method) || replicate && method == http.MethodDelete
-	if !broadcast && !replicate {
+	r.isBroadcast = slices.Contains(methods.broadcast, method) || replicate && method == http.MethodDelete
+	if !r.isBroadcast && !replicate {
 		return nil
 	}
-	members := targetsOf(t, broadcast)
+	members := targetsOf(t, r.isBroadcast)
 	if len(members) == 0 {
 		return nil
 	}
@@ -40,7 +40,7 @@ func (r *request) Respond(t *route.Try) *proxy.Reply {
 		targets = append(targets, target{t.Upstreams[member], member, t.Pool.Backends[member]})
 	}
 	answer := r.replicate
-	if broadcast {
+	if r.isBroadcast {
 		answer = r.broadcast
 	}
 	return &proxy.Reply{Address: targets[0].String(), Make: func() *http.Response { return answer(targets) }}
@@ -97,7 +97,7 @@ func (r *request) runCopies(copies []*transfer, body *recording) {
 	}
 	runTransfers(sent)
 	for _, c := range sent {
-		if r.Body.Broken() && c.Err != nil {
+		if c.isCut.Load() && c.Err != nil {
 			c.Result = backend.ClientsFault
 		}
 		r.Pool.ReportSubrequest(c.target.Upstream, c.Blame(), began)
@@ -134,7 +134,10 @@ func (r *request) conclude(copies []*transfer, chosen *transfer, failures []stri
 			c.Discard()
 		}
 	}
-	if failures != nil && (r.Context.Err() != nil || r.Body.Broken()) {
+	// A broadcast goes on without its client, so what fails then is still the backend's failure.
+	isAbandoned := r.Context.Err() != nil && !r.isBroadcast
+	isCut := r.Body.Broken() || slices.ContainsFunc(copies, func(c *transfer) bool { return c.isCut.Load() })
+	if failures != nil && (isAbandoned || isCut) {
 		return proxy.TextResponse(r.statusOfBrokenBody(), "The request's body could not be read.\n")
 	}
 	r.record(len(copies), failures)
