@@ -107,7 +107,7 @@ func (s *backlogs) follow(f *Feature, p *route.Pool) {
 	s.noteListed(f, p, time.Now())
 }
 
-// noteListed needs mu.
+// noteListed gives each of a pool's caches its listing there, and a backlog if it has none. It needs mu.
 func (s *backlogs) noteListed(f *Feature, p *route.Pool, now time.Time) {
 	if s.all == nil {
 		return
@@ -222,7 +222,7 @@ func (b *backlog) readmit() {
 	}
 }
 
-// push, and the rest of this file, needs mu.
+// push appends a broadcast to a backlog. It needs mu, as does the rest of this file.
 func (s *backlogs) push(b *backlog, k *keptBroadcast) {
 	if k.holders == 0 {
 		s.lastNumber++

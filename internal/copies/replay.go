@@ -2,7 +2,6 @@ package copies
 
 import (
 	"bytes"
-	"context"
 	"io"
 	"slices"
 	"time"
@@ -19,8 +18,6 @@ const (
 	replayPause = time.Second
 	// maxRejections is how often a cache that works may fail one broadcast, before it is taken to do so for ever.
 	maxRejections = 3
-	// stuckAfter is how long a cache may pass probes and leave a broadcast unanswered, before requests stop waiting for that.
-	stuckAfter = 3 * time.Second
 )
 
 // replayState says how the sending of a backlog is going. The mutex of the backlogs guards it.
@@ -60,7 +57,7 @@ func (s *backlogs) startDueReplays(now time.Time) {
 	}
 }
 
-// startReplay does nothing if one runs already, or if nothing is kept. It needs the mutex of the backlogs, and a cache that is listed.
+// startReplay begins a replay, unless one runs or nothing is kept. It needs the mutex of the backlogs, and a cache that is listed.
 func (b *backlog) startReplay() {
 	if b.ended == nil && len(b.kept) > 0 {
 		b.ended = make(chan struct{})
@@ -101,7 +98,7 @@ func (b *backlog) runReplay() {
 	b.isTaking = false
 }
 
-// send returns an outcome whose response is closed.
+// send sends the broadcast to the cache, and returns an outcome whose response is closed.
 func (r *replay) send(k *keptBroadcast) proxy.Outcome {
 	subrequest := proxy.NewLateSubrequest(r.feature.proxyFor(k), k.request, k.origin, r.backlog.address)
 	if len(k.body) > 0 {
@@ -168,75 +165,4 @@ func (r *replay) settle(k *keptBroadcast, o proxy.Outcome, isRejection bool) boo
 	fields := append(b.fields(), zap.String("method", k.request.Method), zap.String("error", b.failure))
 	go r.feature.revision.Log().Warn("dropped a broadcast that no upstream has taken", fields...)
 	return true
-}
-
-// awaitReplays waits for those of a pool's caches that are taking their missed broadcasts right now.
-func (s *backlogs) awaitReplays(ctx context.Context, p *route.Pool, deadline time.Time) {
-	for member, b := range p.Backends {
-		if !b.IsOutdated() {
-			continue
-		}
-		if state := s.replayOf(p, member); state.isTaking {
-			route.Sleep(ctx, deadline, state.ended, nil, nil)
-		}
-	}
-}
-
-func (s *backlogs) replayOf(p *route.Pool, member int) replayState {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if b := s.of(p, member); b != nil {
-		return b.replayState
-	}
-	return replayState{}
-}
-
-// catchUp is for a request that goes to a cache which may be behind, as when there is no other. It replays at once, and waits for that.
-// It returns an error if that takes too long. A frozen cache would answer the request when it wakes, before it has caught up.
-func (b *backlog) catchUp(ctx context.Context) error {
-	began := time.Now()
-	var firstPassedAt time.Time
-	for {
-		state, target := b.joinReplay()
-		if state.ended == nil {
-			return nil
-		}
-		if !route.Sleep(ctx, time.Now().Add(checkInterval), state.ended, nil, nil) {
-			return ctx.Err()
-		}
-		state, isBehind := b.progress()
-		hasFailed := !state.failedAt.Before(began) && !state.hasHung
-		// If a cache keeps passing probes while it does not take one broadcast, it is only that which hangs.
-		if time.Since(state.sentAt) >= briefWait {
-			target.Suspect()
-		}
-		passedAt := target.ProbeReport().PassedAt
-		if !firstPassedAt.After(state.sentAt) {
-			firstPassedAt = passedAt
-		}
-		isStuck := passedAt.Sub(firstPassedAt) >= stuckAfter
-		switch {
-		case !isBehind, hasFailed, isStuck:
-			return nil
-		case time.Since(began) >= progressTimeout:
-			return errHung
-		}
-	}
-}
-
-// joinReplay starts one unless one runs, and returns its state and the backend that it goes to. Both are zero for a cache that is not listed.
-func (b *backlog) joinReplay() (replayState, *backend.Backend) {
-	b.owner.mu.Lock()
-	defer b.owner.mu.Unlock()
-	if !b.isListed() {
-		return replayState{}, nil
-	}
-	b.startReplay()
-	return b.replayState, b.listing.backend()
-}
-
-func (b *backlog) progress() (state replayState, isBehind bool) {
-	b.owner.mu.Lock()
-	defer b.owner.mu.Unlock()
-	return b.replayState, b.isBehind()
 }

@@ -103,6 +103,11 @@ func (a answer) success() []byte {
 	return a.text
 }
 
+// mayPass reports whether the answer is an error that the server may not give the next time.
+func (a answer) mayPass() bool {
+	return a.status == http.StatusTooManyRequests || a.status >= http.StatusInternalServerError && a.status != http.StatusNotImplemented
+}
+
 // maxRefusal bounds the text of a refusal, which is kept for each asker.
 const maxRefusal = 8 << 10
 

@@ -167,7 +167,7 @@ func (q *questions) askForModels() (catalog.Reply, *catalog.List, *catalog.Refus
 			return catalog.NoList, nil, nil
 		}
 	}
-	if a.status == http.StatusTooManyRequests || a.status >= http.StatusInternalServerError {
+	if a.mayPass() {
 		return catalog.Failed, nil, nil
 	}
 	return catalog.Unclear, nil, nil
@@ -181,7 +181,7 @@ func (q *questions) askForSlots(list *catalog.List) {
 		// llama-server shows its list to anyone, and so a wrong key is noticed only here.
 		q.inquiry.SetRefusal(a.asRefusal())
 		return
-	case a.status == 0, a.status == http.StatusTooManyRequests, a.status >= http.StatusInternalServerError && a.status != http.StatusNotImplemented:
+	case a.status == 0, a.mayPass():
 		return
 	}
 	slots := catalog.ParseSlots(a.success())

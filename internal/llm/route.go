@@ -65,6 +65,7 @@ func (r *request) routePrompt(t *route.Try) {
 	deadline := t.Budget().Deadline()
 	served := queue.Enter(ticket)
 	if served == nil || !awaitSlot(t.Request, served, deadline) && queue.Withdraw(ticket) {
+		// The queue is full, or the wait is over. The prompt goes to a server's own queue.
 		r.takeServer(t, false, 0)
 		return
 	}
@@ -81,7 +82,8 @@ func (r *request) lineOf(t *route.Try) string {
 	return string(line) + " " + r.call.Model
 }
 
-// usesQueue is false if no slots are known, and for a config with a request limit and no lb_try_duration, which asks for a 503.
+// usesQueue reports whether the request may wait for a slot. It may not if no slots are known,
+// or if the config has unhealthy_request_count without lb_try_duration, which asks for a 503 instead.
 func (r *request) usesQueue(t *route.Try) (uses bool) {
 	p := poolOf(t.Pool)
 	for member, u := range t.Upstreams {
@@ -199,35 +201,4 @@ func bestMembers(t *route.Try) (members []int) {
 		members = append(members, member)
 	}
 	return members
-}
-
-// Next implements route.Router. A call that changes nothing on its server may go to another, unless its session is there.
-func (r *request) Next(t *route.Try, f route.Failure) route.Step {
-	if !r.call.Repeatable || !f.Repeatable || t.AtHome {
-		return r.byKey.Next(t, f)
-	}
-	return route.Step{To: r.nextForCall(t, f)}
-}
-
-func (r *request) nextForCall(t *route.Try, f route.Failure) route.Direction {
-	budget := t.Budget()
-	mayLeave := budget.MayGoElsewhere() && (!r.call.FollowsUp || !budget.HasArrived())
-	if mayLeave && t.HasAlternative(t.Pool) {
-		if !f.Throttled {
-			t.Backend.CheckPort(t.Pool.Dialer(t.Upstream.String()))
-		}
-		return route.Elsewhere
-	}
-	if !budget.HasRetry() || !budget.MayResend() || f.TimedOut {
-		return route.Done
-	}
-	// Servers close kept connections at any time, so one that has lost the call deserves another try.
-	if f.Result == backend.ConnectionLost && !t.AwaitPortCheck() {
-		return route.Again
-	}
-	if lostBy := t.History().LostBy; mayLeave && slices.Contains(t.Tried, lostBy) {
-		t.Tried = slices.DeleteFunc(slices.Clone(t.Tried), func(dial string) bool { return dial == lostBy })
-		return route.Elsewhere
-	}
-	return route.Done
 }

@@ -1,14 +1,9 @@
 package prompt
 
 import (
-	"bytes"
-	"path"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/cespare/xxhash/v2"
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/jsonscan"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/llm/catalog"
@@ -50,42 +45,6 @@ var partOf = map[string]int{
 	"model": model, "tools": tools,
 	"system": system, "instructions": system, "systemInstruction": system, "system_instruction": system,
 	"messages": messages, "input": messages, "contents": messages, "prompt": messages,
-}
-
-// The paths of chats, completions and embeddings.
-var (
-	// modelFreeEnds and modelFreePaths need no model in the body: it is in the URL, or the server has only one.
-	modelFreeEnds  = strings.Fields(`/chat/completions /v1/completions /v1/embeddings :generateContent :streamGenerateContent`)
-	modelFreePaths = strings.Fields(`/completions /completion /infill /embeddings /embedding`)
-	// commonEnds are also found in other APIs, where a POST may change something.
-	commonEnds = strings.Fields(`/completions /completion /infill /embeddings /embedding /v1/messages /responses
-		/api/v1/chat /api/chat /api/generate /api/embed`)
-)
-
-// IsInference reports whether a request with a prompt is a chat, a completion or an embedding.
-func IsInference(path string, namesModel bool) bool {
-	endsWith := func(end string) bool { return strings.HasSuffix(path, end) }
-	if slices.ContainsFunc(modelFreeEnds, endsWith) || slices.Contains(modelFreePaths, path) {
-		return true
-	}
-	if !slices.ContainsFunc(commonEnds, endsWith) {
-		return false
-	}
-	// Azure has the model in its URL.
-	return strings.Contains(path, "/openai/deployments/") || namesModel && !hasNumberedParent(path)
-}
-
-// hasNumberedParent reports whether a path leads to a part of some record, as /surveys/7/responses does.
-func hasNumberedParent(urlPath string) bool {
-	_, err := strconv.ParseUint(path.Base(path.Dir(urlPath)), 10, 64)
-	return err == nil
-}
-
-// countingEnds has the paths that only count a prompt's tokens, or apply its template.
-var countingEnds = strings.Fields(`/count_tokens /input_tokens :countTokens /tokenize /apply-template`)
-
-func onlyCounts(path string) bool {
-	return slices.ContainsFunc(countingEnds, func(end string) bool { return strings.HasSuffix(path, end) })
 }
 
 // Read reads a request's body. If that ends at a limit, for which isLimit holds, the prompt is what came before.
@@ -236,147 +195,4 @@ func isClientsTool(s *jsonscan.Scanner) bool {
 		}
 	}
 	return kind == "function" || kind == "custom" || kind == "" && declared
-}
-
-type reader struct {
-	*jsonscan.Scanner
-	*Builder
-	// mayBeBilling is how many more strings are among the first of their part.
-	mayBeBilling int
-}
-
-func (r *reader) readMessages() {
-	r.flush()
-	r.opening = xxhash.New()
-	if r.Next() != jsonscan.Array {
-		r.keepsTail = true
-		r.readValue()
-		return
-	}
-	for index := range r.Elements() {
-		isMessage, start := r.Next() == jsonscan.Object, r.Mark()
-		r.keepsTail = r.keepsTail || index == 0 && !isMessage
-		r.readValue()
-		if isMessage && r.prompt.Key == "" && r.Err() == nil {
-			end := r.Mark()
-			r.Seek(start)
-			if r.isFromUser() {
-				r.EndKey()
-			}
-			r.Seek(end)
-		}
-	}
-}
-
-// isFromUser also holds for Gemini's message with parts and no role.
-func (r *reader) isFromUser() (fromUser bool) {
-	for name := range r.Fields() {
-		switch string(name) {
-		case "role":
-			return r.Word() == "user"
-		case "parts":
-			fromUser = true
-		}
-	}
-	return fromUser
-}
-
-var separator = []byte{0}
-
-// readValue adds the strings and numbers in a value. It leaves out names, and the marks that
-// a client adds, drops or spells otherwise from turn to turn, as when it wraps a text in a list of parts.
-func (r *reader) readValue() {
-	add := r.Add
-	r.Walk(func(name []byte) bool {
-		switch string(name) {
-		case "cache_control", "cachePoint", "type":
-			r.Skip()
-			return true
-		case "images":
-			for range r.Elements() {
-				r.readImage()
-			}
-			return true
-		case "url", "image_url", "data", "file_data":
-			if r.Next() == jsonscan.String {
-				r.readImage()
-				return true
-			}
-		}
-		kind := r.Next()
-		if kind == jsonscan.String && r.mayBeBilling > 0 && r.skipBilling() {
-			return true
-		}
-		if kind == jsonscan.String || kind == jsonscan.Number {
-			r.Text(add)
-			add(separator)
-		}
-		return true
-	})
-}
-
-// imageSize is what an image or a file counts as, however long its encoding: about a thousand tokens.
-const imageSize = 4 << 10
-
-var padding [imageSize]byte
-
-// readImage reads a string. One too short to be a file counts as the text that it is.
-func (r *reader) readImage() {
-	hash, size, start := xxhash.New(), 0, r.Mark()
-	r.Text(func(piece []byte) {
-		n, _ := hash.Write(piece)
-		size += n
-	})
-	switch {
-	case r.Err() != nil:
-	case size <= imageSize:
-		r.Seek(start)
-		r.Text(r.Add)
-		r.Add(separator)
-	default:
-		r.Add(hash.Sum(nil))
-		r.Add(padding[hash.Size():])
-	}
-}
-
-// skipBilling reads a string that begins with a coding agent's billing line, which is new at every request and which servers drop.
-func (r *reader) skipBilling() bool {
-	r.mayBeBilling--
-	start := r.Mark()
-	isBilling := strings.HasPrefix(r.Word(), "x-anthropic-billing-header:")
-	r.Rewind(start)
-	if !isBilling {
-		return false
-	}
-	inLine := true
-	r.Text(func(piece []byte) {
-		if inLine {
-			var ended bool
-			_, piece, ended = bytes.Cut(piece, []byte("\n"))
-			inLine = !ended
-		}
-		r.Add(piece)
-	})
-	if !inLine {
-		r.Add(separator)
-	}
-	return true
-}
-
-var (
-	announcements = [][]byte{[]byte("response.created"), []byte("message_start")}
-	delta         = []byte(`"delta"`)
-)
-
-// TokenWatch finds the first token in a response. Some servers announce a stream before they have read the prompt.
-type TokenWatch struct{ announced bool }
-
-// Sees takes the pieces of the body until it holds.
-func (w *TokenWatch) Sees(piece []byte) bool {
-	start := piece[:min(len(piece), 256)]
-	w.announced = w.announced || slices.ContainsFunc(announcements, func(word []byte) bool { return bytes.Contains(start, word) })
-	if w.announced || piece[0] == ':' {
-		return bytes.Contains(piece, delta)
-	}
-	return true
 }

@@ -146,9 +146,12 @@ func (p *Prompt) endsAfter(blocks int) iter.Seq2[uint64, int] {
 	}
 }
 
+// keyMark stands for the key in a server's memory. It differs from the hash of a block that ends where the key does.
+func (p *Prompt) keyMark() uint64 { return p.key ^ 1 }
+
 // marks returns the hashes by which a later turn knows this prompt as its own.
 func (p *Prompt) marks() []uint64 {
-	marks := []uint64{p.key ^ 1, p.opening}
+	marks := []uint64{p.keyMark(), p.opening}
 	if p.tail == nil {
 		return marks
 	}
@@ -156,7 +159,9 @@ func (p *Prompt) marks() []uint64 {
 	if blockEnd(blocks) == p.Size {
 		blocks--
 	}
-	for marks[1] = range p.endsAfter(blocks) {
+	// A plain prompt is known by the last of its ends, in place of its opening.
+	for hash := range p.endsAfter(blocks) {
+		marks[1] = hash
 	}
 	return marks
 }

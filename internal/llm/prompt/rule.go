@@ -21,14 +21,14 @@ const (
 const (
 	// A start is worth reading on another server once herdSize requests with it are in flight on one.
 	herdSize = 3
-	// It is also worth that once it has begun leastSharers conversations, and one for each bytesPerSharer of its length.
-	leastSharers, bytesPerSharer = 6, 512
+	// It is also worth that once it has begun minSharers conversations, and one for each bytesPerSharer of its length.
+	minSharers, bytesPerSharer = 6, 512
 )
 
 // worth is how many bytes of a match draw the prompt to its server.
 func (m match) worth(p *Prompt) int {
 	// Less than half is most likely a system prompt that all requests share.
-	if !m.own && (2*m.bytes < p.Size || m.sharers >= max(leastSharers, m.bytes/bytesPerSharer)) {
+	if !m.own && (2*m.bytes < p.Size || m.sharers >= max(minSharers, m.bytes/bytesPerSharer)) {
 		return 0
 	}
 	return m.bytes
