@@ -212,15 +212,28 @@ func TestOnlyLlamaServersGetAdviceOnAliases(t *testing.T) {
 func TestAServerThatIsFrozenBeforeItsFirstListGetsNoModelOfOthers(t *testing.T) {
 	inWorld(t, byPrompt, func(t *testing.T, w *world) {
 		w.serveModels("a", "a", "b")
-		w.joinLast(func() { w.apps[2].suffer(frozen, 30*time.Second) })
+		w.joinLast(func() { w.apps[2].set(frozen) })
 		for range 15 {
 			w.wantModel("a", http.StatusOK, 0, 1)
 			time.Sleep(time.Second)
 		}
 		w.awaitWarningWith("yet to give its list", w.apps[2].address)
-		time.Sleep(time.Minute)
-		w.wantModel("b", http.StatusOK, 2)
+		w.apps[2].set(none)
 	})
+}
+
+func TestAServerThatJoinsGetsItsModelAtOnceAfterItsQuestionsHaveTimedOut(t *testing.T) {
+	for _, f := range []fault{frozen, dropping} {
+		inWorld(t, byPrompt, func(_ *testing.T, w *world) {
+			joiner := w.serveModels("a", "a", "b")[2]
+			w.apps[2].handle(withSlowGets(joiner, 10*time.Millisecond))
+			w.joinLast(func() { w.apps[2].set(f) })
+			w.wantModel("a", http.StatusOK, 0, 1)
+			time.Sleep(time.Minute)
+			w.apps[2].set(none)
+			w.wantModel("b", http.StatusOK, 2)
+		})
+	}
 }
 
 func TestAMachineThatReturnsWithAnotherModelDoesNotAnswerForItsOldOne(t *testing.T) {

@@ -85,9 +85,9 @@ func (c *Catalog) Inquire(q Question, now time.Time) (own, awaited *Inquiry) {
 	}
 	// A view that was out of date stays so until the slots have come too.
 	isStale := c.isStale(v, now) || v.inquiry != nil && v.inquiry.isForStale
-	// How long it took to find a server down says nothing of the one that returns, which may have lost the model.
-	mayHaveLostModel := c.hasBeenDown && c.latest != nil && c.latest.Has(q.Model)
-	isSlow := !mayHaveLostModel && (c.isSlow || len(c.running) > 0 && now.Sub(c.running[0].Began) > ListWait)
+	// How long it took to find a server down says nothing of the one that returns, which may have gained or lost the model.
+	mayHaveReturned := q.MayBeNew || c.hasBeenDown && c.latest != nil && c.latest.Has(q.Model)
+	isSlow := !mayHaveReturned && (c.isSlow || len(c.running) > 0 && now.Sub(c.running[0].Began) > ListWait)
 	if !isSlow && (q.IsUnlisted || mayChange || isStale) {
 		awaited = c.runningFor(v)
 	}
