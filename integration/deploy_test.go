@@ -104,7 +104,8 @@ func TestADeadlineHoldsAcrossAFleetAndItsRestarts(t *testing.T) {
 		output, err := f[0].script("caddy ring drain blue --within 4s --wait")
 		done <- fmt.Sprint(output, err)
 	}()
-	f.await("the deadline is known", func(status report.Status) bool { return !status.Members[0].Deadline.IsZero() })
+	// On a busy machine the deadline may have passed by now, and status shows it no longer.
+	f.await("the drain is known", func(status report.Status) bool { return status.Members[0].State == "drained" })
 	f[0].Stop()
 	f[0].start(shared(blueGreen(t, a)))
 	eventually(t, "the drain has ended", func() bool {

@@ -423,13 +423,14 @@ func TestEveryWayToReachAStoreWorksOrSaysWhyNot(t *testing.T) {
 	for link, fault := range cases {
 		p := s.caddy(ringOf(a, "pin {\nhold off\nstore redis "+link+"\n}", ""))
 		p.place(1)
-		eventually(t, link+" has the pin, or has failed", func() bool {
+		// On a busy machine, the first attempt may run out of time before it meets the fault.
+		eventually(t, fmt.Sprintf("%s has the pin, or fails with %q", link, fault), func() bool {
 			status := p.status()
-			return status.Pins.Store.Error != "" || status.Members[0].FleetPins != nil && *status.Members[0].FleetPins > 0
+			if fault != "" {
+				return strings.Contains(status.Pins.Store.Error, fault)
+			}
+			return status.Pins.Store.Error == "" && status.Members[0].FleetPins != nil && *status.Members[0].FleetPins > 0
 		})
-		if got := p.status().Pins.Store.Error; !strings.Contains(got, fault) || (got == "") != (fault == "") {
-			t.Errorf("%s gave %q, want %q", link, got, fault)
-		}
 		p.Stop()
 	}
 }

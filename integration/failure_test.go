@@ -204,11 +204,12 @@ func TestAPostThatWaitsIsDroppedWithItsClientAndStallsNobody(t *testing.T) {
 	}
 }
 
-func TestUsersLeaveADeadAppBehindNginx(t *testing.T) {
+// With probes, the backend would be erring only for the second until they have their verdict.
+func TestWithoutProbesUsersLeaveADeadAppBehindNginx(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 2)
 	front := startPeer(t, rig.Nginx, "upstream app { server "+backends.addresses[0]+"; }")
-	p := startProxy(t, oneLine("browser {\npin {\nhold 300ms\n}\n}", []string{front, backends.addresses[1]}, ""))
+	p := startProxy(t, oneLine("browser {\nprobe off\npin {\nhold 300ms\n}\n}", []string{front, backends.addresses[1]}, ""))
 	user := p.browserAt(backends.addresses[0])
 	backends.backends[0].Kill()
 	for range 40 {

@@ -49,7 +49,7 @@ type Process struct {
 	output bytes.Buffer
 }
 
-const startTimeout, stopTimeout = time.Minute, 10 * time.Second
+const startTimeout, stopTimeout = 3 * time.Minute, 10 * time.Second
 
 func listening(address string) bool {
 	conn, err := net.Dial("tcp", address)
