@@ -23,6 +23,10 @@ func (p *proxy) lookUp(ring, key string) report.Lookup {
 
 func (p *proxy) pinOf(key string) string { return p.lookUp("", key).Pin }
 
+func (p *proxy) pinLeft(key string) time.Duration {
+	return time.Duration(p.lookUp("", key).PinLeft * float64(time.Second))
+}
+
 func pinnedBy(source string, upstreams []string) string {
 	return strings.Replace(ringOf(upstreams, "pin", "lb_retries 1"), "header X-Key", source, 1)
 }
@@ -91,7 +95,13 @@ func TestARoomThatAnotherCaddyHasPinnedStaysWhenABackendSetsItsCookie(t *testing
 		t.Errorf("the room has gone from %s to %s", home, now)
 	}
 	issuer := f[1].issueElsewhere(home, "room=new")
-	if now := f[0].pinOf("new"); now != issuer {
+	// A look-up finds no pin if the store is late.
+	var now string
+	eventually(t, "the other Caddy finds the new id", func() bool {
+		now = f[0].pinOf("new")
+		return now != ""
+	})
+	if now != issuer {
 		t.Errorf("%s has issued an id that is pinned to %q", issuer, now)
 	}
 }
@@ -149,7 +159,7 @@ func TestABarePinLastsAsLongAsTheAppsCookie(t *testing.T) {
 		p.where("/", "Cookie", "sid=hashed", "X-Answer", "Set-Cookie: sid=hashed; Max-Age=1209600")
 		for _, id := range []string{"aged", "dated", "remembered", "hashed"} {
 			p.where("/", "Cookie", "sid="+id)
-			left := time.Duration(p.lookUp("", id).PinLeft) * time.Second
+			left := p.pinLeft(id)
 			if left < want*9/10 || left > want*5/4 {
 				t.Errorf("%s: %s has %v left, want %v", option, id, left, want)
 			}
@@ -159,15 +169,17 @@ func TestABarePinLastsAsLongAsTheAppsCookie(t *testing.T) {
 
 func TestASecondCookieIsRenewedWithTheFirst(t *testing.T) {
 	t.Parallel()
-	p := startProxy(t, strings.Replace(ringOf(startPool(t, 3).addresses, "key cookie remember\npin 2s", ""), "header X-Key", "cookie sid", 1))
+	p := startProxy(t, strings.Replace(ringOf(startPool(t, 3).addresses, "key cookie remember\npin 1h", ""), "header X-Key", "cookie sid", 1))
 	home := p.where("/", "X-Answer", "Set-Cookie: sid=1", "X-Answer", "Set-Cookie: remember=2")
 	p.where("/", "Cookie", "sid=passer-by")
-	eventually(t, "a later pin has expired", func() bool {
+	eventually(t, "the second cookie's pin outlasts a later one", func() bool {
 		p.where("/", "Cookie", "sid=1; remember=2")
-		return p.status().Pins.Expired > 0
+		// In this order, the time between the two look-ups counts against the second cookie.
+		later := p.pinLeft("passer-by")
+		return later > 0 && p.pinLeft("2") > later
 	})
-	if p.pinOf("2") != home {
-		t.Error("the second cookie's pin has expired")
+	if now := p.pinOf("2"); now != home {
+		t.Errorf("the second cookie is pinned to %q, want %s", now, home)
 	}
 }
 

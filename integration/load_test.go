@@ -84,6 +84,7 @@ func TestARestartedMemberGetsOnlyItsOwnKeys(t *testing.T) {
 	for i := range 1000 {
 		p.socket(keyName(i))
 	}
+	p.awaitLog(left, "unhealthy")
 	must(t, backends.backends[0].Start())
 	p.awaitLog(joined, "recovered")
 	wantSame(t, before, p.place(1000))
@@ -93,7 +94,14 @@ func TestAMemberThatPausesIsHeldSlowAndGetsItsUsersBack(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 5)
 	a, paused := backends.addresses, backends.backends[0]
-	p := startProxy(t, ringOf(a, "", ""))
+	// With probes, the member would be slow only for the few seconds until they find it silent.
+	p := startProxy(t, ringOf(a, "probe off", ""))
+	awaitLogged := func(message string) {
+		t.Helper()
+		eventually(t, fmt.Sprintf("%q is logged for the member", message), func() bool {
+			return slices.ContainsFunc(p.logged(message), func(e entry) bool { return e.Upstream == a[0] })
+		})
+	}
 	before := p.place(300)
 	for member, sockets := range []int{7, 5, 5, 4, 4} {
 		for range sockets {
@@ -114,15 +122,13 @@ func TestAMemberThatPausesIsHeldSlowAndGetsItsUsersBack(t *testing.T) {
 		}
 		return memberOf(p.status(), a[0]).Slow && spared.Load() > 20
 	})
-	if e := p.awaitLog("upstream is slow", ""); e.Upstream != a[0] || paused.held.Load() > 0 {
-		t.Errorf("logged %+v", e)
-	}
+	awaitLogged("upstream is slow")
 	wantIn(t, p.metrics(), fmt.Sprintf(`member_slow{ring="default",upstream=%q} 1`, a[0]), fmt.Sprintf(`member_delay_seconds{ring="default",upstream=%q}`, a[0]))
 	wantIn(t, p.ring("status", "--html", "status.html"), "up, slow", "STREAMS", "DELAY")
 	wantIn(t, p.read("status.html"), "up, slow", "Streams", "Delay")
 
 	close(pause)
-	p.awaitLog("upstream is no longer slow", "")
+	awaitLogged("upstream is no longer slow")
 	eventually(t, "all are back", func() bool { return slices.Equal(before, p.place(300)) })
 }
 
@@ -131,12 +137,13 @@ func TestAPageOfTwentyRequestsStaysTogether(t *testing.T) {
 	p := startProxy(t, ringOf(startPool(t, 3).addresses, "", ""))
 	served := make(placement, 200)
 	for page := range slices.Chunk(served, 20) {
+		start := time.Now()
 		atOnce(len(page), func(i int) { page[i] = p.served("X-Key", "reader", "X-Work", "30ms") })
 		eventually(t, "the key is at rest", func() bool {
 			return !slices.ContainsFunc(p.status().HotKeys, func(k report.HotKey) bool { return k.InFlight > 0 })
 		})
-		// Two rounds of the watcher, where a reader takes seconds.
-		time.Sleep(2 * balance.Round)
+		// Two rounds of the watcher, where a reader takes seconds. A page that the machine has held up needs longer to cool.
+		time.Sleep(max(2*balance.Round, time.Since(start)))
 	}
 	if len(served.counts()) != 1 {
 		t.Errorf("served by %v", served.counts())

@@ -80,6 +80,7 @@ func TestRealVarnishThatWasCutOffDuringPurgesServesNoStalePage(t *testing.T) {
 
 	way.Kill()
 	c.purgeWithOneAway()
+	c.awaitLog("upstream has missed broadcasts", "")
 	c.reload(site + "\nheader Reloaded yes")
 	startNginxAt(t, c.addresses[0], link)
 	c.wantFreshReturn(before)

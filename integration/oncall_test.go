@@ -15,9 +15,9 @@ func TestABackendThatFailsTheProbeShowsInStatusAndMetrics(t *testing.T) {
 	p := startProxy(t, ringOf([]string{front, backends.addresses[1]}, "", ""))
 	key := p.place(50).keyOf(backends.addresses[0])
 	backends.backends[0].Kill()
-	eventually(t, "the probe has a verdict", func() bool {
+	eventually(t, "the probe finds it failing", func() bool {
 		p.get("/", "X-Key", key)
-		return memberOf(p.status(), front).Probe != nil
+		return p.verdictOn(front) == failing
 	})
 
 	text := p.ring("status", "--html", "status.html")

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -111,33 +112,50 @@ func TestRealVarnishesServeWhatTheyHaveWhileTheOriginRefuses(t *testing.T) {
 	c.wantEjected()
 }
 
+// countProbes restarts the origin with a count of the probes that reach it.
+func (c *cacheTier) countProbes() *atomic.Int32 {
+	var probes atomic.Int32
+	c.origin.Kill()
+	serve := c.origin.Handler
+	c.origin.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if isProbe(r) {
+			probes.Add(1)
+		}
+		serve.ServeHTTP(w, r)
+	})
+	must(c.t, c.origin.Start())
+	return &probes
+}
+
 func TestRealVarnishesServeWhatTheyHaveWhileTheOriginHangs(t *testing.T) {
 	needApps(t)
 	t.Parallel()
 	for _, load := range []struct {
 		name   string
 		misses int
-		// quiet is the time until the first hit. Until then the cache looks just like a frozen one, and at first like an overloaded one.
+		// quiet is the time from the first probe to the first hit. Until then the cache looks just like a frozen one, and at first like an overloaded one.
 		quiet time.Duration
 	}{
-		{"one miss and later hits", 1, pastAnyVerdict},
-		{"many misses and later hits", 40, pastAnyVerdict},
-		{"many misses and early hits", 40, suspicionDelay + 2*time.Second},
+		{"one miss and later hits", 1, pastAnyVerdict - suspicionDelay},
+		{"many misses and later hits", 40, pastAnyVerdict - suspicionDelay},
+		{"many misses and early hits", 40, 2 * time.Second},
 	} {
 		t.Run(load.name, func(t *testing.T) {
 			c, before := startWarmCaches(t)
+			probes := c.countProbes()
 			paths := c.missesOn(c.addresses[0], load.misses)
 			pause := make(chan struct{})
 			resume := sync.OnceFunc(func() { close(pause) })
 			t.Cleanup(resume)
 
 			c.pause.Store(&pause)
-			fetched := int(c.fetches.Load())
+			fetched, probed := int(c.fetches.Load()), probes.Load()
 			var results []func() string
 			for _, path := range paths {
 				results = append(results, inBackground(func() string { return c.cacheOf(c.client, path) }))
 			}
 			eventually(t, "the origin has all misses", func() bool { return int(c.fetches.Load()) >= fetched+len(paths) })
+			eventually(t, "the origin has a probe", func() bool { return probes.Load() > probed })
 			time.Sleep(load.quiet)
 			for range 10 {
 				wantSame(t, before, c.placePages())

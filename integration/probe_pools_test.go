@@ -78,13 +78,20 @@ func TestWithAResponseTimeoutAUserWithASocketLeavesAHungBackendAfterHold(t *test
 	p := startProxy(t, oneLine("browser {\npin {\nhold 2s\n}\n}", a, "transport http {\nresponse_header_timeout 2s\n}"))
 	user := &rig.Visitor{Cookies: map[string]string{}}
 	visit := func() string { return user.Get(p.client, p.Site, "/").Header.Get("Backend") }
-	home := visit()
-	socket, err := rig.OpenStream(p.Site, "Connection: Upgrade", "Upgrade: websocket", "Cookie: "+user.Header())
-	must(t, err)
-	defer socket.Close()
-	if socket.Status != http.StatusSwitchingProtocols {
-		t.Fatalf("the socket got %d", socket.Status)
-	}
+	// On a busy machine, even a sound backend can miss the timeout.
+	var home string
+	eventually(t, "the user has a backend and a socket", func() bool {
+		if home = visit(); home == "" {
+			return false
+		}
+		socket, err := rig.OpenStream(p.Site, "Connection: Upgrade", "Upgrade: websocket", "Cookie: "+user.Header())
+		must(t, err)
+		t.Cleanup(socket.Close)
+		if socket.Status != http.StatusSwitchingProtocols && socket.Status != http.StatusGatewayTimeout {
+			t.Fatalf("the socket got %d", socket.Status)
+		}
+		return socket.Status == http.StatusSwitchingProtocols
+	})
 
 	hung.Store(&home)
 	start := time.Now()

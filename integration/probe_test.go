@@ -196,10 +196,12 @@ func TestAProbeHasNothingOfAnyClientButAHost(t *testing.T) {
 		headers = append(headers, field, personal)
 	}
 	p.get("/"+personal+"?"+personal, append(headers, "Host", "working.test")...)
+	// If the machine has held up that request, a probe has come before any host was known to work.
+	earlier := len(log.all())
 	p.get("/crash?"+personal, append(headers, "Host", "broken.test")...)
-	eventually(t, "a probe has come", func() bool { return len(log.all()) > 0 })
+	eventually(t, "a probe has come", func() bool { return len(log.all()) > earlier })
 
-	probe := log.all()[0]
+	probe := log.all()[earlier]
 	if !isDefaultProbe(probe) {
 		t.Errorf("the probe is %s %s", probe.Method, probe.RequestURI)
 	}

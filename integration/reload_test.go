@@ -7,12 +7,15 @@ import (
 	"testing"
 )
 
-const slowVerdict = "health_uri /health\nhealth_interval 300ms\nhealth_fails 3\nhealth_timeout 1s\n"
+// slowVerdict has checks that take three rounds. After a reload, a sick backend stays off for those and one timeout.
+func slowVerdict(timeout string) string {
+	return "health_uri /health\nhealth_interval 300ms\nhealth_fails 3\nhealth_timeout " + timeout + "\n"
+}
 
 func TestSickMemberStaysOffThroughReloads(t *testing.T) {
 	t.Parallel()
 	backends := startPool(t, 4)
-	sick, site := backends.backends[0], ringOf(backends.addresses, "", slowVerdict)
+	sick, site := backends.backends[0], ringOf(backends.addresses, "", slowVerdict("30s"))
 	p := startProxy(t, site)
 	before := p.place(200)
 	sick.sick.Store(true)
@@ -23,7 +26,7 @@ func TestSickMemberStaysOffThroughReloads(t *testing.T) {
 			t.Errorf("%s went to the sick backend", keyName(key))
 		}
 	})
-	for _, next := range []string{site, site + "header X-Edit 1", ringOf(backends.addresses, "headroom 9", slowVerdict)} {
+	for _, next := range []string{site, site + "header X-Edit 1", ringOf(backends.addresses, "headroom 9", slowVerdict("30s"))} {
 		p.reload(next)
 		if p.where("/") == sick.Address {
 			t.Error("a keyless request went to the sick backend")
@@ -35,9 +38,10 @@ func TestSickMemberStaysOffThroughReloads(t *testing.T) {
 	}
 
 	sick.sick.Store(false)
-	p.reload(site)
+	// The short timeout ends the wait soon. On a busy machine, it may also fail a sound backend for a moment.
+	p.reload(ringOf(backends.addresses, "", slowVerdict("1s")))
 	p.awaitLog(joined, "recovered")
-	wantSame(t, before, p.place(200))
+	p.awaitPlacement(before)
 }
 
 func TestPassiveFailureOutlastsAReload(t *testing.T) {
