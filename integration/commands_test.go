@@ -89,9 +89,11 @@ func TestDrainUnderLoad(t *testing.T) {
 	})
 
 	_, stderr, err := p.try("", "ring", "drain", "HTTP://"+leaving, "--wait", "--timeout", "300ms")
-	if wantIn(t, stderr, "waiting for "+leaving, "still has 1 in flight", "stays drained"); err == nil {
+	// A request of the traffic may outlast the timeout too, so only the later count is exact.
+	if wantIn(t, stderr, "waiting for "+leaving, "still has ", " in flight after", "stays drained"); err == nil {
 		t.Error("the timeout is no failure")
 	}
+	eventually(t, "only the held request is left", func() bool { return decode[report.Drain](t, p.steer("drain", leaving).Body).InFlight == 1 })
 	p.reload(site)
 	wantOnlyMoved(t, before, p.place(200), leaving)
 	for range 60 {

@@ -327,8 +327,9 @@ func TestTheExampleReplacesNoContainerThatHasUsers(t *testing.T) {
 	v.Get(p.client, p.Site, "/")
 	v.Get(p.client, p.Site, "/")
 	docker.up("green", nil)
+	// The deadline cannot be earlier than this, however long the command takes.
+	deadline := time.Now().Add(3 * time.Second)
 	p.mustScript("caddy ring switch green --within 3s")
-	deadline := time.Now().Add(2 * time.Second)
 	// That deploy was interrupted, and the next comes while blue still has a user.
 	output := docker.deploy(p, time.Second, func() {
 		if time.Now().Before(deadline) {

@@ -33,8 +33,16 @@ func TestBlueGreenRecipeForFixedAddresses(t *testing.T) {
 	apps := startSessionApps(t, 4)
 	p := startProxy(t, blueGreen(t, apps.addresses))
 	onBlue := p.logIn(10)
-	commands := replaced(t, recipe(t, deploys, "Blue/green on fixed addresses", "sh", nil), "1h", "1s")
-	wantIn(t, p.mustScript(commands), "new users now go to green", " pinned", " left")
+	commands, done := recipe(t, deploys, "Blue/green on fixed addresses", "sh", nil), make(chan string, 1)
+	go func() {
+		output, err := p.script(commands)
+		done <- fmt.Sprint(output, err)
+	}()
+	eventually(t, "the command waits", func() bool { return strings.Contains(p.Output(), "/consistent_ring/drain?") })
+	// A deadline that was short from the start could pass before the command had told of it.
+	p.ask(http.MethodPost, "/consistent_ring/drain", "application/json", `{"upstream": "blue", "within": "1ms"}`)
+	eventually(t, "the command has ended", func() bool { return len(done) > 0 })
+	wantIn(t, <-done, "new users now go to green", " pinned", " left", "<nil>")
 	p.entrance().want(http.StatusUnauthorized, onBlue, "/me")
 	for _, v := range p.logIn(10) {
 		if !slices.Contains(apps.addresses[2:], v.Backend) {

@@ -33,17 +33,21 @@ func TestFleetAgreesThroughDNSChanges(t *testing.T) {
 		}
 		return placed, fingerprint
 	}
+	// The log has only the pools that the watcher has seen, so each stays until it is there.
+	p := fleet[0]
 	five, first := agreed(a[:5]...)
+	p.awaitLog("ring ready", "")
 	six, second := agreed(a...)
+	added := p.awaitLog(joined, "added")
 	wantOnlyMoved(t, five, six, a[5])
 	rest, third := agreed(a[1:]...)
 	wantOnlyMoved(t, six, rest, a[0])
 
-	p := fleet[0]
-	added, removed := p.awaitLog(joined, "added"), p.awaitLog(left, "removed")
+	removed := p.awaitLog(left, "removed")
 	if added.Upstream != target(a[5]) || removed.Upstream != target(a[0]) || math.Abs(added.Share-1.0/6) > 0.03 || len(removed.Heirs) != 5 {
 		t.Errorf("logged %+v and %+v", added, removed)
 	}
+	eventually(t, "both changes are logged", func() bool { return len(p.logged("ring changed")) >= 2 })
 	changes := p.logged("ring changed")
 	if len(p.logged(left, joined)) != 2 || len(changes) != 2 || first == second ||
 		changes[0].Previous != first || changes[1].Previous != second || changes[1].Fingerprint != third {
@@ -144,7 +148,8 @@ func TestPoolPastTheLimitsUsesTheFallback(t *testing.T) {
 		t.Errorf("served by %v with %+v", counts, p.status().Requests)
 	}
 	p.reload(site)
-	if errors := p.logged("pool cannot form a ring"); len(errors) == 0 || len(errors) > 2 || errors[0].Level != "error" {
+	p.awaitLog("pool cannot form a ring", "")
+	if errors := p.logged("pool cannot form a ring"); len(errors) > 2 || errors[0].Level != "error" {
 		t.Errorf("logged %+v, want one error for each config at most", errors)
 	}
 	if warnings := p.logged("active health checks do not cover"); len(warnings) != 1 || warnings[0].Ring != "default" {

@@ -125,8 +125,9 @@ func TestThousandsOfPoolsStayUnderTheCap(t *testing.T) {
 		}
 	}
 	grown := p.heapMiB() - heap
-	// Each backend's idle connection has two goroutines.
-	if t.Logf("the heap grew by %.0f MiB", grown); grown > 128 || p.goroutines() > goroutines+2*len(a)+10 || len(p.logged(left, joined)) > 0 {
-		t.Errorf("goroutines went from %d to %d, with %d transitions", goroutines, p.goroutines(), len(p.logged(left, joined)))
+	if t.Logf("the heap grew by %.0f MiB", grown); grown > 128 || len(p.logged(left, joined)) > 0 {
+		t.Errorf("want 128 MiB at most and no transition, and got %d transitions", len(p.logged(left, joined)))
 	}
+	// Each backend's idle connection has two goroutines. Those of look-ups and probes come and go.
+	eventually(t, "goroutines are level", func() bool { return p.goroutines() <= goroutines+2*len(a)+10 })
 }

@@ -253,7 +253,7 @@ func TestRealClusterFailoverAndAMovingSlot(t *testing.T) {
 
 		nodes[1].link = ""
 		other := slices.IndexFunc(nodes[1:], func(node *store) bool { return node.Do("EXISTS", "{sessions}").Error() != nil })
-		wantIn(t, nodes[1+other].caddy(ringOf(startPool(t, 1).addresses, "pin 1h", "")).awaitLog("pin store is away", "").Error, "redis+cluster://")
+		nodes[1+other].caddy(ringOf(startPool(t, 1).addresses, "pin 1h", "")).awaitStoreFault("redis+cluster://")
 	})
 	t.Run("slot", func(t *testing.T) {
 		t.Parallel()
@@ -325,8 +325,10 @@ func TestAFullStoreStillAnswersAndTakesLogins(t *testing.T) {
 	}
 	f[0].awaitWarning("the pin store is full", "maxmemory")
 	for i, home := range append(homes, logIn(50)...) {
-		if served := f[1].where("/", "Cookie", "connect.sid="+keyName(i)); served != home || f[1].status().Pins.Store.Error != "" {
-			t.Fatalf("user %d went from %s to %s, with %+v", i, home, served, f[1].status().Pins.Store)
+		served := f[1].where("/", "Cookie", "connect.sid="+keyName(i))
+		state := f[1].status().Pins.Store
+		if served != home || state.Error != "" && !strings.Contains(state.Error, silentStore) {
+			t.Fatalf("user %d went from %s to %s, with %+v", i, home, served, state)
 		}
 	}
 }

@@ -120,6 +120,7 @@ func TestOneLineFailsOverAndLogsItOnce(t *testing.T) {
 		p.where(fmt.Sprint("/get/", i))
 	}
 	wantOnlyMoved(t, before, place(), backends.addresses[0])
+	p.awaitLog(left, "unhealthy")
 	must(t, backends.backends[0].Start())
 	p.awaitLog(joined, "recovered")
 	if wantSame(t, before, place()); len(p.logged(left)) != 1 {

@@ -27,6 +27,8 @@ var storeProgram = flag.String("store", "redis-server", "the server that fleets 
 const (
 	storePassword = "s3cret/word"
 	lateStore     = "the pin store has answered later"
+	// silentStore is in the error of a call that has run out of time, as any may on a busy machine.
+	silentStore = "check that the server runs"
 )
 
 // store is a Redis server.
@@ -135,6 +137,16 @@ func (f fleet) await(what string, holds func(report.Status) bool) {
 	for _, p := range f {
 		eventually(p.t, what, func() bool { return holds(p.status()) })
 	}
+}
+
+// awaitStoreFault waits until the store is logged as away, and status names the fault.
+// The log has only the first error, which on a busy machine may be a timeout.
+func (p *proxy) awaitStoreFault(fault string) {
+	p.t.Helper()
+	if logged := p.awaitLog("pin store is away", "").Error; !strings.Contains(logged, silentStore) {
+		wantIn(p.t, logged, fault)
+	}
+	eventually(p.t, "the store fails with "+fault, func() bool { return strings.Contains(p.status().Pins.Store.Error, fault) })
 }
 
 // agreed places keys through every Caddy.

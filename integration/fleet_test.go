@@ -11,7 +11,9 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
+	"github.com/caddyconsistentring/caddy-consistent-ring/internal/pin/redisstore"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
 )
 
@@ -33,16 +35,21 @@ func TestAFleetGivesEachNewKeyOneMember(t *testing.T) {
 	a := startPool(t, 4).addresses
 	f := startFleet(newStore(t).start(), ringOf(a, "pin 1h", ""))
 	f.unlike(a, "pin 1h", "")
+	// A Caddy that gives up on the store's answer does not learn that it has made the pin.
+	var late uint64
 	for key := range keys {
-		served := make(placement, len(f))
+		served, start := make(placement, len(f)), time.Now()
 		atOnce(len(f), func(i int) { served[i] = f[i].served("X-Key", keyName(key)) })
 		if len(served.counts()) != 1 || !slices.Contains(a, served[0]) {
 			t.Fatalf("%s went to %v", keyName(key), served)
 		}
+		if time.Since(start) >= redisstore.CallLimit {
+			late++
+		}
 	}
 	made := f[0].status().Pins.Made + f[1].status().Pins.Made + f[2].status().Pins.Made
-	if made != keys {
-		t.Errorf("%d pins were made for %d keys", made, keys)
+	if made > keys || made+late < keys {
+		t.Errorf("%d pins were made for %d keys, of which %d were late", made, keys, late)
 	}
 }
 
@@ -77,9 +84,8 @@ func TestNoRequestHasToConnectToTheStore(t *testing.T) {
 	eventually(t, "it has connected again by itself", func() bool { return clients() == 1 })
 	atOnce(200, func(i int) { p.served("X-Key", keyName(i)) })
 	eventually(t, "the pins are stored", func() bool { return len(s.keys("*:pin:*")) == 200 })
-	if clients() > 1 {
-		t.Errorf("a burst left %d connections", clients())
-	}
+	// After a call that has run out of time, the old connection and the new one overlap for a moment.
+	eventually(t, "the burst has left one connection", func() bool { return clients() == 1 })
 }
 
 func TestAStoreThatAnswersTooLateIsWarnedOf(t *testing.T) {
@@ -113,9 +119,9 @@ func TestAFleetFollowsMovesAndDrains(t *testing.T) {
 	f[0].ring("drain", a[1])
 	f[2].Kill()
 	f[2] = s.caddy(site)
-	if memberOf(f[2].status(), a[1]).State != "drained" || f[2].pinOf(moved.keyOf(a[1])) != a[1] {
-		t.Errorf("a Caddy that starts later has %+v", f[2].status().Members)
-	}
+	eventually(t, "a Caddy that starts later has the drain and the pins", func() bool {
+		return memberOf(f[2].status(), a[1]).State == "drained" && f[2].pinOf(moved.keyOf(a[1])) == a[1]
+	})
 	want := report.Drain{
 		Ring: "sessions", Sites: []string{"port-" + portOf(f[2].Site)},
 		Upstream: a[1], Drained: true, InFlight: 1, Pins: moved.counts()[a[1]],
@@ -131,7 +137,9 @@ func TestAFleetFollowsMovesAndDrains(t *testing.T) {
 	f.await("the drain has ended", func(status report.Status) bool { return status.Drains == nil })
 
 	other := s.caddy(ringOf(a[:1], "name other\npin 1h", ""))
-	if other.place(100); other.status().Pins.Made != 100 || other.status().Pins.Store.Peers != nil {
+	other.place(100)
+	eventually(t, "a ring of another name has pins of its own", func() bool { return len(s.keys("*{other}:pin:*")) == 100 })
+	if other.status().Pins.Store.Peers != nil {
 		t.Errorf("a ring of another name has %+v", other.status().Pins)
 	}
 	for _, key := range s.keys("*") {
@@ -148,7 +156,7 @@ func TestAnOpenSocketKeepsItsRoomForTheWholeFleet(t *testing.T) {
 	home := f[0].socket("room").Header.Get("Backend")
 	f[0].ring("drain", home)
 	f[0].where("/", "X-Key", "passer-by")
-	eventually(t, "an idle pin has left the store", func() bool { return f[0].status().Pins.Expired == 1 && len(s.keys("*:pin:*")) < 2 })
+	eventually(t, "an idle pin has left the store", func() bool { return f[0].status().Pins.Expired == 1 && len(s.keys("*:pin:*")) == 1 })
 	if joined := f[1].socket("room").Header.Get("Backend"); joined != home {
 		t.Errorf("the room is on %s and on %s", home, joined)
 	}
@@ -168,8 +176,9 @@ func TestAFleetRidesOutItsStore(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, s := startPool(t, 4).addresses, newStore(t).start()
-			f := startFleet(s, ringOf(a, shortHold, ""))
-			f.unlike(a, shortHold, "")
+			// The third Caddy gets no request during the outage, so it can afford to wait for a store that is late.
+			f := startFleet(s, ringOf(a, "pin 1h {\nhold 1m\n}", ""))
+			f[:2].unlike(a, shortHold, "")
 			known := f[0].place(100)
 			f[0].ring("drain", a[0])
 			f.await("the drain is known", func(status report.Status) bool { return status.Drains != nil })
@@ -183,17 +192,41 @@ func TestAFleetRidesOutItsStore(t *testing.T) {
 			if text := f[0].ring("status", "--json"); strings.Contains(text, "s3cret") {
 				t.Error("the password is in status")
 			}
+			for _, p := range f {
+				p.awaitLastOfStore("away")
+			}
 
 			end()
-			f.await("it has caught up", func(status report.Status) bool { return status.Pins.Store.Error == "" && len(status.Drains) == 2 })
+			f.await("it has caught up", func(status report.Status) bool {
+				return status.Pins.Store.Error == "" && !status.Pins.Store.Refilling && len(status.Drains) == 2
+			})
 			eventually(t, "the Caddys agree again", func() bool { return slices.Equal(f[0].place(200), f[1].place(200)) })
 			wantSame(t, known, f.agreed(200)[:100])
 			for _, p := range f {
-				if told := p.logged("pin store is"); len(told) != 2 {
-					t.Errorf("logged %+v, want one entry each way", told)
-				}
+				p.awaitLastOfStore("back")
 			}
 		})
+	}
+}
+
+// awaitLastOfStore waits until the log's last word on the store is "away" or "back", and checks that each outage has one entry each way.
+// A call that runs out of time on a busy machine is an outage too, so only one may have another cause.
+func (p *proxy) awaitLastOfStore(word string) {
+	p.t.Helper()
+	var told []entry
+	eventually(p.t, "the store is logged as "+word, func() bool {
+		told = p.logged("pin store is")
+		return told != nil && strings.HasPrefix(told[len(told)-1].Msg, "pin store is "+word)
+	})
+	faults := 0
+	for i, e := range told {
+		wantIn(p.t, e.Msg, []string{"is away", "is back"}[i%2])
+		if e.Error != "" && !strings.Contains(e.Error, silentStore) {
+			faults++
+		}
+	}
+	if faults > 1 {
+		p.t.Errorf("logged %+v, want one entry each way", told)
 	}
 }
 
@@ -210,7 +243,7 @@ func TestAStoreThatIsMissingAtTheStartOrRefusesThePassword(t *testing.T) {
 	s.do("CONFIG", "SET", "requirepass", "changed")
 	refused := s.caddy(site)
 	refused.place(5)
-	wantIn(t, refused.awaitLog("pin store is away", "").Error, "WRONGPASS")
+	refused.awaitStoreFault("WRONGPASS")
 }
 
 func TestKeysDoNotBounceWhenCaddysDisagree(t *testing.T) {
@@ -270,10 +303,10 @@ func TestStoreFormat1StillOpens(t *testing.T) {
 		s.do(strings.Fields(line)...)
 	}
 	p := s.caddy(ringOf(a, fmt.Sprintf("name my/shop\nidentity %s blue\nidentity %s green\npin 1h", a[0], a[1]), ""))
-	status := p.status()
-	if !slices.Equal(status.Drains, []string{"10.0.0.9:8080"}) || len(status.Pins.Store.Peers) != 1 || memberOf(status, a[0]).AllPins() != 2 {
-		t.Errorf("%+v, with %+v", status, status.Pins)
-	}
+	eventually(t, "status has the stored drain, peer and pins", func() bool {
+		status := p.status()
+		return slices.Equal(status.Drains, []string{"10.0.0.9:8080"}) && len(status.Pins.Store.Peers) == 1 && memberOf(status, a[0]).AllPins() == 2
+	})
 	if wantSame(t, placement{a[0], a[1], a[0]}, p.place(3)); p.status().Requests.Outcomes["pinned"] != 3 || p.get("/").Status != http.StatusOK {
 		t.Errorf("%+v", p.status().Requests)
 	}

@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"context"
 	"fmt"
 	"maps"
 	"net"
@@ -13,7 +12,6 @@ import (
 
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/plan"
 	"github.com/caddyconsistentring/caddy-consistent-ring/internal/report"
-	"github.com/caddyconsistentring/caddy-consistent-ring/internal/testutil/rig"
 )
 
 func TestUnnamedRingsInNamedRoutesKeepTheirNames(t *testing.T) {
@@ -44,12 +42,19 @@ func TestReloadHonoursHealthPasses(t *testing.T) {
 	site := ringOf(backends.addresses, "", "health_uri /health\nhealth_interval 200ms\nhealth_timeout 200ms\nhealth_passes 10")
 	backends.backends[0].sick.Store(true)
 	p := startProxy(t, site)
-	p.awaitLog(left, "unhealthy")
+	// On a busy machine a check may run out of time, so the other backend may leave and join too.
+	await := func(message, reason string) {
+		eventually(t, "the sick backend is logged as "+reason, func() bool {
+			return slices.ContainsFunc(p.logged(message), func(e entry) bool { return e.Upstream == backends.addresses[0] && e.Reason == reason })
+		})
+	}
+	await(left, "unhealthy")
 	backends.backends[0].sick.Store(false)
 	start := time.Now()
 	p.reload(site)
+	await(joined, "recovered")
 	// A busy machine can only make this longer.
-	if p.awaitLog(joined, "recovered"); time.Since(start) < 9*200*time.Millisecond {
+	if time.Since(start) < 9*200*time.Millisecond {
 		t.Errorf("readmitted after %v, which is no time for ten probes", time.Since(start))
 	}
 }
@@ -187,12 +192,10 @@ func TestAClientThatHangsUpDuringALookupChangesNothing(t *testing.T) {
 	p.place(1)
 	p.awaitLog("ring ready", "")
 	names.stalled.Store(true)
-	ctx, hangUp := context.WithCancel(t.Context())
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+p.Site, nil)
-	must(t, err)
-	go func() { _, _ = rig.Fetch(p.client, request) }()
+	// The look-up that waits may be the watcher's, so the request has to be sent by then.
+	client := p.raw("GET / HTTP/1.1\r\nHost: a\r\n\r\n")
 	eventually(t, "the lookup waits", func() bool { return names.waiting.Load() > 0 })
-	hangUp()
+	must(t, client.Close())
 	eventually(t, "the request has been routed", func() bool { return p.status().Requests.Total == 2 })
 	names.stalled.Store(false)
 	if members := p.status().Members; len(members) != 1 || members[0].State != "up" {

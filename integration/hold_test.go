@@ -140,7 +140,11 @@ func TestUsersOfABackendThatIsGoneMoveAfterHoldAndNoRequestFails(t *testing.T) {
 		"closes": {"", func(s shop) { s.app.Kill(); closeEveryConnection(s.t, s.app.Address) }},
 		"hangs": {activeChecks + "health_timeout 500ms", func(s shop) {
 			s.app.Hung.Store(true)
-			s.awaitLog(left, "unhealthy")
+			// Users wait only once the watcher has seen the failure. On a busy machine, other checks may run out of time before.
+			eventually(s.t, "the backend has left the ring", func() bool {
+				own := slices.DeleteFunc(s.logged(left, joined), func(e entry) bool { return e.Upstream != s.app.Address })
+				return len(own) > 0 && own[len(own)-1].Reason == "unhealthy"
+			})
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -148,8 +152,12 @@ func TestUsersOfABackendThatIsGoneMoveAfterHoldAndNoRequestFails(t *testing.T) {
 				c.fault(s)
 				// 401 comes from another backend.
 				s.want(http.StatusUnauthorized, s.its, "/me")
-				if e := s.awaitLog(reassigned, "unhealthy"); !e.PinMoved || e.From != s.app.Address || int(s.status().Pins.Moved) != len(s.its) {
-					t.Errorf("logged %+v, with %+v", e, s.status().Pins)
+				// A check that was late during the logins has left entries about new users.
+				eventually(t, "a move from the backend is logged", func() bool {
+					return slices.ContainsFunc(s.logged(reassigned), func(e entry) bool { return e.Reason == "unhealthy" && e.PinMoved && e.From == s.app.Address })
+				})
+				if pins := s.status().Pins; int(pins.Moved) != len(s.its) {
+					t.Errorf("%+v, for %d users", pins, len(s.its))
 				}
 			})
 		})
