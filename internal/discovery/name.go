@@ -52,6 +52,8 @@ type Name struct {
 	expand Expander
 	// onAnswer is called after each look-up, before those who wait for it go on.
 	onAnswer func(n *Name, before *Answer)
+	// hasTCP is set if the last question over TCP was answered. It belongs to the look-up that runs.
+	hasTCP bool
 
 	mu     sync.Mutex
 	answer *Answer
@@ -142,7 +144,7 @@ func (n *Name) run(l *lookup) {
 	ctx, cancel := context.WithTimeout(context.Background(), maxLookup)
 	defer cancel()
 	began := time.Now()
-	dials, err := n.resolve(ctx, n.expand)
+	dials, err := n.resolve(ctx)
 
 	n.mu.Lock()
 	before := n.answer
@@ -167,13 +169,14 @@ func (n *Name) answerAfter(before *Answer, began time.Time, dials []string, err 
 	if isNotFound(err) && before.DeniedSince.IsZero() {
 		next.DeniedSince = began
 	}
+	hasEnded := before.Dials == nil || !before.DeniedSince.IsZero() && before.HasLapsed(began)
 	if err == nil {
 		next.DeniedSince = time.Time{}
 		next.Dials = dials
 		next.ListedAt = began
 		next.KeptUntil = began.Add(n.Refresh + cmp.Or(n.Grace, defaultGrace))
 		next.sightings = sightingsAfter(before, dials, began)
-	} else if n.Grace > 0 && !isNotFound(err) && !before.HasLapsed(began) && before.Dials != nil {
+	} else if n.Grace > 0 && !isNotFound(err) && !hasEnded {
 		// Under Caddy's own policies each failure renews the grace period, so such a pool outlasts any outage of DNS.
 		next.KeptUntil = began.Add(n.Refresh + n.Grace)
 	}

@@ -47,8 +47,9 @@ const (
 )
 
 // resolve returns dial addresses, spelled as Caddy's own sources spell them, since the spelling is what is hashed.
-func (s *Source) resolve(ctx context.Context, expand Expander) (dials []string, err error) {
-	dials, err = s.ask(ctx, s.Resolver, expand)
+func (n *Name) resolve(ctx context.Context) (dials []string, err error) {
+	s := &n.Source
+	dials, err = s.ask(ctx, s.Resolver, n.expand)
 	if failure, is := errors.AsType[*net.DNSError](err); is && s.Servers != "" {
 		// Go names the machine's server, whichever it has asked.
 		named := *failure
@@ -58,9 +59,16 @@ func (s *Source) resolve(ctx context.Context, expand Expander) (dials []string, 
 	if s.OverTCP == nil || len(dials) < fewestTruncated {
 		return dials, err
 	}
-	briefly, cancel := context.WithTimeout(ctx, tcpAttempt)
+	limit := tcpAttempt
+	if n.hasTCP {
+		// A server that is only slow is worth the wait, since a part of the pool would move the users of the rest.
+		limit = maxLookup
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	if whole, err := s.ask(briefly, s.OverTCP, expand); err == nil {
+	whole, err := s.ask(ctx, s.OverTCP, n.expand)
+	n.hasTCP = err == nil
+	if n.hasTCP {
 		return whole, nil
 	}
 	return dials, nil
