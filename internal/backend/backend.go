@@ -145,6 +145,9 @@ type Record struct {
 // Has reports whether any of the flags is set.
 func (b *Backend) Has(flags Flag) bool { return Flag(b.flags.Load())&flags != 0 }
 
+// HasNewBuild reports whether the backend is drained and may run a new build, which requests for its version can try out.
+func (b *Backend) HasNewBuild() bool { return b.Has(Draining) && b.Has(Renewed) }
+
 // Set raises or clears flags.
 func (b *Backend) Set(flags Flag, on bool) {
 	switch {

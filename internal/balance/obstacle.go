@@ -35,7 +35,8 @@ const (
 func (b *Balancer) Obstacle(member int, r *Request) (reason Outcome, rank Rank) {
 	m, u := b.Members[member], r.Upstreams[member]
 	isOutdated := m.IsOutdated()
-	isDrained := m.Has(backend.Draining) && (!r.IsTryout || !m.Has(backend.Renewed) || b.VersionOf[member] != r.Version)
+	isTriedOut := r.IsTryout && m.HasNewBuild() && b.VersionOf[member] == r.Version
+	isDrained := m.Has(backend.Draining) && !isTriedOut
 	switch {
 	case m.Has(backend.FailsProbe|backend.Unproven) && isDrained:
 		reason, rank = Drained, Failing

@@ -119,7 +119,7 @@ func (t *Try) TriesOutDrained() bool {
 	if !t.IsTryout || t.Member == ring.None {
 		return false
 	}
-	return t.Backend.Has(backend.Draining) && t.Backend.Has(backend.Renewed) && t.Pool.Table.VersionOf[t.Member] == t.Version
+	return t.Backend.HasNewBuild() && t.Pool.Table.VersionOf[t.Member] == t.Version
 }
 
 // Close keeps the request from a member, until the next Narrow.

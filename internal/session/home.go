@@ -220,7 +220,7 @@ func (v *Visit) asksForNewBuild() bool {
 		return false
 	}
 	for member, b := range v.Pool.Backends {
-		if b.Has(backend.Draining) && b.Has(backend.Renewed) && v.Pool.Table.VersionName(member) == v.Plan.AskedVersion {
+		if b.HasNewBuild() && v.Pool.Table.VersionName(member) == v.Plan.AskedVersion {
 			return true
 		}
 	}
