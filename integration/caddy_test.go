@@ -342,12 +342,18 @@ func (p *proxy) awaitWarning(start string, parts ...string) {
 	wantIn(p.t, strings.Join(p.status().Warnings, "\n"), append(parts, start)...)
 }
 
-func (p *proxy) awaitLog(message, reason string) (found entry) {
+func (p *proxy) awaitLog(message, reason string) entry {
 	p.t.Helper()
-	eventually(p.t, fmt.Sprintf("%q is logged with reason %q", message, reason), func() bool {
+	return p.awaitEntry(message, fmt.Sprintf("with reason %q", reason), func(e entry) bool { return e.Reason == reason })
+}
+
+// awaitEntry waits for the first entry with a message that fits. how says which do, for the report of a failure.
+func (p *proxy) awaitEntry(message, how string, fits func(entry) bool) (found entry) {
+	p.t.Helper()
+	eventually(p.t, fmt.Sprintf("%q is logged %s", message, how), func() bool {
 		return slices.ContainsFunc(p.logged(message), func(e entry) bool {
 			found = e
-			return e.Reason == reason
+			return fits(e)
 		})
 	})
 	return found

@@ -44,9 +44,7 @@ func TestReloadHonoursHealthPasses(t *testing.T) {
 	p := startProxy(t, site)
 	// On a busy machine a check may run out of time, so the other backend may leave and join too.
 	await := func(message, reason string) {
-		eventually(t, "the sick backend is logged as "+reason, func() bool {
-			return slices.ContainsFunc(p.logged(message), func(e entry) bool { return e.Upstream == backends.addresses[0] && e.Reason == reason })
-		})
+		p.awaitEntry(message, "for the sick backend", func(e entry) bool { return e.Upstream == backends.addresses[0] && e.Reason == reason })
 	}
 	await(left, "unhealthy")
 	backends.backends[0].sick.Store(false)

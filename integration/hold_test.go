@@ -30,15 +30,20 @@ type shop struct {
 	its, others []visitor
 }
 
+// openShop starts three backends and a Caddy, and has users log in.
+func openShop(t *testing.T, source, pinOptions, extra string) shop {
+	apps := startSessionApps(t, 3)
+	p := startProxy(t, sessionRing(source, apps.addresses, pinOptions, extra))
+	its, others := usersOf(apps.addresses[0], p.logIn(60))
+	return shop{p, p.entrance(), t, apps, apps.all[0], its, others}
+}
+
 func withShops(t *testing.T, pinOptions, extra string, test func(*testing.T, shop)) {
 	t.Parallel()
 	for _, source := range sessionSources {
 		t.Run(source, func(t *testing.T) {
 			t.Parallel()
-			apps := startSessionApps(t, 3)
-			p := startProxy(t, sessionRing(source, apps.addresses, pinOptions, extra))
-			its, others := usersOf(apps.addresses[0], p.logIn(60))
-			test(t, shop{p, p.entrance(), t, apps, apps.all[0], its, others})
+			test(t, openShop(t, source, pinOptions, extra))
 		})
 	}
 }
@@ -153,8 +158,8 @@ func TestUsersOfABackendThatIsGoneMoveAfterHoldAndNoRequestFails(t *testing.T) {
 				// 401 comes from another backend.
 				s.want(http.StatusUnauthorized, s.its, "/me")
 				// A check that was late during the logins has left entries about new users.
-				eventually(t, "a move from the backend is logged", func() bool {
-					return slices.ContainsFunc(s.logged(reassigned), func(e entry) bool { return e.Reason == "unhealthy" && e.PinMoved && e.From == s.app.Address })
+				s.awaitEntry(reassigned, "for a pin that has left the backend", func(e entry) bool {
+					return e.Reason == "unhealthy" && e.PinMoved && e.From == s.app.Address
 				})
 				if pins := s.status().Pins; int(pins.Moved) != len(s.its) {
 					t.Errorf("%+v, for %d users", pins, len(s.its))

@@ -96,12 +96,7 @@ func TestAMemberThatPausesIsHeldSlowAndGetsItsUsersBack(t *testing.T) {
 	a, paused := backends.addresses, backends.backends[0]
 	// With probes, the member would be slow only for the few seconds until they find it silent.
 	p := startProxy(t, ringOf(a, "probe off", ""))
-	awaitLogged := func(message string) {
-		t.Helper()
-		eventually(t, fmt.Sprintf("%q is logged for the member", message), func() bool {
-			return slices.ContainsFunc(p.logged(message), func(e entry) bool { return e.Upstream == a[0] })
-		})
-	}
+	isOfPaused := func(e entry) bool { return e.Upstream == a[0] }
 	before := p.place(300)
 	for member, sockets := range []int{7, 5, 5, 4, 4} {
 		for range sockets {
@@ -122,13 +117,13 @@ func TestAMemberThatPausesIsHeldSlowAndGetsItsUsersBack(t *testing.T) {
 		}
 		return memberOf(p.status(), a[0]).Slow && spared.Load() > 20
 	})
-	awaitLogged("upstream is slow")
+	p.awaitEntry("upstream is slow", "for the member", isOfPaused)
 	wantIn(t, p.metrics(), fmt.Sprintf(`member_slow{ring="default",upstream=%q} 1`, a[0]), fmt.Sprintf(`member_delay_seconds{ring="default",upstream=%q}`, a[0]))
 	wantIn(t, p.ring("status", "--html", "status.html"), "up, slow", "STREAMS", "DELAY")
 	wantIn(t, p.read("status.html"), "up, slow", "Streams", "Delay")
 
 	close(pause)
-	awaitLogged("upstream is no longer slow")
+	p.awaitEntry("upstream is no longer slow", "for the member", isOfPaused)
 	eventually(t, "all are back", func() bool { return slices.Equal(before, p.place(300)) })
 }
 

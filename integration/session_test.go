@@ -57,6 +57,16 @@ func (e entrance) visit(visitors []visitor, path string) map[int]int {
 	return counts
 }
 
+// browse has new users log in and look around, one after another and whatever the answers.
+func (e entrance) browse(users int) {
+	for range users {
+		v := []visitor{{Cookies: map[string]string{}}}
+		for _, path := range []string{"/", "/login", "/me"} {
+			e.visit(v, path)
+		}
+	}
+}
+
 func (e entrance) want(status int, visitors []visitor, path string) {
 	e.t.Helper()
 	if counts := e.visit(visitors, path); counts[status] != len(visitors) || len(visitors) == 0 {

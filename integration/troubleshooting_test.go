@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"fmt"
 	"net/http"
 	"os"
 	"regexp"
@@ -102,14 +101,6 @@ func missingLine(shown, output string) string {
 	return ""
 }
 
-// openShop starts three backends with users behind a browser ring.
-func openShop(t *testing.T, pinOptions string) shop {
-	apps := startSessionApps(t, 3)
-	p := startProxy(t, sessionRing("browser", apps.addresses, pinOptions, ""))
-	its, others := usersOf(apps.addresses[0], p.logIn(60))
-	return shop{p, p.entrance(), t, apps, apps.all[0], its, others}
-}
-
 // sendInBackground has each user send one request, which lasts until the test ends at the latest.
 func (s shop) sendInBackground(users []visitor) {
 	for _, user := range users {
@@ -121,7 +112,7 @@ func (s shop) sendInBackground(users []visitor) {
 }
 
 func someUsersAreLoggedOut(t *testing.T, shown *transcripts) {
-	s := openShop(t, "hold 1s")
+	s := openShop(t, "browser", "hold 1s", "")
 	s.app.Kill()
 	s.want(http.StatusUnauthorized, s.its, "/me")
 	shown.wantNext(s.proxy)
@@ -130,48 +121,37 @@ func someUsersAreLoggedOut(t *testing.T, shown *transcripts) {
 
 func mostUsersAreLoggedOut(t *testing.T, shown *transcripts) {
 	apps := startSessionApps(t, 3).addresses
-	ringBy := func(source string) string {
-		return fmt.Sprintf("reverse_proxy %s {\nlb_policy consistent_ring %s\n}", strings.Join(apps, " "), source)
-	}
-	browse := func(e entrance, users int) {
-		for range users {
-			v := []visitor{{Cookies: map[string]string{}}}
-			for _, path := range []string{"/", "/login", "/me"} {
-				e.visit(v, path)
-			}
-		}
-	}
 
-	unpinned := startProxy(t, ringBy("cookie connect.sid"))
-	browse(unpinned.entrance(), 90)
+	unpinned := startProxy(t, oneLine("cookie connect.sid", apps, ""))
+	unpinned.entrance().browse(90)
 	shown.wantNext(unpinned)
 
 	site := sessionRing("cookie connect.sid", apps, "", "")
 	apart := fleet{startProxy(t, site), startProxy(t, site)}
-	browse(startFront(t, apart).entrance(t), 180)
+	startFront(t, apart).entrance(t).browse(180)
 	shown.wantNext(apart[0])
 
-	mistyped := startProxy(t, ringBy("header X-Usr"))
-	browse(mistyped.entrance(), 90)
+	mistyped := startProxy(t, oneLine("header X-Usr", apps, ""))
+	mistyped.entrance().browse(90)
 	shown.wantNext(mistyped)
 }
 
 func usersWaitForARestart(t *testing.T, shown *transcripts) {
-	s := openShop(t, "hold 1m")
+	s := openShop(t, "browser", "hold 1m", "")
 	s.app.Kill()
 	s.sendInBackground(s.its)
 	shown.wantNext(s.proxy)
 }
 
 func usersWaitForAFrozenBackend(t *testing.T, shown *transcripts) {
-	s := openShop(t, "")
+	s := openShop(t, "browser", "", "")
 	s.app.Hung.Store(true)
 	s.sendInBackground(s.its)
 	shown.wantNext(s.proxy)
 }
 
 func usersWaitEverywhere(t *testing.T, shown *transcripts) {
-	s := openShop(t, "")
+	s := openShop(t, "browser", "", "")
 	for _, app := range s.apps.all {
 		app.Hung.Store(true)
 	}
@@ -184,11 +164,11 @@ func usersWaitEverywhere(t *testing.T, shown *transcripts) {
 }
 
 func aBackendGetsNoTraffic(t *testing.T, shown *transcripts) {
-	s := openShop(t, "")
+	s := openShop(t, "browser", "", "")
 	s.reload(sessionRing("browser", slices.Concat(s.apps.addresses, startSessionApps(t, 1).addresses), "", ""))
 	shown.wantNext(s.proxy)
 
-	oneClient := startProxy(t, fmt.Sprintf("reverse_proxy %s {\nlb_policy consistent_ring client_ip\n}", strings.Join(s.apps.addresses, " ")))
+	oneClient := startProxy(t, oneLine("client_ip", s.apps.addresses, ""))
 	for range 250 {
 		oneClient.get("/")
 	}
@@ -196,7 +176,7 @@ func aBackendGetsNoTraffic(t *testing.T, shown *transcripts) {
 }
 
 func aDrainDoesNotEnd(t *testing.T, shown *transcripts) {
-	s := openShop(t, "")
+	s := openShop(t, "browser", "", "")
 	shown.wantNext(s.proxy, "app3:8080", s.app.Address)
 	shown.wantNext(s.proxy, "app3:8080", s.app.Address)
 

@@ -13,23 +13,12 @@ func TestAConfigThatBreaksUsersIsWarnedOf(t *testing.T) {
 	t.Parallel()
 	a := startSessionApps(t, 3).addresses
 	site := recipe(t, webAppsPage, ownCookie, "caddyfile", a)
-	// browse logs in and looks around, whatever the answers.
-	browse := func(e entrance) {
-		for range 90 {
-			v := []visitor{{Cookies: map[string]string{}}}
-			for _, path := range []string{"/", "/login", "/me"} {
-				e.visit(v, path)
-			}
-		}
-	}
 	p := startProxy(t, "ring_learn header Set-Cookie `%3A(\\w+)`\n"+pinnedBy("id:{http.request.cookie.connect.sid}", a))
-	browse(p.entrance())
+	p.entrance().browse(90)
 	p.awaitWarning("ids are learned and none ever returns", "wrong field")
 
 	f := fleet{startProxy(t, site), startProxy(t, site)}
-	door := startFront(t, f).entrance(t)
-	browse(door)
-	browse(door)
+	startFront(t, f).entrance(t).browse(180)
 	for _, p := range f {
 		p.awaitWarning("ids keep arriving that were never learned", "store redis")
 	}
